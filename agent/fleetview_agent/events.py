@@ -79,7 +79,7 @@ class EventFolder:
     def _fold(self, line: Line, now: float) -> bool:
         """Whether the line is an event of its own."""
         message, said = line.message, details(line.message.text)
-        key = (message.kind, message.code, message.pci or line.gpu, line.source, said.pid, said.fatal, said.caused_by)
+        key = (message.kind, message.code, message.pci or line.gpu, line.source, said._replace(process=None))
         # The order of verdicts and restarts matters, so they never fold.
         folds = said.recovery is None and message.kind != EventKind.DRIVER_LOAD
         is_repeat = folds and (message.is_detail or abs(line.at - self._last_seen.get(key, 0)) <= REPEAT)

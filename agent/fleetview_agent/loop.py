@@ -40,6 +40,8 @@ log = logging.getLogger(__name__)
 FILE_POLL_SECONDS = 0.2
 LAST_DELIVERY_SECONDS = 2.0
 SETUP_EVERY = 6
+# NVML lists the GPUs once, when it starts. While one is lacking, it is started again after this many readings.
+RELIST_EVERY = 30
 NOTABLE_SKEW = 10 * SECOND
 
 _XIDS = XidTable()
@@ -77,10 +79,11 @@ class Agent:
         self._sources: dict[str, str] = {}
         self._sources_at: Micros = 0
         self._encoder = Encoder(self._host, self._boot_time)
-        self._driver = Supervisor(own.interval, own.driver_timeout, self._files.module_is_loaded)
+        self._driver = Supervisor(self._files, own.interval, own.driver_timeout, own.start_timeout)
         self._kernel_log = KernelLog(Path(own.kernel_log), state / "kernel-log.cursor", boot_id, self._boot_time)
         self._events = EventFolder()
-        self._observations = Observations(state / "gpus.json", Owners(self._files))
+        self._observations = Observations(state, Owners(self._files))
+        self._ignored, self._readings_short = own.ignore_gpus, 0
         self._software = SoftwareSources(own, self._files)
         self._facts = self._blank()
         self._config = self._files.config()
@@ -122,7 +125,8 @@ class Agent:
                     next_tick += self._interval * (1 + (now - next_tick) // self._interval)
                     self._tick(now)
                 for line in self._kernel_log.read():
-                    self._events.add_kernel_line(line, now)
+                    if line.message.pci not in self._ignored:
+                        self._events.add_kernel_line(line, now)
                 self._ship(self._events.take(now))
         finally:
             self._systemd.stopping()
@@ -219,7 +223,11 @@ class Agent:
                 self._heartbeat(at, lost=lost)
                 return
             self._software.take_reading(gpus, (message["config"] or self._driver_config).get("driver.version"))
-            self._observations.add_reading(gpus, at, self._facts)
+            wanted = self._gpus_on_the_bus(message["excluded"]) if self._files.is_given_every_gpu() else []
+            is_short = self._observations.add_reading(gpus, at, self._facts, wanted)
+            self._readings_short = self._readings_short + 1 if is_short else 0
+            if is_short and self._readings_short % RELIST_EVERY == 0:
+                self._driver.replace_worker()
             self._driver_config |= (message["config"] or {}) | {"gpu.count": str(len(gpus))}
             denied = [str(gpu["index"]) for gpu in gpus if gpu["values"]["nvml_error"] in _NO_ACCESS]
             self._nvml_sources = {
@@ -227,6 +235,9 @@ class Agent:
                 "nvml-events": message["events"],
             }
             self._heartbeat(at, answered=True)
+
+    def _gpus_on_the_bus(self, excluded: Sequence[str] = ()) -> list[str]:
+        return [address for address in self._files.bus.gpus() if address not in (*excluded, *self._ignored)]
 
     def _heartbeat(self, at: Micros, answered: bool = False, lost: Sequence[str] = ()) -> None:
         """The host's own reading, and whatever has changed in its configuration and its sources."""
@@ -237,7 +248,7 @@ class Agent:
         self._asked_at = None
         if state == DriverState.NOT_LOADED:
             self._driver_config = {"driver.version": "none"}
-            self._observations.add_bare_gpus(self._files.gpus_on_the_bus(), at, self._facts)
+            self._observations.add_bare_gpus(self._gpus_on_the_bus(), at, self._facts)
         config = (self._setup.latest(PATIENCE) or {}) | self._driver_config | self._config
         self._observations.add_snapshot(Snapshot(Topic.CONFIG, HOST, at, config), self._facts)
         main = self._senders[0]

@@ -1,6 +1,7 @@
 """Turns the worker's messages into facts, and remembers what has been said so that only changes are sent."""
 
 import contextlib
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,26 +11,33 @@ from msgspec.structs import replace
 from fleetview_agent.processes import Owners
 from fleetview_core.facts import Gpu, HostFacts, Reading, Snapshot, Topic
 from fleetview_core.folders import write_atomically
+from fleetview_core.nvml_codes import NvmlError
 from fleetview_core.times import MINUTE, Micros
 
 # A process's memory changes all the time, so that alone is sent at most this often.
 MEMORY_REFRESH = 5 * MINUTE
+_BY_INDEX, _BY_ADDRESS = "gpus.json", "slots.json"
 
 
 class Observations:
-    def __init__(self, inventory_file: Path | None, owners: Owners) -> None:
-        self._inventory_file, self._owners = inventory_file, owners
-        # By index, and kept across restarts: a lost GPU cannot be asked who it is.
-        self._inventory: dict[int, Gpu] = {}
-        with contextlib.suppress(OSError, msgspec.DecodeError):
-            self._inventory = msgspec.json.decode(
-                inventory_file.read_bytes() if inventory_file else b"{}", type=dict[int, Gpu]
-            )
+    def __init__(self, state: Path | None, owners: Owners) -> None:
+        self._state, self._owners = state, owners
+        # By index and by PCI address, and kept across restarts: a lost GPU cannot be asked who it is.
+        self._inventory: dict[int, Gpu] = self._load(_BY_INDEX, dict[int, Gpu])
+        self._slots: dict[str, Gpu] = _by_address(self._inventory.values()) | self._load(_BY_ADDRESS, dict[str, Gpu])
         self._described: dict[str, Gpu] = {}
         self._said: dict[tuple[Topic, str], Snapshot] = {}
 
-    def add_reading(self, gpus: list[dict[str, Any]], at: Micros, facts: HostFacts) -> None:
-        for raw, gpu in zip(gpus, self._identified(gpus), strict=True):
+    def add_reading(
+        self, gpus: list[dict[str, Any]], at: Micros, facts: HostFacts, on_the_bus: Sequence[str] = ()
+    ) -> bool:
+        """`on_the_bus` are the addresses that the driver should list. Returns whether it lacks any."""
+        identified = self._identified(gpus)
+        unlisted = [
+            ({"values": {"nvml_error": int(NvmlError.NOT_FOUND)}}, gpu)
+            for gpu in self._unlisted(identified, on_the_bus)
+        ]
+        for raw, gpu in (*zip(gpus, identified, strict=True), *unlisted):
             facts.readings.append(Reading(gpu.id, at, raw["values"]))
             if self._described.get(gpu.id) != gpu:
                 self._described.pop(gpu.pci or "", None)
@@ -39,6 +47,7 @@ class Observations:
                 if raw.get(topic) is not None:
                     self.add_snapshot(Snapshot(topic, gpu.id, at, raw[topic]), facts)
             self._add_processes(gpu.id, raw.get("processes", []), at, facts)
+        return bool(unlisted)
 
     def add_bare_gpus(self, addresses: list[str], at: Micros, facts: HostFacts) -> None:
         """GPUs that no driver has ever named here."""
@@ -74,11 +83,31 @@ class Observations:
             else:
                 identified.append(Gpu(identity.get("pci") or str(index), index=index, **identity))
         inventory = self._inventory | dict(enumerate(identified))
-        if self._inventory_file and inventory != self._inventory:
-            self._inventory = inventory
-            with contextlib.suppress(OSError):
-                write_atomically(self._inventory_file, msgspec.json.encode(inventory), durable=False)
+        if inventory != self._inventory:
+            self._inventory, self._slots = inventory, self._slots | _by_address(identified)
+            self._save(_BY_INDEX, inventory)
+            self._save(_BY_ADDRESS, self._slots)
         return identified
+
+    def _unlisted(self, listed: list[Gpu], on_the_bus: Sequence[str]) -> list[Gpu]:
+        addresses, ids = {gpu.pci for gpu in listed}, {gpu.id for gpu in listed}
+        # A listed GPU that gives no address of the bus's still stands for one of them.
+        unplaced = sum(gpu.pci not in on_the_bus for gpu in listed)
+        lacking = [address for address in on_the_bus if address not in addresses][unplaced:]
+        return [
+            last if (last := self._slots.get(address)) and last.id not in ids else Gpu(address, pci=address)
+            for address in lacking
+        ]
+
+    def _load(self, name: str, shape: Any) -> Any:
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            return msgspec.json.decode((self._state / name).read_bytes() if self._state else b"{}", type=shape)
+        return {}
+
+    def _save(self, name: str, gpus: object) -> None:
+        if self._state:
+            with contextlib.suppress(OSError):
+                write_atomically(self._state / name, msgspec.json.encode(gpus), durable=False)
 
     def _add_processes(self, gpu: str, processes: list[tuple[int, int | None]], at: Micros, facts: HostFacts) -> None:
         before = self._said.get((Topic.PROCESSES, gpu))
@@ -94,3 +123,7 @@ class Observations:
         ]
         if not self.add_snapshot(Snapshot(Topic.PROCESSES, gpu, at, {"list": listed}), facts) and before:
             self._said[Topic.PROCESSES, gpu] = replace(before, at=at)
+
+
+def _by_address(gpus: Iterable[Gpu]) -> dict[str, Gpu]:
+    return {gpu.pci: gpu for gpu in gpus if gpu.pci}

@@ -38,7 +38,9 @@ def senders(settings: Settings, state: Path) -> list[Sender]:
             )
         )
     if others:
-        found.append(Sender(Spool(state / "spool-otlp", size), others, lambda: None, state / "otlp.id"))
+        found.append(
+            Sender(Spool(state / "spool-otlp", size), others, lambda: None, state / "otlp.id", is_collector=False)
+        )
     for exposure in filter(None, (address.exposure for address in addresses)):
         log.warning("%s", exposure)
     return found

@@ -7,16 +7,11 @@ import re
 import threading
 from typing import Any
 
-from fleetview_agent.host import HostFiles
+from fleetview_agent.host import HostFiles, container_id
 
-_SLURM_JOB = re.compile(r"/(?:slurm[^/]*|[^/]*slurmstepd\.scope)/(?:uid_\d+/)?job_(\d+)")
+# From Slurm 26.05 a job's folder is named by its SLUID, and no longer by its number.
+_SLURM_JOB = re.compile(r"([^:\n]*/(?:slurm[^/]*|[^/]*slurmstepd\.scope))/(?:uid_\d+/)?(?:job_(\d+)|(s[0-9A-Z]{13})\b)")
 _POD = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
-_CONTAINER = re.compile(r"[/-]([0-9a-f]{64})(?:\.scope|/|$)", re.MULTILINE)
-
-
-def container_id(cgroup: str) -> str | None:
-    found = _CONTAINER.search(cgroup)
-    return found[1] if found else None
 
 
 class Owners:
@@ -35,11 +30,20 @@ class Owners:
             "pid": pid,
             "name": name and name[1],
             "user": uid and self._user(int(uid[1])),
-            "slurm_job": job and job[1],
+            "slurm_job": job and (job[2] or self._job_number(job[1], job[3])),
             "pod": pod and self._pod_name(pod[1].replace("_", "-")),
             "container": container and container[:12],
         }
         return {key: value for key, value in found.items() if value is not None}
+
+    def _job_number(self, scope: str, sluid: str) -> str:
+        """Each step's slurmstepd has it in its title. Failing that, the SLUID names the job too."""
+        with contextlib.suppress(OSError):
+            for listing in (self._host.root / f"sys/fs/cgroup{scope}" / sluid).glob("step_*/slurm/cgroup.procs"):
+                for pid in listing.read_text().split():
+                    if title := re.match(r"slurmstepd: \[(\d+)\.", self._host.read(f"proc/{pid}/cmdline") or ""):
+                        return title[1]
+        return sluid
 
     def _pod_name(self, uid: str) -> str:
         """The kubelet names each pod's log folder NAMESPACE_NAME_UID."""

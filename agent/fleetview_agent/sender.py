@@ -1,4 +1,4 @@
-"""Delivers the spool over OTLP/HTTP, newest first, in a thread of its own."""
+"""Delivers the spool over OTLP/HTTP, in a thread of its own. The collector gets the newest first."""
 
 import contextlib
 import gzip
@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from email.utils import parsedate_to_datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceResponse
@@ -20,6 +21,7 @@ from fleetview_core import __version__, times, wire
 from fleetview_core.access import Address, why_unreachable
 from fleetview_core.errors import FleetviewError
 from fleetview_core.folders import write_atomically
+from fleetview_core.retry_after import seconds_to_wait
 from fleetview_core.text import printable
 from fleetview_core.times import Micros
 
@@ -31,6 +33,8 @@ BATCH_ENTRIES, BATCH_BYTES = 32, 2**19
 
 # Only these say that the data itself is at fault. A wrong token or URL gets mended, so the data waits for that.
 _BAD_DATA = (400, 413)
+# Any other receiver gets a second try where OTLP allows one, and while its credentials are being mended.
+_WORTH_A_RETRY = (401, 403, 429, 502, 503, 504)
 _ADVICE = {
     401: "the token is missing or wrong",
     403: "this token may not send, or not for this host's name",
@@ -44,8 +48,26 @@ class _Later(Exception):
         self.retry_after = retry_after
 
 
+class _Retry(NamedTuple):
+    # Monotonic times: for urgent data, and for any other.
+    at_the_earliest: float
+    usually: float
+    backoff: float
+
+    def start(self, hurried: bool) -> float:
+        return self.at_the_earliest if hurried else self.usually
+
+
 class Sender:
-    def __init__(self, spool: Spool, endpoints: Endpoints, token: Callable[[], str | None], store_file: Path) -> None:
+    def __init__(
+        self,
+        spool: Spool,
+        endpoints: Endpoints,
+        token: Callable[[], str | None],
+        store_file: Path,
+        is_collector: bool = True,
+    ) -> None:
+        self._is_collector = is_collector
         self.spool, self._endpoints, self._find_token = spool, endpoints, token
         self.url = next(iter(endpoints.values())).address.url
         self._token = token()
@@ -61,7 +83,7 @@ class Sender:
         with contextlib.suppress(OSError):
             self._store_id = store_file.read_text(errors="replace")
         self._said: str | None = None
-        self._refused, self._sent = "", 0
+        self._refused, self._sent = "", dict[Signal, int]()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self.store_changed = threading.Event()
 
@@ -94,55 +116,83 @@ class Sender:
         self._thread.join(patience)
 
     def _run(self) -> None:
-        backoff = FIRST_BACKOFF
+        """Each signal backs off by itself, so that a receiver which takes only one of them still gets that."""
+        retries: dict[Signal, _Retry] = {}
         while True:
             self._has_work.clear()
+            hurried, stopping, now = self._hurry.is_set(), self._stopping, time.monotonic()
             self._hurry.clear()
-            try:
-                while any(map(self.spool.count, self._endpoints)):
-                    # The present goes alone: a collector that is busy with backlogs still takes that.
-                    for signal in self._endpoints:
-                        self._deliver(
-                            signal, [one for one in self.spool.newest(signal, 1, 0) if one.number > self._sent]
-                        )
-                    self._sent = self.spool.latest_number
-                    for signal in self._endpoints:
-                        self._deliver(signal, self.spool.newest(signal, BATCH_ENTRIES, BATCH_BYTES))
-                    backoff = FIRST_BACKOFF
-            except _Later as later:
-                self.problem = str(later)
-                self._say(logging.WARNING, f"Cannot deliver to {self.url}: {later}. Spooling and retrying.")
-                if self._stopping:
-                    return
-                time.sleep(max(FIRST_BACKOFF / 2, later.retry_after * random.uniform(1, 1.5)))
-                self._hurry.wait(0 if later.retry_after else random.uniform(0, backoff))
-                backoff = min(2 * backoff, LONGEST_BACKOFF)
-                with contextlib.suppress(FleetviewError):
-                    self._token = self._find_token()
+            waiting = [signal for signal in self._endpoints if self.spool.count(signal)]
+            starts = {one: retries[one].start(hurried) if one in retries else now for one in waiting}
+            due = [signal for signal in waiting if starts[signal] <= now]
+            self._round(due, retries)
+            if due and not (stopping and all(signal in retries for signal in due)):
                 continue
-            if self._stopping:
+            if stopping:
                 return
-            self._has_work.wait()
+            if hurried:
+                retries = {signal: retry._replace(usually=retry.at_the_earliest) for signal, retry in retries.items()}
+            self._has_work.wait(min(starts.values()) - now if starts else None)
+
+    def _round(self, due: list[Signal], retries: dict[Signal, _Retry]) -> None:
+        failed: set[Signal] = set()
+        # The present goes alone: a collector that is busy with backlogs still takes that.
+        for present in (True, False) if self._is_collector else (False,):
+            for signal in (signal for signal in due if signal not in failed):
+                try:
+                    self._deliver(signal, self._next_entries(signal, present))
+                except _Later as later:
+                    failed.add(signal)
+                    retries[signal] = self._put_off(later, retries.get(signal))
+        for signal in set(due) - failed:
+            retries.pop(signal, None)
+        if not retries and due and self.last_delivery:
+            self.problem = None
+            self._say(logging.INFO, f"Delivering to {self.url}")
+
+    def _next_entries(self, signal: Signal, present: bool) -> list[Entry]:
+        if not self._is_collector:
+            # Prometheus and its kind refuse a sample that is older than one they have.
+            return self.spool.oldest(signal, BATCH_ENTRIES, BATCH_BYTES)
+        if not present:
+            return self.spool.newest(signal, BATCH_ENTRIES, BATCH_BYTES)
+        fresh = [one for one in self.spool.newest(signal, 1, 0) if one.number > self._sent.get(signal, 0)]
+        if fresh:
+            self._sent[signal] = fresh[0].number
+        return fresh
+
+    def _put_off(self, later: _Later, before: _Retry | None) -> _Retry:
+        self.problem = str(later)
+        self._say(logging.WARNING, f"Cannot deliver to {self.url}: {later}. Spooling and retrying.")
+        with contextlib.suppress(FleetviewError):
+            self._token = self._find_token()
+        backoff = min(2 * before.backoff, LONGEST_BACKOFF) if before else FIRST_BACKOFF
+        earliest = time.monotonic() + max(FIRST_BACKOFF / 2, later.retry_after * random.uniform(1, 1.5))
+        return _Retry(earliest, earliest + (0 if later.retry_after else random.uniform(0, backoff)), backoff)
 
     def _deliver(self, signal: Signal, entries: list[Entry]) -> None:
         if not entries:
             return
         # Protobuf requests laid end to end are one request.
         response, body = self._post(self._endpoints[signal], b"".join(entry.payload for entry in entries))
-        if 200 <= response.status < 300:
+        status = response.status
+        if 200 <= status < 300:
             for entry in entries:
                 self.spool.remove(signal, entry.number)
             self._acknowledged(response, body)
-        elif response.status not in _BAD_DATA:
-            reason = _ADVICE.get(response.status, printable(response.reason))
-            raise _Later(f"HTTP {response.status}, {reason}", _retry_after(response.getheader("Retry-After", "")))
-        elif len(entries) > 1:
+        elif status not in _BAD_DATA and (self._is_collector or status in _WORTH_A_RETRY):
+            reason = _ADVICE.get(status, printable(response.reason))
+            wait = seconds_to_wait(response.getheader("Retry-After", ""), LONGEST_RETRY_AFTER)
+            raise _Later(f"HTTP {status}, {reason}", wait)
+        elif len(entries) > 1 and status in _BAD_DATA:
             for entry in entries:
                 self._deliver(signal, [entry])
-        elif response.getheader("Content-Type") != wire.PROTOBUF and response.status == 400:
+        elif self._is_collector and response.getheader("Content-Type") != wire.PROTOBUF and status == 400:
             raise _Later("HTTP 400 from something that does not speak OTLP")
         else:
-            self.spool.discard(signal, entries[0].number, f"the collector refused it with HTTP {response.status}")
+            who = "the collector" if self._is_collector else self.url
+            for entry in entries:
+                self.spool.discard(signal, entry.number, f"{who} refused {signal} with HTTP {status}")
 
     def _post(self, endpoint: Endpoint, body: bytes) -> tuple[http.client.HTTPResponse, bytes]:
         headers = {"Content-Type": wire.PROTOBUF, "User-Agent": f"fleetview/{__version__}", **dict(endpoint.headers)}
@@ -168,8 +218,7 @@ class Sender:
                     raise _Later(why_unreachable(error)) from None
 
     def _acknowledged(self, response: http.client.HTTPResponse, body: bytes) -> None:
-        self._say(logging.INFO, f"Delivering to {self.url}")
-        self.last_delivery, self.problem = times.now(), None
+        self.last_delivery = times.now()
         with contextlib.suppress(ValueError):
             self.clock_ahead = times.now() - times.from_datetime(parsedate_to_datetime(response.getheader("Date", "")))
         store_id = response.getheader(wire.STORE_HEADER, "")
@@ -190,11 +239,3 @@ class Sender:
         if message != self._said:
             log.log(level, "%s", message)
         self._said = message
-
-
-def _retry_after(header: str) -> float:
-    try:
-        seconds = int(header) if header.isdigit() else parsedate_to_datetime(header).timestamp() - time.time()
-    except ValueError:
-        return 0
-    return min(max(seconds, 0), LONGEST_RETRY_AFTER)

@@ -17,7 +17,7 @@ from fleetview_agent.host import HostFiles
 from fleetview_core.facts import Snapshot, Topic
 from fleetview_core.metrics import HOST
 from fleetview_core.settings import AgentSettings
-from fleetview_core.software import ContainerReport, CudaReport, EnvironmentReport, body_of
+from fleetview_core.software import ContainerReport, CudaReport, CudaResult, EnvironmentReport, body_of
 from fleetview_core.times import Micros
 
 CONTAINERS_EVERY = 3
@@ -48,11 +48,23 @@ def gpus_by_pid(gpus: RawGpus) -> dict[int, list[str]]:
 
 
 def add_cuda_results(gpus: RawGpus, report: CudaReport | None) -> None:
-    """Skipped and inconclusive are no value."""
     for gpu in gpus:
         result = report.results.get(gpu["identity"].get("id")) if report else None
-        if result and result.outcome in ("ok", "failed") and not gpu["values"]["nvml_error"]:
+        if result is None or gpu["values"]["nvml_error"]:
+            continue
+        if result.outcome in ("ok", "failed"):
             gpu["values"]["cuda_available"] = int(result.outcome == "ok")
+        elif _could_not_tell(result):
+            gpu["values"]["cuda_unknown"] = 1
+
+
+def _could_not_tell(result: CudaResult) -> bool:
+    """A kernel is tried only where CUDA has started, and MIG without an instance is a fault of its own."""
+    return result.outcome in ("skipped", "inconclusive") and not result.active and result.stage != "mig"
+
+
+def state_of_cuda(report: CudaReport) -> str:
+    return next((f"not checked: {result}" for result in report.results.values() if _could_not_tell(result)), "ok")
 
 
 def state_of_containers(report: ContainerReport) -> str:
@@ -125,7 +137,8 @@ class SoftwareSources:
     def states(self) -> dict[str, str]:
         containers = self._containers.latest(PATIENCE) or ContainerReport()
         return {
-            "cuda": self._cuda.problem(self._cuda_patience) or "ok",
+            "cuda": self._cuda.problem(self._cuda_patience)
+            or state_of_cuda(self._cuda.latest(self._cuda_patience) or CudaReport()),
             "containers": self._containers.problem(PATIENCE) or state_of_containers(containers),
             "environments": self._environments.problem(PATIENCE) or self._reader.state,
         }

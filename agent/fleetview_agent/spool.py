@@ -10,6 +10,7 @@ import threading
 import zlib
 from array import array
 from bisect import bisect_left
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -71,10 +72,6 @@ class Spool:
         return len(self._numbers[signal])
 
     @property
-    def latest_number(self) -> int:
-        return self._last
-
-    @property
     def size(self) -> int:
         return self._size
 
@@ -95,8 +92,16 @@ class Spool:
         """Newest first."""
         with self._lock:
             numbers = self._numbers[signal][-most:]
+        return self._read(signal, reversed(numbers), most_bytes)
+
+    def oldest(self, signal: Signal, most: int, most_bytes: int) -> list[Entry]:
+        with self._lock:
+            numbers = self._numbers[signal][:most]
+        return self._read(signal, numbers, most_bytes)
+
+    def _read(self, signal: Signal, numbers: Iterable[int], most_bytes: int) -> list[Entry]:
         entries, size = [], 0
-        for number in reversed(numbers):
+        for number in numbers:
             try:
                 payload = gzip.decompress(self._in_memory.get(number) or self._path(signal, number).read_bytes())
                 if not payload:

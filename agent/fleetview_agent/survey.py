@@ -1,5 +1,6 @@
 """Reads every source once, for `fleetview check`. It keeps no state and needs no privilege."""
 
+import contextlib
 import os
 import select
 import socket
@@ -16,16 +17,16 @@ from fleetview_agent.containers.watcher import ContainerWatcher
 from fleetview_agent.cuda.checker import CudaChecker, Target
 from fleetview_agent.environments.watcher import EnvironmentWatcher
 from fleetview_agent.events import EventFolder
-from fleetview_agent.host import HostFiles
+from fleetview_agent.host import HostFiles, in_slurm_job
 from fleetview_agent.kernel_log import KernelLog
-from fleetview_agent.nvml.supervisor import Message, Supervisor
+from fleetview_agent.nvml.supervisor import Message, Supervisor, slow_start
 from fleetview_agent.observations import Observations
-from fleetview_agent.processes import Owners, container_id
+from fleetview_agent.processes import Owners
 from fleetview_core import times
 from fleetview_core.errors import FleetviewError
 from fleetview_core.facts import HostFacts, Reading, Snapshot, Topic
 from fleetview_core.metrics import HOST
-from fleetview_core.nvml_codes import DriverState
+from fleetview_core.nvml_codes import DriverState, NvmlError
 from fleetview_core.settings import AgentSettings
 from fleetview_core.software import CudaReport, Survey, body_of
 
@@ -37,32 +38,42 @@ class Surveyor:
     settings: AgentSettings
     targets: list[Target] = field(default_factory=list)
 
-    def survey(self, seconds: float, active: bool) -> Survey:
-        deadline, host = time.monotonic() + seconds, HostFiles(Path(self.settings.host_root))
+    def survey(self, seconds: float, start_seconds: float, active: bool) -> Survey:
+        """The driver and CUDA may take `start_seconds` longer to start than the `seconds` that the rest gets."""
+        deadline, host = time.monotonic() + seconds + start_seconds, HostFiles(Path(self.settings.host_root))
         facts = HostFacts(self.settings.host or socket.gethostname())
-        found = Survey(facts, in_container=_is_container(host), device_error=host.device_error())
-        found.visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
-        found.in_job, found.gpus_on_the_bus = "SLURM_JOB_ID" in os.environ, len(host.gpus_on_the_bus())
-        # A first reading gets twice the timeout.
-        driver = Supervisor(seconds, seconds / 2, host.module_is_loaded)
-        try:
+        found = Survey(facts, host.in_container, host.device_error(), in_job=in_slurm_job())
+        on_the_bus = [address for address in host.bus.gpus() if address not in self.settings.ignore_gpus]
+        found.visible_devices, found.gpus_on_the_bus = os.environ.get("CUDA_VISIBLE_DEVICES"), len(on_the_bus)
+        # A worker that is stuck in the driver cannot be killed, and the caller would wait while it held the pipe.
+        driver = Supervisor(host, seconds, seconds, seconds + start_seconds, stderr=subprocess.DEVNULL)
+        # Held open to the end: without persistence mode, the probe would else initialise every GPU again.
+        with contextlib.closing(driver):
             driver.request(time.monotonic())
-            found.unseen += _read_kernel_log(self.settings.kernel_log, host, facts, deadline - seconds / 2)
-            answer = _await_answer(driver)
-        finally:
-            driver.close()
-        at, observations = times.now(), Observations(None, Owners(host))
-        found.driver_state, found.driver_detail, found.driver_code = driver.state, driver.detail, answer.get("code")
-        facts.readings.append(Reading(HOST, at, {"driver_state": int(driver.state)}))
-        if driver.state == DriverState.OK:
-            found.driver, found.capabilities = (
-                answer["config"].get("driver.version"),
-                software.capabilities(answer["gpus"]),
-            )
-            self._read_software(found, host, answer["gpus"], deadline, active, at)
-            observations.add_reading(answer["gpus"], at, facts)
-        elif driver.state == DriverState.NOT_LOADED:
-            observations.add_bare_gpus(host.gpus_on_the_bus(), at, facts)
+            found.unseen += _read_kernel_log(self.settings, host, facts, time.monotonic() + seconds / 2)
+            answer = _await_answer(driver, deadline)
+            found.driver_state, found.driver_detail, found.driver_code = driver.state, driver.detail, answer.get("code")
+            # Cut short, a reading shows a hang only if it had most of its time.
+            if driver.deadline is not None and (driver.is_starting or driver.deadline - deadline > seconds / 2):
+                found.driver_state, found.driver_detail = DriverState.UNOBSERVABLE, slow_start(seconds + start_seconds)
+                found.driver_is_late = True
+            elif driver.deadline is not None:
+                found.driver_state = DriverState.HUNG
+            elif driver.state == DriverState.OK and (lost := host.lost_devices()):
+                found.driver_state, found.driver_detail = DriverState.UNOBSERVABLE, f"no access to {', '.join(lost)}"
+            at, observations = times.now(), Observations(None, Owners(host))
+            facts.readings.append(Reading(HOST, at, {"driver_state": int(found.driver_state)}))
+            if found.driver_state == DriverState.OK:
+                gpus, compared = answer["gpus"], not found.in_container and host.is_given_every_gpu()
+                found.driver, found.capabilities = answer["config"].get("driver.version"), software.capabilities(gpus)
+                self._read_software(found, host, gpus, seconds, deadline, active, at)
+                wanted = [address for address in on_the_bus if compared and address not in answer["excluded"]]
+                observations.add_reading(gpus, at, facts, wanted)
+            elif found.driver_state == DriverState.NOT_LOADED:
+                observations.add_bare_gpus(on_the_bus, at, facts)
+                # With the bus out of sight, an installed driver is the only hint that there should be a GPU.
+                is_sure = host.bus.is_visible or found.driver_code == NvmlError.LIBRARY_NOT_FOUND
+                found.has_no_gpu = is_sure and not host.has_nvidia_gpu()
         return found
 
     def exercise(self, python: str, gpu: str | None) -> str:
@@ -89,11 +100,22 @@ class Surveyor:
         )
 
     def _read_software(
-        self, found: Survey, host: HostFiles, gpus: software.RawGpus, deadline: float, active: bool, at: int
+        self,
+        found: Survey,
+        host: HostFiles,
+        gpus: software.RawGpus,
+        seconds: float,
+        deadline: float,
+        active: bool,
+        at: int,
     ) -> None:
         self.targets, left = Target.all_of(gpus), max(0.5, deadline - time.monotonic())
+        # The time for starting is the driver's alone.
+        share = min(left, seconds)
         found.selectors = [name for target in self.targets for name in (target.id, *target.mig_instances)]
-        reader = EnvironmentWatcher(host, self.settings.environments, timeout=left / 2, deadline=deadline)
+        reader = EnvironmentWatcher(
+            host, self.settings.environments, timeout=share / 2, deadline=time.monotonic() + share
+        )
         with ThreadPoolExecutor(2) as pool:
             containers = pool.submit(ContainerWatcher(host, None).look, software.gpu_by_minor(gpus))
             environments = pool.submit(reader.look, software.gpus_by_pid(gpus))
@@ -110,28 +132,24 @@ class Surveyor:
         found.unseen += [f"Environment {one.path}: {one.problem}" for one in used.environments if one.problem]
 
 
-def _await_answer(driver: Supervisor) -> Message:
+def _await_answer(driver: Supervisor, deadline: float) -> Message:
+    """Nothing, if the worker has crashed or the time has run out. Only the latter leaves `driver.deadline` set."""
     while (descriptor := driver.fileno()) is not None and driver.deadline is not None:
-        if select.select([descriptor], [], [], max(0, driver.deadline - time.monotonic()))[0]:
-            for message in driver.receive(time.monotonic()):
-                if message["type"] != "xid":
-                    return message
-        else:
-            driver.enforce_deadline(time.monotonic())
+        if not select.select([descriptor], [], [], max(0, min(deadline, driver.deadline) - time.monotonic()))[0]:
+            break
+        for message in driver.receive(time.monotonic()):
+            if message["type"] in ("reading", "failed"):
+                return message
     return {}
 
 
-def _read_kernel_log(path: str, host: HostFiles, facts: HostFacts, deadline: float) -> list[str]:
-    log, folder = KernelLog(Path(path), None, "", host.boot_time()), EventFolder()
+def _read_kernel_log(settings: AgentSettings, host: HostFiles, facts: HostFacts, deadline: float) -> list[str]:
+    log, folder = KernelLog(Path(settings.kernel_log), None, "", host.boot_time()), EventFolder()
     log.open()
     while log.has_more and time.monotonic() < deadline:
         for line in log.read():
-            folder.add_kernel_line(line, 0)
+            if line.message.pci not in settings.ignore_gpus:
+                folder.add_kernel_line(line, 0)
     facts.events += folder.take(0, everything=True)
     problem = "too long to read in time" if log.has_more else log.state
     return [] if problem == "ok" else [f"Xid errors: the kernel log is {problem}"]
-
-
-def _is_container(host: HostFiles) -> bool:
-    marked = any((host.root / mark).exists() for mark in (".dockerenv", "run/.containerenv", ".singularity.d"))
-    return marked or "KUBERNETES_SERVICE_HOST" in os.environ or bool(container_id(host.read("proc/self/cgroup") or ""))

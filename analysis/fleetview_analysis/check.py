@@ -8,38 +8,43 @@ from msgspec.structs import replace
 
 from fleetview_analysis import software_rules, verdict
 from fleetview_analysis.diagnosis import diagnose
+from fleetview_analysis.episodes import Episode
 from fleetview_analysis.history import History
 from fleetview_core import causes, views
 from fleetview_core.causes import Confidence, Owner, Severity
 from fleetview_core.facts import Topic
-from fleetview_core.nvml_codes import DriverState, NvmlError
+from fleetview_core.nvml_codes import HW_SLOWDOWN_BITS, SW_THERMAL, DriverState, NvmlError
 from fleetview_core.scenes import Card, Scene, Sign
 from fleetview_core.software import Survey
 from fleetview_core.text import counted
 from fleetview_core.toolkits import version
 from fleetview_core.xids import XidTable
 
+# In °C. No GPU's own limit is lower.
+HOT = 75
+_STOP_THE_DRIVER = (causes.GSP_TIMEOUT.id, causes.GPU_LOST.id, causes.GPU_FAULT.id)
+
 
 def judge(survey: Survey, table: XidTable, expected_gpus: int | None, attempts: Sequence[Scene] = ()) -> views.Verdict:
     """`attempts` are those of the user's own interpreter."""
-    # Like a recording, one look cannot show whether a state lasts.
-    history = History.of(survey.facts, imported=True)
-    episodes = [episode for episode in diagnose(history, table).episodes if episode.closed is None]
+    if survey.has_no_gpu:
+        return _without_gpus(survey, expected_gpus)
+    history, episodes = _open_episodes(survey, table)
     # Another container's way of being started is not this host's health.
     others = [episode for episode in episodes if episode.cause == "container-gpu-not-requested"]
     episodes = [episode for episode in episodes if episode not in others]
     own = _callers_scene(survey)
     if own.has(Sign.DEVICE_DENIED, Sign.NVML_UNKNOWN_ERROR):
         episodes = [episode for episode in episodes if episode.cause != "driver-not-loaded"]
-    scenes = [*attempts, own, *_probe_scenes(survey), *_count_scenes(survey, expected_gpus)]
+    scenes = [*attempts, own, *_probe_scenes(survey), *_count_scenes(survey, expected_gpus), _heat_scene(survey)]
     result = verdict.of(episodes, scenes, survey.facts.host)
     result["not_checked"] += survey.unseen + _gaps_in_cuda(survey, history)
-    outcomes = [found.outcome for found in survey.cuda.results.values() if found.stage != "mps"]
+    outcomes = [found.outcome for found in survey.cuda.results.values()]
     answering = sum(span.answered for span in history.spans if span.gpu)
     ran = sum(found.outcome == "ok" and found.active for found in survey.cuda.results.values())
     if answering:
         parts = [f"{counted(answering, 'GPU')} answering on driver {survey.driver}"]
-        parts.append(f"CUDA starts on {outcomes.count('ok')}" if outcomes else "CUDA not checked")
+        parts.append(f"CUDA starts on {outcomes.count('ok')}" if set(outcomes) - {"skipped"} else "CUDA not checked")
         parts += [f"a kernel ran on {ran}"] * bool(ran)
         result["notes"].append(f"{'; '.join(parts)}.")
     result["notes"] += [f"{episode.summary}." for episode in others]
@@ -49,6 +54,42 @@ def judge(survey: Survey, table: XidTable, expected_gpus: int | None, attempts: 
     if not result["findings"] and (unsure or not all(attempt.has(Sign.KERNEL_RAN) for attempt in attempts)):
         result["verdict"] = "unknown"
     return result
+
+
+def _open_episodes(survey: Survey, table: XidTable) -> tuple[History, list[Episode]]:
+    # Like a recording, one look cannot show whether a state lasts.
+    history = History.of(survey.facts, imported=True)
+    return history, [episode for episode in diagnose(history, table).episodes if episode.closed is None]
+
+
+def with_hang_settled(survey: Survey, table: XidTable) -> Survey:
+    """A driver that is late in starting is hung if the log shows a GPU that has stopped answering it."""
+    logged = _open_episodes(survey, table)[1] if survey.driver_is_late else []
+    if not any(one.cause in _STOP_THE_DRIVER and one.severity == Severity.CRITICAL for one in logged):
+        return survey
+    readings = [replace(one, values={"driver_state": int(DriverState.HUNG)}) for one in survey.facts.readings]
+    return replace(survey, driver_state=DriverState.HUNG, facts=replace(survey.facts, readings=readings))
+
+
+def _without_gpus(survey: Survey, expected: int | None) -> views.Verdict:
+    scene = Scene(gpu_count=0, expected_gpus=expected)
+    scene.add("expected_gpus", f"--expect-gpus {expected}")
+    scene.add("gpu_count", "No NVIDIA GPU is on the PCI bus")
+    result = verdict.of([], [scene], survey.facts.host)
+    if not expected:
+        result["verdict"], result["not_checked"] = "unknown", ["This machine has no NVIDIA GPU"]
+    return result
+
+
+def _heat_scene(survey: Survey) -> Scene:
+    """Over time the collector's anomaly rules see this. Laptops set the same flag while they are cool."""
+    scene, names = Scene(), {gpu.id: gpu.name for gpu in survey.facts.gpus}
+    for reading in survey.facts.readings:
+        degrees = max(reading.values.get(key, 0) for key in ("temperature", "memory_temperature"))
+        if reading.values.get("clock_reasons", 0) & (SW_THERMAL | HW_SLOWDOWN_BITS) == SW_THERMAL and degrees >= HOT:
+            clock = f", at {reading.values['sm_clock']:,} MHz" if "sm_clock" in reading.values else ""
+            scene.add(Sign.TOO_HOT, f"{names[reading.gpu]}: software thermal slowdown at {degrees} °C{clock}")
+    return scene
 
 
 def disabling(survey: Survey, table: XidTable, expected_gpus: int | None) -> list[views.Finding]:
@@ -156,12 +197,12 @@ def _count_scenes(survey: Survey, expected: int | None) -> list[Scene]:
 
 def _gaps_in_cuda(survey: Survey, history: History) -> list[str]:
     if survey.driver_state == DriverState.UNOBSERVABLE:
-        return [f"The GPUs: NVML answers {survey.driver_detail}"]
+        return [f"The GPUs: {'NVML answers ' * (survey.driver_code is not None)}{survey.driver_detail}"]
     by_reason = defaultdict(list)
     for gpu in survey.facts.gpus:
         found = survey.cuda.results.get(gpu.id)
         error = next((span.signals.get("nvml_error") for span in history.spans_by_gpu.get(gpu.id, [])), None)
-        if error and error != NvmlError.GPU_IS_LOST:
+        if error and error not in (NvmlError.GPU_IS_LOST, NvmlError.NOT_FOUND):
             by_reason[f"NVML answers with error {error}"].append(str(gpu.index))
         elif found and found.outcome != "failed" and (found.outcome != "ok" or found.detail):
             by_reason[f"{found}; see --timeout" if found.stage == "timeout" else str(found)].append(str(gpu.index))

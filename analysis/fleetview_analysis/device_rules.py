@@ -8,8 +8,24 @@ from fleetview_analysis.history import History, Span
 from fleetview_analysis.stretches import Test, flag
 from fleetview_core import causes
 from fleetview_core.causes import Action, Confidence, Severity
-from fleetview_core.nvml_codes import HW_POWER_BRAKE, HW_THERMAL, PROHIBITED_MODE, NvmlError, Recovery
+from fleetview_core.nvml_codes import (
+    HW_POWER_BRAKE,
+    HW_THERMAL,
+    PROHIBITED_MODE,
+    NvmlError,
+    Recovery,
+    slowdown_in_words,
+)
 from fleetview_core.times import MINUTE
+
+# A virtual machine asks for its licence some time after it boots.
+LICENSING = 5 * MINUTE
+
+_UNLISTED_FIX = (
+    "Drain the host. `dmesg | grep NVRM` says why the driver passed the GPU over. If it does not, power-cycle the "
+    "host, and then reseat the GPU. If the card is not meant for jobs, list its address in the setting "
+    "agent.ignore_gpus."
+)
 
 
 def faults(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault]:
@@ -17,16 +33,21 @@ def faults(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault]:
         evidence = ["NVML answers: GPU is lost (error 15)"]
         yield Fault(causes.GPU_LOST, gpu, stretch.opened, stretch.closed, "the driver has lost it", evidence)
 
-    # Drivers before R565 say "unknown error" for a GPU that is gone. So does an agent that has lost its own access,
-    # but then for every GPU.
+    for stretch in stretches.find(history, spans, _answers_with(NvmlError.NOT_FOUND), lasting=1):
+        listed, total = _listed(history, stretch.bad[-1])
+        summary = f"it is on the PCI bus, and the driver does not list it ({listed} of {total} GPUs are listed)"
+        evidence = [f"{total} NVIDIA GPUs are on the PCI bus, and NVML lists {listed}"]
+        yield Fault(causes.GPU_LOST, gpu, stretch.opened, stretch.closed, summary, evidence, fix=_UNLISTED_FIX)
+    # Drivers before R565 say "unknown error" for a GPU that is gone. So does a driver with a problem of its own, but
+    # then for every GPU. An agent that has lost its access to the devices sends no readings at all.
     for stretch in stretches.find(history, spans, _answers_with(NvmlError.UNKNOWN), lasting=1):
-        if _a_sibling_answered(history, gpu, stretch.bad[-1]):
-            evidence = ["NVML answers: unknown error (999), while its siblings answer"]
+        siblings = _siblings(history, gpu, stretch.bad[-1])
+        if not siblings or any(span.answered for span in siblings):
+            evidence = ["NVML answers: unknown error (999)" + ", while its siblings answer" * bool(siblings)]
             summary = "it does not answer"
             yield Fault(
                 causes.GPU_LOST, gpu, stretch.opened, stretch.closed, summary, evidence, confidence=Confidence.LIKELY
             )
-
     for code, summary in (
         (NvmlError.INSUFFICIENT_POWER, "a power cable is missing"),
         (NvmlError.IRQ_ISSUE, "its interrupts fail"),
@@ -47,7 +68,30 @@ def faults(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault]:
     # MIG instances are torn down and made again when a layout changes.
     for stretch in stretches.find(history, spans, _mig_is_empty, lasting=MINUTE):
         evidence = ["MIG mode is enabled, and there are no MIG instances"]
-        yield Fault(causes.MIG_NO_INSTANCE, gpu, stretch.opened, stretch.closed, "MIG is on with no instance", evidence)
+        yield Fault(
+            causes.MIG_NO_INSTANCE,
+            gpu,
+            stretch.opened,
+            stretch.closed,
+            "MIG is on with no instance",
+            evidence,
+            confidence=stretch.confidence,
+        )
+    for stretch in stretches.find(history, spans, _is_unlicensed, lasting=LICENSING):
+        evidence = ["vGPU licence state: unlicensed"]
+        yield Fault(causes.VGPU_UNLICENSED, gpu, stretch.opened, stretch.closed, "it has no vGPU licence", evidence)
+    for stretch in stretches.find(history, spans, flag("inforom_corrupt")):
+        yield Fault(
+            causes.GPU_FAULT,
+            gpu,
+            stretch.opened,
+            stretch.closed,
+            "its InfoROM is corrupt",
+            ["NVML answers: corrupted InfoROM (error 14)"],
+            severity_given=Severity.WARNING,
+            action=Action.WATCH,
+            fix="Jobs can run, but the GPU may forget its bad memory. Send the vendor nvidia-bug-report.sh's output.",
+        )
 
     for stretch in stretches.find(history, spans, _is_prohibited):
         summary = "its compute mode is prohibited"
@@ -67,10 +111,10 @@ def _slowdowns(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault]
             stretch.opened,
             stretch.closed,
             "hardware slowdown" + (f" ({' and '.join(kinds)})" if kinds else ""),
-            [f"Clock event reasons: {stretch.signal('clock_reasons'):#x}"]
+            [slowdown_in_words(stretch.bad[0].signals["clock_reasons"], stretch.bad[0].at_first)]
             + ([] if stretch.sustained else ["The recording is too short to show whether it lasted"]),
             severity_given=None if stretch.sustained else Severity.WARNING,
-            confidence=Confidence.CONFIRMED if stretch.sustained else Confidence.LIKELY,
+            confidence=stretch.confidence,
         )
 
 
@@ -92,10 +136,26 @@ def _is_prohibited(span: Span) -> bool | None:
     return span.signals["compute_mode"] == PROHIBITED_MODE if "compute_mode" in span.signals else None
 
 
-def _a_sibling_answered(history: History, gpu: str, during: Span) -> bool:
-    return any(
-        span.answered and span.first <= during.last and span.last >= during.first
+def _is_unlicensed(span: Span) -> bool | None:
+    return not span.signals["vgpu_licensed"] if "vgpu_licensed" in span.signals else None
+
+
+def _siblings(history: History, gpu: str, during: Span) -> list[Span]:
+    """The other GPUs' spans that overlap this one."""
+    return [
+        span
         for sibling, spans in history.spans_by_gpu.items()
         if sibling != gpu
         for span in spans
-    )
+        if span.first <= during.last and span.last >= during.first
+    ]
+
+
+def _listed(history: History, unlisted: Span) -> tuple[int, int]:
+    """How many GPUs the driver listed at this span's last reading, and how many there were."""
+    errors = {
+        span.gpu: span.signals.get("nvml_error")
+        for span in _siblings(history, unlisted.gpu, unlisted)
+        if span.last >= unlisted.last - unlisted.interval
+    }
+    return sum(error != NvmlError.NOT_FOUND for error in errors.values()), len(errors) + 1

@@ -1,18 +1,21 @@
 """The verdict on pasted evidence."""
 
+import re
 from itertools import pairwise
 
 from fleetview_analysis import compatibility, reasoning, verdict
 from fleetview_analysis.build_explanations import COLLECT_ENV
 from fleetview_analysis.diagnosis import diagnose
+from fleetview_analysis.episodes import Episode
 from fleetview_analysis.explanations import POSSIBLE, Explanation
 from fleetview_analysis.history import History
 from fleetview_core import views
-from fleetview_core.causes import CAUSES, Severity
+from fleetview_core.causes import CAUSES, Owner, Severity
 from fleetview_core.facts import EventKind
-from fleetview_core.pastes.paste import Paste
+from fleetview_core.pastes.paste import OUTCOMES, Paste
 from fleetview_core.scenes import Scene, Sign
-from fleetview_core.times import to_iso
+from fleetview_core.text import counted
+from fleetview_core.times import DAY, to_iso
 from fleetview_core.xids import XidTable
 
 _HARMLESS = {
@@ -22,13 +25,19 @@ _HARMLESS = {
 }
 
 
+_UNDERSTOOD = tuple(set(OUTCOMES) - {Sign.SOME_ERROR, Sign.KERNEL_RAN, Sign.CUDA_STARTS})
+RECENT = 2 * DAY
+ERRORS_QUOTED = 3
+
+
 def judge(paste: Paste, table: XidTable) -> views.Verdict:
     episodes = [e for facts in paste.hosts for e in diagnose(History.of(facts, imported=True), table).episodes]
     still_open = [episode for episode in episodes if episode.closed is None]
     result = verdict.of(still_open, paste.scenes)
     # Someone who pastes a log from before the reboot is asking about what it shows.
-    if episodes and not any(finding["confidence"] != "possible" for finding in result["findings"]):
-        result = verdict.of(episodes, paste.scenes)
+    relevant = [episode for episode in episodes if not _is_mended(episode, paste)]
+    if relevant and not any(finding["confidence"] != "possible" for finding in result["findings"]):
+        result = verdict.of(relevant, paste.scenes)
     if all(finding["confidence"] == "possible" for finding in result["findings"]):
         result["findings"][:0] = _hearsay(paste, table)
         result["verdict"] = "problem" if result["findings"] else "healthy"
@@ -41,6 +50,32 @@ def judge(paste: Paste, table: XidTable) -> views.Verdict:
     if not result["findings"]:
         _settle_without_findings(paste, result)
     return result
+
+
+def _is_mended(episode: Episode, paste: Paste) -> bool:
+    """Whether the same text shows the GPUs answering since. A GPU's fault stays the likely question for a while."""
+    if episode.closed is None:
+        return False
+    recent = 0 if episode.owner == Owner.HOST else RECENT
+    readings = (reading for facts in paste.hosts if facts.host == episode.host for reading in facts.readings)
+    return any(one.gpu and one.at >= episode.closed + recent and not one.values.get("nvml_error") for one in readings)
+
+
+def _unexplained(paste: Paste) -> list[str]:
+    """The errors that are neither known to be harmless nor disproved by a kernel that ran after them."""
+    explained = [
+        quote
+        for scene in paste.scenes
+        for sign in (*_HARMLESS, Sign.NO_NVSWITCH, *(_UNDERSTOOD if scene.has(Sign.KERNEL_RAN) else ()))
+        for quote in scene.quotes.get(sign, [])
+    ]
+    has_no_use_for_manager = any(scene.has(Sign.FABRIC_MANAGER_DOWN) for scene in paste.scenes)
+    return [
+        line
+        for line in paste.errors
+        if not any(line in quote or quote in line for quote in explained)
+        and not (has_no_use_for_manager and re.search("(?i)fabric ?manager", line))
+    ]
 
 
 def _hearsay(paste: Paste, table: XidTable) -> list[views.Finding]:
@@ -63,9 +98,11 @@ def _settle_without_findings(paste: Paste, result: views.Verdict) -> None:
     def seen(*signs: Sign) -> bool:
         return any(scene.has(*signs) for scene in paste.scenes)
 
-    gpus = sum(len({reading.gpu for reading in facts.readings}) for facts in paste.hosts)
+    gpus = sum(len({reading.gpu for reading in facts.readings if reading.gpu}) for facts in paste.hosts)
     driver_answers = (seen(Sign.NVML_WORKS) or gpus) and not seen(Sign.SOME_TROUBLE)
-    if seen(Sign.KERNEL_RAN) or (not seen(Sign.SOME_ERROR) and (seen(Sign.CUDA_STARTS) or driver_answers)):
+    works = seen(Sign.KERNEL_RAN) or (not seen(Sign.SOME_ERROR) and (seen(Sign.CUDA_STARTS) or driver_answers))
+    errors = _unexplained(paste)
+    if works and not errors:
         proof = [line for scene in paste.scenes for line in scene.quoted(Sign.KERNEL_RAN, Sign.CUDA_STARTS)][:1]
         result["notes"] += [f"CUDA works: {line}" for line in proof] + [
             note for sign, note in _HARMLESS.items() if seen(sign)
@@ -74,8 +111,10 @@ def _settle_without_findings(paste: Paste, result: views.Verdict) -> None:
             result["not_checked"].append("CUDA itself: the text shows the driver answering, and no CUDA program")
         return
     result["verdict"] = "unknown"
-    if seen(Sign.SOME_ERROR, Sign.SOME_TROUBLE):
-        result["notes"].append("It holds an error, but not one that points at the GPU, its driver or CUDA.")
+    errors = errors or [line for scene in paste.scenes for line in scene.quoted(Sign.SOME_ERROR)][:1]
+    result["notes"] += [f"fleetview cannot explain this error: {line}" for line in errors[:ERRORS_QUOTED]]
+    if len(errors) > ERRORS_QUOTED:
+        result["notes"].append(f"Nor {counted(len(errors) - ERRORS_QUOTED, 'more error line')}.")
     result["next_steps"] += ["fleetview check", COLLECT_ENV, "sudo dmesg -T | grep -iE 'NVRM|Xid'"]
 
 

@@ -109,7 +109,9 @@ def describe(group: Group, history: History, expected: Callable[[Fault], list[st
     named = [fault for fault in present if fault.cause == group.first.cause and fault.role != Role.VERDICT] or [
         group.first
     ]
-    lead = max(named, key=lambda fault: (fault.severity.rank, fault.action == Action.REPLACE))
+    lead = max(
+        named, key=lambda fault: (fault.severity.rank, fault.action == Action.REPLACE, fault.action == Action.INSPECT)
+    )
     confidences = list(Confidence)
     return Episode(
         host=history.host,

@@ -9,8 +9,10 @@ from fleetview_analysis.clearing import Clearing
 from fleetview_analysis.faults import Fault, Role
 from fleetview_analysis.history import History
 from fleetview_core import causes
-from fleetview_core.causes import Confidence, Owner, Severity
+from fleetview_core.causes import Action, Confidence, Owner, Severity
 from fleetview_core.facts import MILESTONES, DriverEvent, EventKind
+from fleetview_core.init_failures import failure_in
+from fleetview_core.nvml_codes import NvmlError
 from fleetview_core.times import MINUTE, SECOND, Micros
 from fleetview_core.xids import Details, Meaning, XidClass, XidTable, details
 
@@ -19,6 +21,7 @@ FOLLOW_ON_QUIET = MINUTE
 
 # For a GPU that a line does not name. Unlike the whole host, it takes no known GPU out of service.
 UNNAMED_GPU = "unknown"
+REMAP_FAILED = 64
 
 
 @dataclass
@@ -48,13 +51,16 @@ def faults(history: History, table: XidTable) -> Iterator[Fault]:
         if said.recovery == 0 and table.explain(event.kind, event.code).xid_class == XidClass.VERDICT:
             clearing.verdict_withdrawn(gpu, event.at)
     bursts: dict[object, _Burst] = {}
-    last_logged: dict[int | None, Micros] = {}
+    # By code: its latest line, and whether that was harmless.
+    last_logged: dict[int | None, tuple[Micros, bool]] = {}
     for event, gpu, said in read:
-        last_logged[event.code] = event.last
-        if said.caused_by and event.at - last_logged.get(said.caused_by, 0) <= FOLLOW_ON_QUIET:
-            said = said._replace(caused_by=None)
+        logged_at, was_harmless = last_logged.get(said.caused_by, (0, False))
+        if said.caused_by and event.at - logged_at <= FOLLOW_ON_QUIET:
+            # What looked harmless has ended a job after all.
+            said = said._replace(action=Action.RESTART_JOB) if was_harmless else said._replace(caused_by=None)
         fault = _fault(event, gpu, said, table, clearing)
-        key = (gpu, fault.cause, fault.role, fault.severity, fault.action)
+        last_logged[event.code] = event.last, fault.severity == Severity.INFO
+        key = (gpu, fault.cause, fault.role, fault.severity, fault.action, fault.fix)
         burst = bursts.get(key)
         if burst and event.at - burst.fault.latest > SECOND:
             burst.fault.closed = _cleared(burst.fault, clearing)
@@ -72,14 +78,17 @@ def faults(history: History, table: XidTable) -> Iterator[Fault]:
 
 
 def _fault(event: DriverEvent, gpu: str | None, said: Details, table: XidTable, clearing: Clearing) -> Fault:
-    code, meaning = event.code, table.explain(event.kind, event.code, said.fatal)
+    code, meaning = (
+        event.code,
+        table.explain(event.kind, event.code, said.fatal, None if said.caused_by else said.action),
+    )
     if meaning.xid_class == XidClass.VERDICT and said.recovery:
         return verdicts.fault(said.recovery, gpu, event.at, None)
     confidence = Confidence.POSSIBLE if meaning.xid_class == XidClass.UNKNOWN else Confidence.CONFIRMED
     if meaning.xid_class == XidClass.FOLLOW_ON and said.caused_by:
         # The first fault's own line is missing, but it was bad enough to end a job.
         code, confidence = said.caused_by, Confidence.LIKELY
-        meaning = table.explain(event.kind, code, fatal=True)
+        meaning = table.explain(event.kind, code, fatal=True, action=said.action)
     stands_alone = meaning.severity != Severity.INFO and meaning.xid_class != XidClass.VERDICT
     fault = Fault(
         causes.CAUSES[meaning.cause],
@@ -98,6 +107,11 @@ def _fault(event: DriverEvent, gpu: str | None, said: Details, table: XidTable, 
         fault.confidence = Confidence.LIKELY
     if fault.severity == fault.cause.severity and fault.cause in HAVE_THEIR_OWN_FIX:
         fault.fix = fault.cause.fix
+    if event.kind == EventKind.INIT_FAILED and (failure := failure_in(event.message)):
+        fault.summary, fault.owner_given, fault.fix = failure.summary, failure.owner, failure.fix
+        fault.action = Action.INSPECT
+    if event.kind == EventKind.XID and code == REMAP_FAILED and fault.action == Action.RESET:
+        fault.fix = f"{Action.RESET.fix} If the Xid comes back, ask the vendor to replace the GPU."
     if event.kind == EventKind.API_MISMATCH and clearing.driver_works(event.at):
         fault.severity_given, fault.owner_given, fault.confidence = Severity.WARNING, Owner.IMAGE, Confidence.LIKELY
         fault.summary = "a program brought a driver library that differs from the kernel module"
@@ -149,6 +163,10 @@ def _gpu_of(event: DriverEvent, history: History) -> str | None:
         return max(
             arrived, key=lambda gpu: (arrived[gpu] <= event.at, -abs(arrived[gpu] - event.at)), default=in_slot[0]
         )
+    if event.kind == EventKind.INIT_FAILED and not event.pci:
+        unlisted = (span for span in history.spans if span.signals.get("nvml_error") == NvmlError.NOT_FOUND)
+        if found := next((span.gpu for span in unlisted if span.last >= event.at), None):
+            return found
     # A GPU that was lost before the agent first ran is known by its index alone.
     unplaced = [gpu.id for gpu in history.gpus if not gpu.pci and gpu.id.isdigit()]
     only = history.gpus[0] if len(history.gpus) == 1 else None

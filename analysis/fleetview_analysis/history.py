@@ -7,9 +7,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from fleetview_analysis.configuration import Setting
-from fleetview_core.facts import DriverEvent, Gpu, HostFacts, Reading, Snapshot, longest_gap
+from fleetview_core.facts import DriverEvent, Gpu, HostFacts, Reading, Snapshot, Topic, longest_gap
 from fleetview_core.metrics import HOST
 from fleetview_core.nvml_codes import HW_SLOWDOWN_BITS, POWER_SAVING_STATE, DriverState
+from fleetview_core.software import CudaReport, report_of
 from fleetview_core.times import FOREVER, Micros
 
 # The metrics that rules read. Each seldom changes, so days of readings fold into a few spans.
@@ -17,17 +18,24 @@ SIGNALS = (
     "driver_state",
     "nvml_error",
     "cuda_available",
+    "cuda_unknown",
     "recovery_action",
     "ecc_uncorrected",
     "sram_threshold_exceeded",
     "remap_pending",
     "remap_failed",
+    "channel_repair_pending",
+    "tpc_repair_pending",
+    "unrepairable_memory",
+    "inforom_corrupt",
+    "vgpu_licensed",
     "retired_corrected",
     "retired_uncorrected",
     "retirement_pending",
     "clock_reasons",
     "pcie_width",
     "pcie_max_width",
+    "nvlink_links",
     "nvlink_active",
     "fabric_state",
     "fabric_status",
@@ -39,6 +47,8 @@ SIGNALS = (
 
 # The signals that are judged against a GPU's own best.
 HIGH_WATER_SIGNALS = ("pcie_width", "nvlink_active")
+# These change all the time, so a span keeps only its first reading's, for the evidence.
+AT_FIRST = ("temperature", "sm_clock")
 
 Period = tuple[Micros, Micros]
 
@@ -57,6 +67,7 @@ class Span:
     imported: bool = False
     # The highest signals of the GPU's earlier spans, where those are left out of the history.
     best_before: Mapping[str, int] | None = None
+    at_first: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def answered(self) -> bool:
@@ -168,6 +179,10 @@ class History:
                 reached[self.gpu(gpu).model, key].append(best)
         return reached
 
+    @cached_property
+    def cuda_reports(self) -> list[tuple[Micros, CudaReport]]:
+        return [(one.at, report_of(one.body, CudaReport)) for one in self.snapshots if one.topic == Topic.CUDA]
+
     def look_again(self, at: Micros = 0) -> None:
         """By default, at the next reading."""
         self.look_again_at = at if self.look_again_at is None else min(at, self.look_again_at)
@@ -195,6 +210,7 @@ def spans_of(readings: Iterable[Reading], interval: Micros, imported: bool = Fal
             span.last = reading.at
         else:
             span = Span(reading.gpu, reading.at, reading.at, interval, signals, restarted, imported)
+            span.at_first = {key: reading.values[key] for key in AT_FIRST if key in reading.values}
             spans.append(span)
         latest[reading.gpu] = span, energy
     return spans

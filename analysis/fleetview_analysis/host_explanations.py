@@ -1,5 +1,7 @@
 """Why CUDA fails, where the host or its hardware is the reason."""
 
+import re
+
 from fleetview_analysis.explanations import CONFIRMED, LIKELY, NO_GPU_FOUND, POSSIBLE, Explanation
 from fleetview_core import causes
 from fleetview_core.causes import Severity
@@ -9,6 +11,7 @@ from fleetview_core.toolkits import version
 
 READ_THE_LOG = "sudo dmesg -T | grep -iE 'NVRM|Xid'"
 LIST_GPUS = "nvidia-smi"
+_FABRIC_NOT_READY = "The NVLink fabric is not ready, so CUDA cannot start"
 
 
 def gpu_lost(scene: Scene) -> Explanation | None:
@@ -43,6 +46,15 @@ def hardware_error(scene: Scene) -> Explanation | None:
 
 
 def degraded(scene: Scene) -> Explanation | None:
+    if scene.has(S.TOO_HOT):
+        return Explanation(
+            causes.HW_SLOWDOWN,
+            LIKELY,
+            "A GPU is so hot that the driver is holding its clocks down",
+            (S.TOO_HOT,),
+            "Jobs run, but slowly. Check the fans, the airflow and the coolant before the hardware slows it further.",
+            Severity.WARNING,
+        )
     if scene.has(S.SLOWED):
         return Explanation(causes.HW_SLOWDOWN, LIKELY, causes.HW_SLOWDOWN.title, (S.SLOWED,), severity=Severity.WARNING)
     if scene.has(S.LINK_NARROW):
@@ -125,6 +137,21 @@ def driver_not_loaded(scene: Scene) -> Explanation | None:
     return None
 
 
+def not_allowed_to_work(scene: Scene) -> Explanation | None:
+    if scene.has(S.NOT_LICENSED):
+        summary = "CUDA refuses a virtual GPU that has no licence"
+        return Explanation(causes.VGPU_UNLICENSED, CONFIRMED, summary, (S.NOT_LICENSED,), severity=Severity.CRITICAL)
+    if scene.has(S.NOT_SET_READY):
+        return Explanation(
+            causes.CUDA_UNAVAILABLE,
+            CONFIRMED,
+            "The GPUs are in confidential mode, and have not been set ready",
+            (S.NOT_SET_READY, S.SYSTEM_NOT_READY),
+            "Attest the GPUs. The attestation tool sets them ready; by hand, run `nvidia-smi conf-compute -srs 1`.",
+        )
+    return None
+
+
 def fabric(scene: Scene) -> Explanation | None:
     grounds = (S.SYSTEM_NOT_READY, S.FABRIC_MANAGER_MISMATCH, S.FABRIC_MANAGER_DOWN)
     if scene.has(S.FABRIC_MANAGER_MISMATCH):
@@ -132,9 +159,20 @@ def fabric(scene: Scene) -> Explanation | None:
             causes.FABRIC_MANAGER, CONFIRMED, "Fabric Manager's version differs from the driver's", grounds
         )
     if scene.has(S.SYSTEM_NOT_READY):
+        in_a_rack = any(re.search(r"\bGB[23]00\b", card.model or "") for card in scene.cards)
+        if in_a_rack or scene.has(S.NO_NVSWITCH):
+            step = "nvidia-smi -q | grep -A 3 Fabric"
+            return Explanation(
+                causes.FABRIC_MANAGER,
+                LIKELY,
+                _FABRIC_NOT_READY,
+                (*grounds, S.NO_NVSWITCH),
+                causes.REMOTE_FABRIC_FIX,
+                next_step=step,
+            )
         confidence = CONFIRMED if scene.has(S.FABRIC_MANAGER_DOWN) else LIKELY
         step = "systemctl status nvidia-fabricmanager"
-        return Explanation(causes.FABRIC_MANAGER, confidence, causes.FABRIC_MANAGER.title, grounds, next_step=step)
+        return Explanation(causes.FABRIC_MANAGER, confidence, _FABRIC_NOT_READY, grounds, next_step=step)
     # Without an NVSwitch it has nothing to do, and its failing harms nothing.
     if (
         scene.has(S.FABRIC_MANAGER_DOWN)

@@ -36,7 +36,12 @@ def driver_faults(history: History) -> Iterator[Fault]:
                 if event.kind == EventKind.DRIVER_LOAD and event.at > stretch.bad[-1].last
             ]
             closed = min(filter(None, ends), default=None)
-            if state == DriverState.NOT_LOADED and _is_booting(history, stretch.opened, stretch.bad[-1].last):
+            # Someone who ran nvidia-smi and saved its complaint did not do so during the boot.
+            if (
+                state == DriverState.NOT_LOADED
+                and not history.imported
+                and _is_booting(history, stretch.opened, stretch.bad[-1].last)
+            ):
                 if closed is None:
                     history.look_again()
                 continue
@@ -47,6 +52,7 @@ def driver_faults(history: History) -> Iterator[Fault]:
             if state == DriverState.NOT_LOADED and not history.gpus and not history.imported:
                 fault.severity_given = Severity.WARNING
                 fault.evidence.append("No GPU has ever been seen on this host")
+                fault.fix = "If this host should have a GPU, check that `lspci -d 10de:` lists it. Else stop its agent."
             yield fault
 
 

@@ -17,6 +17,7 @@ from fleetview_core.views import GpuState
 # Why a GPU's state is unknown, besides `host-silent`.
 COLLECTOR_DOWN = "collector-down"
 NOT_READ = "not-read"
+CUDA_UNKNOWN = "cuda-not-checked"
 
 
 class Interval(NamedTuple):
@@ -58,6 +59,11 @@ def of_host(
             *dark,
             *faulty[gpu],
             ("unavailable", causes.CUDA_UNAVAILABLE.id, periods.union(failing)),
+            (
+                "unknown",
+                CUDA_UNKNOWN,
+                periods.union(period for span, period in covered if span.signals.get("cuda_unknown")),
+            ),
             ("available", None, periods.union(period for span, period in covered if span.answered)),
             ("unknown", NOT_READ, tenure),
         ]

@@ -16,7 +16,11 @@ from fleetview_core.toolkits import is_desktop_card
 FABRIC_START = 2 * MINUTE
 
 # These always get all their lanes. Smaller cards are often put in a narrow slot on purpose.
-_FULL_WIDTH = re.compile(r"\b(V100|A[18]00|H[128]00|B[23]00)")
+_FULL_WIDTH = re.compile(r"\b(V100|A[18]00|H[128]00|B[23]00)(?!\d)")
+# These reach their processor by NVLink-C2C. Their PCIe link is narrow by design, or made up by NVML.
+_SUPERCHIP = re.compile(r"\bG[BH](10|[23]00)\b")
+# These are sold with some of their NVLinks switched off.
+_FEWER_LINKS = re.compile(r"\b[AH]800\b")
 
 
 def faults(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault]:
@@ -40,6 +44,7 @@ def _narrowed_pcie(history: History, gpu: str, spans: list[Span]) -> Iterator[Fa
         if (
             model
             and width < possible
+            and not _SUPERCHIP.search(model)
             and (_FULL_WIDTH.search(model) or (width * 4 <= possible and not is_desktop_card(model)))
         ):
             return possible, "it can run at"
@@ -67,17 +72,35 @@ def _usual_among_siblings(history: History, gpu: str, key: str) -> int:
 def _links_down(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault]:
     most_before, usual = _best_so_far(spans, "nvlink_active"), _usual_among_siblings(history, gpu, "nvlink_active")
 
+    def wired(span: Span) -> int:
+        """The links that go to a switch. A virtual machine that is given one GPU is given none of them."""
+        signals, links = span.signals, span.signals.get("nvlink_links", 0)
+        # Links are trained when Fabric Manager starts, and its absence is a fault of its own.
+        trained = (
+            _registered(span) if "fabric_state" in signals else _has_switch(history) and signals.get("cuda_available")
+        )
+        if not trained or len(history.spans_by_gpu) < 2:
+            return 0
+        return min(links, 1) if _FEWER_LINKS.search(history.gpu(gpu).model or "") else links
+
     def test(span: Span) -> bool | None:
         if "nvlink_active" not in span.signals:
             return None
         # MIG switches NVLink off.
-        return span.signals["nvlink_active"] < max(usual, most_before[span.first]) and not span.signals.get(
-            "mig_enabled"
-        )
+        expected = 0 if span.signals.get("mig_enabled") else max(usual, most_before[span.first], wired(span))
+        return span.signals["nvlink_active"] < expected
 
-    for stretch in stretches.find(history, spans, test, lasting=FABRIC_START, calm=MINUTE):
-        up, own = stretch.signal("nvlink_active"), most_before[stretch.bad[-1].first]
-        summary = f"{up} NVLinks are up; " + (f"it had {own}" if own > up else f"its siblings have {usual}")
+    def is_cut_off(span: Span) -> bool:
+        """Once the links are trained, there is nothing to wait for."""
+        return span.signals["nvlink_active"] == 0 < wired(span) and span.last > span.first
+
+    for stretch in stretches.find(history, spans, test, lasting=FABRIC_START, calm=MINUTE, settles=is_cut_off):
+        last = stretch.bad[-1]
+        up, own, links = last.signals["nvlink_active"], most_before[last.first], wired(last)
+        if links > up and links >= own:
+            summary = f"{up} of its {last.signals['nvlink_links']} NVLinks are up"
+        else:
+            summary = f"{up} NVLinks are up; " + (f"it had {own}" if own > up else f"its siblings have {usual}")
         yield Fault(
             causes.NVLINK_FAULT,
             gpu,
@@ -85,9 +108,9 @@ def _links_down(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault
             stretch.closed,
             summary,
             [summary],
-            # A PCIe card may simply have no bridge; one that had links and has none left will fail jobs.
-            severity_given=Severity.CRITICAL if up == 0 < own else Severity.WARNING,
-            confidence=Confidence.CONFIRMED if own > up else Confidence.LIKELY,
+            # A PCIe card may simply have no bridge; one that should have links and has none will fail jobs.
+            severity_given=Severity.CRITICAL if up == 0 < max(own, links) else Severity.WARNING,
+            confidence=Confidence.CONFIRMED if max(own, links) > up else Confidence.LIKELY,
         )
 
 
@@ -101,8 +124,14 @@ def _fabric(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault]:
             stretch.closed,
             f"registration with the NVLink fabric {state}",
             [f"Fabric state {stretch.signal('fabric_state')}, status {stretch.signal('fabric_status')}"],
-            confidence=Confidence.CONFIRMED if stretch.sustained else Confidence.LIKELY,
+            fix=causes.REMOTE_FABRIC_FIX if _switches_are_elsewhere(history, gpu) else None,
+            confidence=stretch.confidence,
         )
+    # A GPU with no switch to register with, such as a GH200, says the same as one that the fabric has left out.
+    if any(map(_is_left_out, spans)) and (_has_switch(history) or any(map(_registered, history.spans))):
+        for stretch in stretches.find(history, spans, _is_left_out, lasting=1):
+            summary, evidence = "the NVLink fabric has left it out as degraded", "Fabric state completed, not supported"
+            yield Fault(causes.NVLINK_FAULT, gpu, stretch.opened, stretch.closed, summary, [evidence])
     for health, severity in ((FabricHealth.UNHEALTHY, Severity.CRITICAL), (FabricHealth.LIMITED, Severity.WARNING)):
 
         def test(span: Span, health: int = health) -> bool | None:
@@ -118,15 +147,34 @@ def _fabric(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault]:
                 f"its NVLink fabric is {word}",
                 [f"Fabric health summary: {word}"],
                 severity_given=severity,
+                confidence=stretch.confidence,
             )
 
 
+def _has_switch(history: History) -> bool:
+    return any(report.nvswitch for _, report in history.cuda_reports)
+
+
+def _switches_are_elsewhere(history: History, gpu: str) -> bool:
+    # A report without results comes from a probe that was not run.
+    reports = [report for _, report in history.cuda_reports if report.results]
+    local = any(report.nvswitch or report.fabric_manager_installed or report.fabric_manager for report in reports)
+    return not local and bool(reports or _SUPERCHIP.search(history.gpu(gpu).model or ""))
+
+
+def _registered(span: Span) -> bool:
+    return span.signals.get("fabric_state") == FabricState.COMPLETED and not span.signals.get("fabric_status")
+
+
+def _is_left_out(span: Span) -> bool | None:
+    state, status = span.signals.get("fabric_state"), span.signals.get("fabric_status")
+    return (state, status) == (FabricState.COMPLETED, NvmlError.NOT_SUPPORTED) if state else None
+
+
 def _not_registered(span: Span) -> bool | None:
-    state, status = span.signals.get("fabric_state"), span.signals.get("fabric_status", 0)
-    if not state:
+    if not span.signals.get("fabric_state"):
         return None
-    # A GPU with no switch to register with (GH200) says "not supported".
-    return status != NvmlError.NOT_SUPPORTED and (state != FabricState.COMPLETED or status != 0)
+    return span.signals.get("fabric_status") != NvmlError.NOT_SUPPORTED and not _registered(span)
 
 
 def _best_so_far(spans: list[Span], key: str) -> dict[int, int]:

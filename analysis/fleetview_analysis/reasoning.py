@@ -17,6 +17,7 @@ _CHAIN: tuple[Rule, ...] = (
     host.driver_not_loaded,
     container.runtime_missing,
     container.revoked,
+    host.not_allowed_to_work,
     host.fabric,
     host.mig_without_instances,
     build.misfit,

@@ -19,6 +19,7 @@ _BLIPS, _BLIPS_IN = 5, 5 * MINUTE
 
 _SIGN_OF_CODE = {
     34: Sign.STUB_LIBRARY,
+    102: Sign.NOT_LICENSED,
     214: Sign.ECC_ERROR,
     220: Sign.NVLINK_ERROR,
     802: Sign.SYSTEM_NOT_READY,
@@ -33,6 +34,7 @@ _SIGN_OF_STAGE = {"timeout": Sign.DRIVER_STUCK, "wrong output": Sign.WRONG_RESUL
 
 def faults(history: History) -> Iterator[Fault]:
     yield from _cuda_faults(history)
+    yield from _while_reported(history, Topic.CUDA, _stopped_services)
     yield from _while_reported(history, Topic.CONTAINERS, _container_faults)
     yield from _while_reported(history, Topic.ENVIRONMENTS, _environment_faults)
 
@@ -50,7 +52,9 @@ def scene_of_probe(result: CudaResult, report: CudaReport) -> Scene:
     elif report.library_version and result.code in (803, 804):
         scene.library = report.library_version
         scene.add("library", f"libcuda is {report.library}")
-    if report.uvm_loaded is False or report.uvm_node is False:
+    if result.stage == "missing" or any(one.outcome == "ok" for one in report.results.values()):
+        scene.add(Sign.UVM_LOADED, "CUDA starts, so nvidia_uvm works")
+    elif report.uvm_loaded is False or report.uvm_node is False:
         scene.add(Sign.UVM_ABSENT, "/dev/nvidia-uvm is missing" if report.uvm_loaded else "nvidia_uvm is not loaded")
     elif report.uvm_loaded:
         scene.add(Sign.UVM_LOADED, "nvidia_uvm is loaded")
@@ -58,19 +62,38 @@ def scene_of_probe(result: CudaResult, report: CudaReport) -> Scene:
         scene.add(Sign.SUSPENDED, "The host has been suspended since it booted")
     if report.nvswitch:
         scene.add(Sign.HAS_NVSWITCH, "The host has NVSwitches")
-    if not report.fabric_manager and (report.nvswitch or result.code == 802):
+    if report.not_ready:
+        scene.add(Sign.NOT_SET_READY, "Confidential computing is on, and the GPUs' ready state is not set")
+    if not (report.nvswitch or report.fabric_manager or report.fabric_manager_installed):
+        scene.add(Sign.NO_NVSWITCH, "The host has no NVSwitch, and Fabric Manager is not installed")
+    elif not report.fabric_manager and (report.nvswitch or result.code == 802):
         scene.add(Sign.FABRIC_MANAGER_DOWN, "nv-fabricmanager is not running")
     return scene
 
 
+def _stopped_services(body: dict[str, Any], at: Micros, history: History) -> Iterator[Fault]:
+    report = report_of(body, CudaReport)
+    # Where CUDA fails, that is the fault to tell.
+    if any(result.outcome == "failed" for result in report.results.values()):
+        return
+    if "fabric-manager" in report.stopped:
+        summary = "Fabric Manager is not running; CUDA still starts, but will not after the next GPU reset"
+        evidence = ["nv-fabricmanager is not among the host's processes"]
+        yield Fault(causes.FABRIC_MANAGER, None, at, None, summary, evidence, severity_given=causes.Severity.WARNING)
+    if "imex" in report.stopped:
+        evidence = ["nvidia-imex is enabled and has a list of nodes, and is not among the host's processes"]
+        yield Fault(causes.IMEX_MISSING, None, at, None, "the IMEX service is not running", evidence)
+
+
 def _cuda_faults(history: History) -> Iterator[Fault]:
-    reports = [(s.at, report_of(s.body, CudaReport)) for s in history.snapshots if s.topic == Topic.CUDA]
     for gpu, spans in history.spans_by_gpu.items():
         for stretch in _cuda_failures(history, spans):
             fault = Fault(
                 causes.CUDA_UNAVAILABLE, gpu, stretch.opened, stretch.closed, "the CUDA check fails", role=Role.SYMPTOM
             )
-            during = [report for at, report in reports if at <= stretch.bad[-1].last and gpu in report.results]
+            during = [
+                report for at, report in history.cuda_reports if at <= stretch.bad[-1].last and gpu in report.results
+            ]
             report = next((report for report in reversed(during) if report.results[gpu].outcome == "failed"), None)
             if report is None:
                 yield replace(fault, evidence=["fleetview.cuda.available is 0"])

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from fleetview_analysis.history import History, Span
+from fleetview_core.causes import Confidence
 from fleetview_core.times import HOUR, Micros
 
 # True where the condition holds, False where it does not, None where the readings do not say.
@@ -24,6 +25,11 @@ class Stretch:
     def opened(self) -> Micros:
         return self.bad[0].first
 
+    @property
+    def confidence(self) -> Confidence:
+        """For a state that may be passing."""
+        return Confidence.CONFIRMED if self.sustained else Confidence.LIKELY
+
     def signal(self, key: str) -> int:
         """Its latest bad value."""
         return self.bad[-1].signals.get(key, 0)
@@ -37,14 +43,15 @@ def find(
     lasting: Micros = 0,
     calm: Micros = 0,
     lapses: bool = True,
+    settles: Callable[[Span], bool] | None = None,
 ) -> Iterator[Stretch]:
-    """A stretch counts once it has held for `lasting`, and ends once it has been gone for `calm`."""
+    """A stretch counts once it has held for `lasting`, or a span `settles` it. It ends once gone for `calm`."""
     if not any(map(test, spans)):
         return
     for stretch in _candidates(history, spans, test, calm, lapses):
         held = sum(span.last - span.first + span.interval for span in stretch.bad)
         repeated = stretch.bad[-1].last > stretch.opened
-        if not lasting or (repeated and held >= lasting):
+        if not lasting or (repeated and held >= lasting) or (settles and any(map(settles, stretch.bad))):
             yield stretch
         elif all(span.imported for span in stretch.bad) and all(test(span) is not False for span in spans):
             stretch.sustained = False

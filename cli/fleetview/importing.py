@@ -2,32 +2,68 @@
 
 import dataclasses
 import hashlib
+import os
 import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from fleetview_core import times
 from fleetview_core.client import Client
 from fleetview_core.facts import MAX_NAME_LENGTH, MILESTONES, HostFacts, stable_id
-from fleetview_core.readers import documents, files
+from fleetview_core.readers import documents, files, unpacking
 from fleetview_core.readers.recording import Hints, Recording
+from fleetview_core.readers.unpacking import Member
 
 FACTS_PER_REQUEST = 20_000
 
-_EXTENSIONS = re.compile(r"(\.(log|txt|csv|tsv|xml|out|prom|gz))+$", re.IGNORECASE)
+_EXTENSIONS = re.compile(r"(\.(log|txt|csv|tsv|xml|out|prom|gz|xz|bz2|zip|tar|tgz|txz|tbz2))+$", re.IGNORECASE)
 _ANY_HOSTS = re.compile(r"dmesg|kern|kernel|kmsg|syslog|messages|journal|journalctl|nvidia-smi")
 
 
-def load(
-    client: Client, name: str, hints: Hints, pool: str | None, progress: Callable[[int, int], None]
-) -> dict[str, Any]:
+class Source(NamedTuple):
+    """A file, or one of those in an archive."""
+
+    name: str
+    member: Member
+    hints: Hints
+
+
+def sources(name: str, hints: Hints) -> list[Source]:
+    saved = None
+    if name == "-":
+        members = unpacking.members(sys.stdin.buffer, documents.MAX_FILE_BYTES)
+    else:
+        with files.opened(Path(name)) as file:
+            members = unpacking.members(file, documents.MAX_FILE_BYTES)
+            saved = os.fstat(file.fileno()).st_mtime_ns // 1000
+    # An archive is taken for the folder that it would unpack to.
+    places = {one.name: f"{hints.default_host}/{one.name}" for one in members if one.name}
+    hosts, found = default_hosts(list(places.values())), []
+    for member in members:
+        # Build tools and archives set file times to 0 or 1980.
+        plausible = (
+            at for at in (member.saved, saved) if at and hints.saved - 20 * 365 * times.DAY < at <= hints.saved
+        )
+        host = hosts[places[member.name]] if member.name else hints.default_host
+        own = dataclasses.replace(hints, saved=next(plausible, hints.saved), default_host=host)
+        found.append(Source(f"{name}/{member.name}" if len(members) > 1 else name, member, own))
+    return found
+
+
+def read(source: Source) -> tuple[Recording, str]:
+    """The file's facts, and a digest of its text."""
+    text = files.text_of(source.member)
+    return documents.read(text, source.hints), hashlib.sha256(text.encode(errors="replace")).hexdigest()
+
+
+def load(client: Client, source: Source, pool: str | None, progress: Callable[[int, int], None]) -> dict[str, Any]:
     """Says what was loaded and what was skipped."""
-    recording, digest = read(name, hints)
+    (recording, digest), name, hints = read(source), source.name, source.hints
     # Only its content can tell a second copy that was dated differently. Undated piped output is always new.
     fingerprint = None if recording.undated and name == "-" else digest
     retime = any(hint is not None for hint in (hints.zone, hints.year, hints.boot_time, hints.start))
@@ -52,26 +88,13 @@ def default_hosts(names: Sequence[str]) -> dict[str, str]:
     """By file: its name, with its folder's in front where the name alone could be any host's."""
     paths = {name: Path(name).absolute() for name in names if name != "-"}
     stems = {name: _EXTENSIONS.sub("", path.name) for name, path in paths.items()}
+    folders = Counter(stem for stem, _ in {(stem, paths[name].parent) for name, stem in stems.items()})
     hosts = {}
     for name, stem in stems.items():
-        shared = any(stems[other] == stem and paths[other].parent != paths[name].parent for other in stems)
+        shared = folders[stem] > 1
         host = f"{paths[name].parent.name}-{stem}" if shared or _ANY_HOSTS.fullmatch(stem) else stem
         hosts[name] = re.sub(r"[^\w.-]+", "-", host)[:MAX_NAME_LENGTH] or Hints.default_host
     return hosts
-
-
-def read(name: str, hints: Hints) -> tuple[Recording, str]:
-    """The file's facts, and a digest of its text."""
-    if name == "-":
-        text = files.read_stream(sys.stdin.buffer, documents.MAX_FILE_BYTES)
-    else:
-        path = Path(name)
-        text = files.read_text(path, documents.MAX_FILE_BYTES)
-        # Build tools and archives set file times to 0 or 1980.
-        saved = path.stat().st_mtime_ns // 1000
-        plausible = hints.saved - 20 * 365 * times.DAY < saved <= hints.saved
-        hints = dataclasses.replace(hints, saved=saved if plausible else hints.saved)
-    return documents.read(text, hints), hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
 def _parts(facts: HostFacts) -> Iterator[HostFacts]:

@@ -58,7 +58,7 @@ def event_page(
     items = []
     for at, last, host, card, pci, kind, number, count, message, source, job, user in cursor.fetchall():
         said = details(message)
-        meaning = bench.xids.explain(EventKind(kind), number, said.fatal)
+        meaning = bench.xids.explain(EventKind(kind), number, said.fatal, said.action)
         items.append(
             views.Event(
                 ts=to_iso(at),

@@ -131,7 +131,7 @@ class Standing:
             maintenance=np.array([now.maintenance for now in self.hosts], bool)[owner],
             # A recording has no present, but what was broken in it is still worth showing.
             host_reports=np.array([not (now.stale and now.host.live) for now in self.hosts], bool)[owner],
-            answers=self.fresh & ~(self.values("nvml_error") > 0),
+            answers=self.fresh & ~(self.values("nvml_error") > 0) & ~(self.values("cuda_unknown") > 0),
             cuda_fails=self.values("cuda_available") == 0,
             critical_incident=np.isin(np.arange(len(keys)), critical) | (self.keys == UNREAD),
         )

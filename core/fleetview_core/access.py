@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from fleetview_core import folders
 from fleetview_core.errors import FleetviewError
-from fleetview_core.readers.files import read_text
+from fleetview_core.readers.files import read_exactly
 from fleetview_core.settings import DEFAULT_PORT, DEFAULT_URL, Settings
 
 
@@ -163,7 +163,7 @@ def find_token(settings: Settings, address: Address, *roles: Role) -> str | None
 
 def read_token(path: Path) -> str:
     try:
-        return _checked(read_text(path, 4096), "it")
+        return _checked(read_exactly(path, 4096), "it")
     except FleetviewError as error:
         raise FleetviewError(f"Token file {path}: {error}") from None
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from fleetview_core import hostlists
 from fleetview_core.errors import FleetviewError, suggestion
-from fleetview_core.readers.files import read_text
+from fleetview_core.readers.files import read_toml
 from fleetview_core.versions import Allowed
 
 MAX_FILE_BYTES = 2**20
@@ -78,7 +78,7 @@ class Baseline:
 
 
 def read(path: Path) -> str:
-    return read_text(path, MAX_FILE_BYTES)
+    return read_toml(path, MAX_FILE_BYTES)
 
 
 def parse(text: str) -> Baseline:

@@ -255,11 +255,33 @@ DRIVER_HUNG = Cause(
 )
 FABRIC_MANAGER = Cause(
     "fabric-manager",
-    "The NVLink fabric is not ready, so CUDA cannot start",
+    "The NVLink fabric is not ready, or its Fabric Manager has stopped",
     Owner.HOST,
     Severity.CRITICAL,
     "Run `systemctl restart nvidia-fabricmanager` and read its journal. Its version must equal the driver's.",
     "When the GPU has registered with the fabric.",
+)
+REMOTE_FABRIC_FIX = (
+    "This host has no NVSwitch of its own. In an NVLink rack, check the switch trays and their NMX controller. In a "
+    "virtual machine, ask for Fabric Manager to be checked on its host. `nvidia-smi -q` shows each GPU's fabric state."
+)
+IMEX_MISSING = Cause(
+    "imex-missing",
+    "The IMEX service is not running, so jobs cannot use NVLink between hosts",
+    Owner.HOST,
+    Severity.WARNING,
+    "Run `systemctl restart nvidia-imex` and read its journal. Jobs that stay on this host are not affected.",
+    "When the service runs again.",
+    "`nvidia-imex-ctl -N` shows every host of the domain as ready.",
+)
+VGPU_UNLICENSED = Cause(
+    "vgpu-unlicensed",
+    "A virtual GPU has no licence, so it is slowed down or refuses CUDA",
+    Owner.HOST,
+    Severity.WARNING,
+    "Read `journalctl -u nvidia-gridd`, and check its client token and that it can reach the licence server.",
+    "When the GPU is licensed.",
+    "`nvidia-smi -q` shows the licence status as Licensed.",
 )
 CUDA_UNAVAILABLE = Cause(
     "cuda-unavailable",

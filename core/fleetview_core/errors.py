@@ -10,6 +10,10 @@ class FleetviewError(Exception):
     """Its message names the cause and what to do, and is shown without a traceback."""
 
 
+class NotForImport(FleetviewError):
+    """A file is of a kind that no reader knows, as against one that a reader failed on."""
+
+
 def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A "Did you mean" sentence to append to a message, or nothing."""
     import difflib  # Only a mistake pays for the import.

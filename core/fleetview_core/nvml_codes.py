@@ -1,5 +1,6 @@
 """What the coded metrics' numbers mean. The NVML worker imports this, so it needs only the standard library."""
 
+from collections.abc import Mapping
 from enum import IntEnum
 
 
@@ -18,6 +19,7 @@ class NvmlError(IntEnum):
     IRQ_ISSUE = 11
     LIBRARY_NOT_FOUND = 12
     FUNCTION_NOT_FOUND = 13
+    CORRUPTED_INFOROM = 14
     GPU_IS_LOST = 15
     RESET_REQUIRED = 16
     OPERATING_SYSTEM = 17
@@ -84,6 +86,7 @@ CLOCK_REASONS = {
     "display_clock": 0x100,
 }
 HW_THERMAL = CLOCK_REASONS["hw_thermal_slowdown"]
+SW_THERMAL = CLOCK_REASONS["sw_thermal_slowdown"]
 HW_POWER_BRAKE = CLOCK_REASONS["hw_power_brake_slowdown"]
 HW_SLOWDOWN_BITS = CLOCK_REASONS["hw_slowdown"] | HW_THERMAL | HW_POWER_BRAKE
 
@@ -95,3 +98,11 @@ PROHIBITED_MODE = 2
 # Why a metric has no value.
 UNSUPPORTED = "unsupported"
 FAILED = "failed"
+
+
+def slowdown_in_words(reasons: int, values: Mapping[str, int]) -> str:
+    """`values` are those of a reading that was taken during it."""
+    named = (("thermal protection", HW_THERMAL), ("the power supply's power brake", HW_POWER_BRAKE))
+    told = " and ".join(words for words, bit in named if reasons & bit) or "the hardware, which gives no reason"
+    shown = (("temperature", "at {:,} °C"), ("sm_clock", "with the SM clock at {:,} MHz"))
+    return ", ".join([f"Slowed by {told}", *(text.format(values[key]) for key, text in shown if key in values)])

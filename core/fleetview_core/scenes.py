@@ -41,6 +41,7 @@ class Sign(Enum):
     ECC_ERROR = auto()
     NVLINK_ERROR = auto()
     WRONG_RESULT = auto()
+    NOT_LICENSED = auto()
 
     # The driver.
     NVML_WORKS = auto()
@@ -60,6 +61,7 @@ class Sign(Enum):
     FABRIC_MANAGER_MISMATCH = auto()
     NO_NVSWITCH = auto()
     HAS_NVSWITCH = auto()
+    NOT_SET_READY = auto()
 
     # The GPUs.
     GPU_GONE = auto()
@@ -68,6 +70,7 @@ class Sign(Enum):
     LINKS_INACTIVE = auto()
     LINK_NARROW = auto()
     SLOWED = auto()
+    TOO_HOT = auto()
     MEMORY_FULL = auto()
     EXCLUSIVE_MODE = auto()
     DEFAULT_MODE = auto()

@@ -10,12 +10,12 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 from msgspec import Meta, Struct, field
 
-from fleetview_core import alert_settings, folders, sites
+from fleetview_core import alert_settings, folders, pci, sites
 from fleetview_core.alert_settings import AlertSettings, NotifySettings
 from fleetview_core.causes import CAUSES, Action, Owner, Severity
 from fleetview_core.errors import FleetviewError, suggestion
 from fleetview_core.facts import MAX_NAME_LENGTH
-from fleetview_core.readers.files import read_text
+from fleetview_core.readers.files import read_toml
 from fleetview_core.times import SECOND, parse_duration
 from fleetview_core.xids import Override
 
@@ -35,9 +35,12 @@ class AgentSettings(Struct, forbid_unknown_fields=True):
     pool: Name | None = None
     interval: Annotated[float, Meta(ge=0.1, le=3600)] = 10.0
     driver_timeout: Annotated[float, Meta(ge=0.1, le=3600)] = 15.0
+    start_timeout: Annotated[float, Meta(ge=0.1, le=3600)] = 60.0
     cuda_interval: Annotated[float, Meta(ge=0, le=86400)] = 60.0
     active_interval: Annotated[float, Meta(ge=0)] = 0.0
     environments: list[str] = []
+    # PCI addresses of cards that the driver is not meant to list.
+    ignore_gpus: list[str] = []
     state: str = field(default_factory=lambda: str(folders.agent_state()))
     spool_mib: Annotated[int, Meta(ge=1, le=16384)] = 256
     kernel_log: str = "/dev/kmsg"
@@ -150,6 +153,7 @@ _WORDS = {
 _DURATIONS = (
     "agent.interval",
     "agent.driver_timeout",
+    "agent.start_timeout",
     "agent.cuda_interval",
     "agent.active_interval",
     "pool.expire_after",
@@ -207,7 +211,7 @@ def _settings_file(named: str | None) -> Path | None:
 
 def _from_file(path: Path) -> list[tuple[str, Any, str]]:
     try:
-        flat = _flattened(tomllib.loads(read_text(path, MAX_FILE_BYTES)))
+        flat = _flattened(tomllib.loads(read_toml(path, MAX_FILE_BYTES)))
     except RecursionError:
         raise FleetviewError(f"Settings file {path}: it is nested too deeply.") from None
     except ValueError as error:
@@ -263,6 +267,8 @@ def _checked(key: str, value: Any, origin: str) -> Any:
             value = value.split(os.pathsep)
         if key == "scrape.targets" and isinstance(value, str):
             value = value.split()
+        if key == "agent.ignore_gpus":
+            value = _pci_addresses(value)
         if general == "pool.hosts":
             value = ",".join(map(str, value)) if isinstance(value, list) else value
             _check_hostlist(value)
@@ -275,6 +281,13 @@ def _checked(key: str, value: Any, origin: str) -> Any:
         why = f"{value!r}. It takes: {', '.join(get_args(_WORDS[general]))}." if general in _WORDS else why
         raise FleetviewError(f"Bad value for {key} in {origin}: {why}") from None
     return value
+
+
+def _pci_addresses(value: object) -> list[str | None]:
+    given = [str(one) for one in value] if isinstance(value, list) else str(value).replace(",", " ").split()
+    if wrong := [one for one in given if not pci.normalise(one)]:
+        raise FleetviewError(f"{wrong[0]!r} is not a PCI address. Write it like 0000:03:00.0.")
+    return [pci.normalise(one) for one in given]
 
 
 def _check_hostlist(value: object) -> None:

@@ -75,6 +75,11 @@ class CudaReport(Struct, omit_defaults=True):
     suspended: bool = False
     nvswitch: bool = False
     fabric_manager: bool = False
+    fabric_manager_installed: bool = False
+    # Of `fabric-manager` and `imex`: those that this host needs, where its processes can be seen and they do not run.
+    stopped: list[str] = []
+    # Confidential computing is on, and the GPUs have not been told to accept work.
+    not_ready: bool = False
 
 
 class Container(Struct, omit_defaults=True):
@@ -145,12 +150,16 @@ class Survey(Struct):
     device_error: int
     in_job: bool = False
     gpus_on_the_bus: int = 0
+    # Neither the PCI bus nor the driver shows any sign of an NVIDIA GPU.
+    has_no_gpu: bool = False
     visible_devices: str | None = None
     # Every UUID that CUDA_VISIBLE_DEVICES could name.
     selectors: list[str] = []
     driver_state: DriverState = DriverState.WAITING
     driver_detail: str = ""
     driver_code: int | None = None
+    # The time ran out before the driver had had its fair share of it.
+    driver_is_late: bool = False
     driver: str | None = None
     capabilities: dict[str, str] = {}
     cuda: CudaReport = msgspec.field(default_factory=CudaReport)

@@ -93,7 +93,9 @@ def capability_of(model: str | None) -> Version:
 
 
 def is_desktop_card(model: str | None) -> bool:
-    return bool(re.search(r"GeForce|RTX|GTX|Quadro|TITAN", model or "", re.IGNORECASE))
+    return bool(
+        re.search(r"GeForce|RTX|GTX|Quadro|TITAN|\bT(400|5[05]0|600|1[02]00|2000)\b", model or "", re.IGNORECASE)
+    )
 
 
 # Official Linux x86-64 wheels: first and last torch release, CUDA, and architectures (c marks PTX).

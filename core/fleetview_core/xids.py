@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from fleetview_core import causes
+from fleetview_core import causes, xid_registers
 from fleetview_core.causes import Action, Owner, Severity
 from fleetview_core.facts import EventKind
 
@@ -101,7 +101,7 @@ XIDS = _table(
     (61, _driver("microcontroller warning", Action.WATCH)),
     ((62, 169), _driver("microcontroller halted", Action.RESET)),
     (63, _memory("row remap or page retirement recorded", Action.RESET_LATER)),
-    (64, _memory("row remap or page retirement failed", Action.REPLACE)),
+    (64, _memory("row remap or page retirement failed", Action.RESET)),
     ((66, 67), _driver("illegal access by the driver", Action.NONE)),
     (69, _application("engine class error")),
     (74, _nvlink("NVLink error", Action.RESET)),
@@ -123,8 +123,8 @@ XIDS = _table(
     (141, _driver("CUDA fast path error", Action.NONE)),
     (142, _hardware("video encoder error", Action.WATCH)),
     (143, _hardware("GPU failed to initialise", Action.RESET)),
-    # Most are harmless; the line says when one is fatal.
-    (range(144, 151), _nvlink("NVLink 5 error", Action.WATCH)),
+    # Most are harmless. The line says when one is fatal, and its registers when a job or a reset is due all the same.
+    (xid_registers.NVLINK_5, _nvlink("NVLink 5 error", Action.NONE)),
     (151, _driver("key rotation failed", Action.REBOOT)),
     ((152, 153), _driver("DLA error", Action.NONE)),
     (VERDICT_XID, _meaning("recovery action changed", XidClass.VERDICT, causes.GPU_FAULT, Action.RESET)),
@@ -132,7 +132,8 @@ XIDS = _table(
     (156, _hardware("compute unit retired", Action.RESET)),
     (157, _hardware("compute unit retirement failed", Action.WATCH)),
     (158, _hardware("fatal GPU timeout", Action.RESET)),
-    (159, _follow_on("CPU interconnect error")),
+    # Harmless only where nothing uses unified memory, and every CUDA program does.
+    (159, _hardware("CPU interconnect error", Action.RESET)),
     (160, _memory("memory channel retired", Action.RESET_LATER)),
     (161, _memory("memory channel retirement failed", Action.WATCH)),
     ((162, 163), _hardware("power smoothing switched", Action.NONE)),
@@ -185,6 +186,8 @@ class Details(NamedTuple):
     fatal: bool | None
     recovery: int | None
     caused_by: int | None
+    # What its registers call for.
+    action: Action | None = None
 
 
 _PROCESS = re.compile(r"\bpid='?(\d{1,9})'?(?:, name=(.*?)(?:,|$))?")
@@ -205,6 +208,7 @@ def details(message: str) -> Details:
         fatal=not fatal[1] if fatal else None,
         recovery=int(recovery[1], 16) if recovery and "recovery action" in said else None,
         caused_by=int(caused_by[1]) if caused_by else None,
+        action=xid_registers.action_for(said, not fatal[1] if fatal else None),
     )
 
 
@@ -214,11 +218,16 @@ class XidTable:
     def __init__(self, xid: Mapping[int, Override] | None = None, sxid: Mapping[int, Override] | None = None) -> None:
         self._overrides = {EventKind.XID: xid or {}, EventKind.SXID: sxid or {}}
 
-    def explain(self, kind: EventKind, code: int | None, fatal: bool | None = None) -> Meaning:
+    def explain(
+        self, kind: EventKind, code: int | None, fatal: bool | None = None, action: Action | None = None
+    ) -> Meaning:
+        """`fatal` and `action` are the details of one line."""
         if kind in _WITHOUT_CODE:
             return _WITHOUT_CODE[kind]
         meaning = (XIDS if kind == EventKind.XID else SXIDS).get(code or 0, _UNKNOWN[kind])
-        if meaning.cause == causes.NVLINK_FAULT.id:
+        if action:
+            meaning = meaning._replace(severity=_SEVERITY_OF_ACTION.get(action, Severity.CRITICAL), action=action)
+        elif meaning.cause == causes.NVLINK_FAULT.id:
             meaning = _by_the_lines_own_word(meaning, fatal)
         override = self._overrides[kind].get(code or 0)
         return _overridden(meaning, override) if override else meaning

@@ -66,14 +66,14 @@ def test_with_an_unwritable_spool_data_still_goes_out(tmp_path):
 def deliver(tmp_path):
     """Empties a spool into a server that answers as told, and returns what that server took."""
 
-    def run(entries, answer):
+    def run(entries, answer, is_collector=True, logs=()):
         taken, spool = [], Spool(tmp_path, 2**24)
 
         class Handler(http.server.BaseHTTPRequestHandler):
             def do_POST(self):
                 body = gzip.decompress(self.rfile.read(int(self.headers["Content-Length"])))
                 self.send_response(status := answer(body))
-                self.send_header("Content-Type", "application/x-protobuf")
+                self.send_header("Content-Type", "application/x-protobuf" if is_collector else "text/plain")
                 self.end_headers()
                 taken.extend(body.split() if status == 200 else [])
 
@@ -81,11 +81,12 @@ def deliver(tmp_path):
             threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
             for entry in entries:
                 spool.add("metrics", entry + b" ")
-            sender = Sender(
-                spool, of_collector(Address.parse(f"127.0.0.1:{server.server_port}")), lambda: "token", tmp_path / "id"
-            )
+            for entry in logs:
+                spool.add("logs", entry + b" ")
+            endpoints = of_collector(Address.parse(f"127.0.0.1:{server.server_port}"))
+            sender = Sender(spool, endpoints, lambda: "token", tmp_path / "id", is_collector)
             sender.start()
-            eventually(lambda: not len(spool))
+            eventually(lambda: not spool.count("metrics"))
             sender.stop(5)
             server.shutdown()
         return taken, spool.state
@@ -101,6 +102,18 @@ def test_a_backlog_goes_newest_first_and_waits_out_refusals_that_are_not_its_fau
 def test_only_the_request_that_the_collector_calls_bad_is_dropped(deliver):
     taken, state = deliver([b"a", b"bad", b"c"], lambda body: 400 if b"bad" in body else 200)
     assert (taken, "HTTP 400" in state) == ([b"c", b"a"], True)
+
+
+@pytest.mark.parametrize("status", [404, 503])
+def test_a_receiver_that_takes_no_logs_still_gets_the_metrics(deliver, status):
+    taken, _ = deliver([b"a", b"b"], lambda body: status if b"log" in body else 200, is_collector=False, logs=[b"log"])
+    assert taken == [b"a", b"b"]
+
+
+def test_another_receiver_gets_the_oldest_first_and_what_it_refuses_is_dropped(deliver):
+    entries, outage = [b"%03d" % number for number in range(100)], iter([503])
+    taken, state = deliver(entries, lambda body: next(outage, 400 if b"040" in body else 200), is_collector=False)
+    assert (taken, "HTTP 400" in state) == (entries[:40] + entries[41:], True)
 
 
 def test_a_reused_layout_gives_the_bytes_that_the_sdk_would():

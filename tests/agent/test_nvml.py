@@ -27,21 +27,23 @@ def test_every_value_arrives_as_the_driver_gave_it(machine, watch):
         crc_per_link=2,
         replays_per_link=3,
         recoveries_per_link=4,
+        vgpu_licensed=1,
     )
     machine.set(0, mig_enabled=1, mig_instances=3, processes=f"42 {2**31} 43 {2**64 - 1}")
     machine.write("proc/42/status", "Name:\ttrain\nUid:\t0\n")
-    host = watch()(lambda host: usable(4)(host) and host["gpus"][0]["cuda_detail"])
+    host = watch()(lambda host: usable(4)(host) and "cuda_available" in host["gpus"][0]["metrics"])
     gpu = host["gpus"][0]
     expected = (
         H100 | distinct | {"fan": 33, "retirement_pending": 0, "pcie_replays": 5, "mig_enabled": 1, "mig_instances": 3}
     )
     expected |= {"nvlink_errors": 36, "nvlink_replays": 54, "nvlink_recoveries": 72, "processes": 2, "nvml_error": 0}
-    assert gpu["metrics"] == {m.column: m.to_column(expected[m.key]) for m in GPU_METRICS if m.key != "cuda_available"}
+    expected |= {"inforom_corrupt": 0, "vgpu_licensed": 1, "cuda_available": 1}
+    assert gpu["metrics"] == {m.column: m.to_column(expected[m.key]) for m in GPU_METRICS if m.key != "cuda_unknown"}
     assert (gpu["gpu"], gpu["pci"], gpu["serial"], gpu["cuda"]) == (
         machine.uuid(0),
         machine.pci(0),
         "1650000000000",
-        "skipped",
+        "ok",
     )
     assert gpu["processes"] == [{"pid": 42, "name": "train", "user": "root", "memory_bytes": 2**31}, {"pid": 43}]
     assert {
@@ -128,7 +130,7 @@ def test_a_hung_driver_is_reported_while_the_heartbeat_and_the_kernel_log_go_on(
 def test_workers_that_cannot_be_killed_do_not_pile_up(machine, watch):
     """A traced process cannot be reaped until its tracer lets go, which is how one stuck in the kernel looks."""
     machine.script({"nvmlInit.hang": 1})
-    until = watch(interval=0.1, driver_timeout=0.2)
+    until = watch(interval=0.1, driver_timeout=0.2, start_timeout=0.4)
     agent, seize, stuck = until.agent.process.pid, 0x4206, set()
 
     def trap_workers():

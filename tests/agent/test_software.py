@@ -80,7 +80,8 @@ def test_a_failing_probe_is_named_and_clears(machine, watch):
     machine.script({"cuInit.error": None})
     until(lambda host: cuda(*["ok"] * 4)(host) and host["state"] == "ok")
     machine.write("proc/77/comm", "nvidia-cuda-mps\n")
-    assert until(cuda(*["skipped"] * 4))["state"] == "ok"
+    host = until(lambda host: host["gpu_counts"]["unknown"] == 4)
+    assert (host["state"], host["blind_spots"], host["gpus"][0]["cuda"]) == ("unknown", ["cuda"], "skipped")
 
 
 def test_a_serious_xid_brings_a_probe_at_once(machine, watch):

@@ -71,8 +71,8 @@ def test_the_verdict_and_its_exit_code(machine, check, script, expected):
 
 
 def test_a_hung_driver_does_not_hang_the_check(machine, check):
-    machine.script({"nvmlInit.hang": 1})
-    assert check("--timeout", 1) == (2, ["driver-hung"])
+    machine.script({"0.nvmlDeviceGetPowerUsage.hang": 1})
+    assert check("--timeout", 1, "--start-timeout", 20) == (2, ["driver-hung"])
 
 
 def test_the_kernel_log_counts_and_an_applications_xid_is_only_a_warning(machine, check):
@@ -148,6 +148,7 @@ def test_the_script_for_python_is_valid_on_3_7():
 def test_mistakes_exit_as_unknown_and_never_as_critical(machine):
     assert run("check", "--no-such-flag").exit_code == 3
     assert run("check", "--config", "/no/such").exit_code == 3
+    machine.remove_cuda()
     assert run("check", "--quiet", **machine.environment).stdout.startswith(
         "GPU UNKNOWN: CUDA on GPU 0, 1, 2, 3: libcuda"
     )

@@ -33,7 +33,7 @@ def run(*arguments):
 
 
 def look(host, expected=None):
-    survey = Surveyor(AgentSettings(host_root=str(host.root), kernel_log=str(host.kernel_log))).survey(30, False)
+    survey = Surveyor(AgentSettings(host_root=str(host.root), kernel_log=str(host.kernel_log))).survey(30, 0, False)
     table = XidTable({}, {})
     return Outcome(check.judge(survey, table, expected), check.disabling(survey, table, expected))
 

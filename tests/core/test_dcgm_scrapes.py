@@ -101,3 +101,27 @@ def test_a_damaged_line_never_costs_another(start, length, noise):
     line = row("POWER_USAGE", 70.5, 1, 1_750_000_000_000)
     damaged = line[:start] + noise + line[start + length :]
     assert {"temperature": 40} in [one.values for one in read(row("GPU_TEMP", 40), damaged).hosts["n1"].readings]
+
+
+@pytest.mark.parametrize(
+    "scrape",
+    [
+        {"GPU_UTIL": 1, "SM_CLOCK": 1410, "FB_USED": 3, "GPU_TEMP": 61, "POWER_USAGE": 70, "ROW_REMAP_FAILURE": 1},
+        # DCGM 4.6 has new names for the same fields. dcgm-exporter 4.9 changes their units too.
+        {"GPU_UTIL_RATIO": 1, "SM_CLOCK": 1410, "FB_USED": 3, "GPU_TEMP_CELSIUS": 61, "BOARD_POWER_WATTS": 70}
+        | {"ROW_REMAP_FAILED": 1},
+        {"GPU_UTIL_RATIO": 0.01, "SM_CLOCK_HERTZ": 1.41e9, "FB_USED_BYTES": 3 << 20, "GPU_TEMP_CELSIUS": 61}
+        | {"BOARD_POWER_WATTS": 70, "ROW_REMAP_FAILED": 1},
+    ],
+)
+def test_every_generation_of_field_names_reads_alike(scrape):
+    xid = "XID_ERRORS" if "GPU_UTIL" in scrape else "XID_ERROR"
+    rows = [row(field, value) for code in (0, 79) for field, value in {**scrape, xid: code}.items()]
+    facts = read(*rows).hosts["n1"]
+    expected = {"utilization": 1, "sm_clock": 1410, "memory_used": 3 << 20, "temperature": 61, "power": 70_000}
+    assert (facts.readings[0].values, facts.events[0].code) == (expected | {"remap_failed": 1}, 79)
+
+
+@pytest.mark.parametrize(("value", "percent"), [(97, 97), (0.97, 97), (1, 100), (0, 0)])
+def test_a_utilisation_ratio_by_itself(value, percent):
+    assert read(row("GPU_UTIL_RATIO", value)).hosts["n1"].readings[0].values == {"utilization": percent}

@@ -234,7 +234,7 @@ def test_torn_lines_are_skipped_and_counted():
     [
         (b"", "empty"),
         (b"Dear team,\nthe power was off.", "not recognised"),
-        (b"PK\x03\x04rest", "spreadsheet"),
+        (b"PK\x03\x04[Content_Types].xml", "spreadsheet"),
         (bytes(range(256)) * 4, "binary"),
         (gzip.compress(CSV.encode())[:-20], "cut short"),
         (gzip.compress(b"x" * 2**21), "limit of 1 MiB"),

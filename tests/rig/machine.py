@@ -50,6 +50,8 @@ H100 = {
     **dict.fromkeys(["crc_per_link", "replays_per_link", "recoveries_per_link", "pcie_replays"], 0),
     **dict.fromkeys(["sram_threshold_exceeded", "fabric_status", "recovery_action", "compute_mode"], 0),
     **dict.fromkeys(["mig_enabled", "mig_pending"], 0),
+    **dict.fromkeys(["channel_repair_pending", "tpc_repair_pending", "unrepairable_memory"], 0),
+    "bus_type": 2,
 }
 
 
@@ -84,6 +86,7 @@ class Machine:
             self.fit(gpu)
         self.show(range(gpus))
         self.install_library()
+        self.install_cuda()
         self.write("etc/os-release", 'PRETTY_NAME="Test Linux 1.0"\n')
         self.write("etc/machine-id", uuid.uuid4().hex)
         self.write("proc/sys/kernel/osrelease", "6.8.0-test")
@@ -131,7 +134,31 @@ class Machine:
         link.symlink_to(build_library("nvml_standin.c", without))
 
     def install_cuda(self):
+        self.remove_cuda()
         (self._libraries / "libcuda.so.1").symlink_to(build_library("cuda_standin.c"))
+
+    def remove_cuda(self):
+        (self._libraries / "libcuda.so.1").unlink(missing_ok=True)
+
+    def move_driver_to_container(self):
+        """As the GPU Operator has it: libraries and device nodes under /run/nvidia/driver, and none on the host."""
+        for node in ("nvidiactl", "nvidia-uvm", "nvidia0"):
+            self.write(f"run/nvidia/driver/dev/{node}", "")
+        (folder := self.root / "run/nvidia/driver/usr/lib/x86_64-linux-gnu").mkdir(parents=True)
+        for library in list(self._libraries.iterdir()):
+            library.rename(folder / library.name)
+        for module in ("nvidia", "nvidia_uvm"):
+            self.write(f"sys/module/{module}/version", DRIVER)
+
+    def plug(self, *addresses, kind="0x030200", vendor="0x10de"):
+        """Puts devices on the PCI bus. A GPU is given by its number."""
+        for address in (self.pci(one) if isinstance(one, int) else one for one in addresses):
+            self.write(f"sys/bus/pci/devices/{address}/vendor", f"{vendor}\n")
+            self.write(f"sys/bus/pci/devices/{address}/class", f"{kind}\n")
+
+    def add_nvswitch(self, fabric_manager=True):
+        self.plug("0000:05:00.0", kind="0x068000")
+        self.write("proc/900/comm", "nv-fabricmanage" if fabric_manager else "sleep")
 
     def make_idle(self, gpu="*"):
         self.set(gpu, utilization=0, memory_used=2**20)

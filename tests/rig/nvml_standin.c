@@ -181,6 +181,45 @@ nvmlReturn_t nvmlDeviceGetRemappedRows(nvmlDevice_t device, unsigned int *correc
     return NVML_SUCCESS;
 }
 
+NUMBER(nvmlDeviceGetBusType, nvmlBusType_t, "bus_type")
+
+nvmlReturn_t nvmlDeviceValidateInforom(nvmlDevice_t device) { DEVICE_CALL; return NVML_SUCCESS; }
+
+nvmlReturn_t nvmlDeviceGetRepairStatus(nvmlDevice_t device, nvmlRepairStatus_t *status) {
+    DEVICE_CALL;
+    if (status->version != nvmlRepairStatus_v1) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    SET(status->bChannelRepairPending, "channel_repair_pending");
+    SET(status->bTpcRepairPending, "tpc_repair_pending");
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetUnrepairableMemoryFlag_v1(nvmlDevice_t device, nvmlUnrepairableMemoryStatus_v1_t *status) {
+    DEVICE_CALL;
+    SET(status->bUnrepairableMemory, "unrepairable_memory");
+    return NVML_SUCCESS;
+}
+
+/* Without "vgpu_licensed" this is a physical GPU, which needs no licence. */
+nvmlReturn_t nvmlDeviceGetGridLicensableFeatures_v4(nvmlDevice_t device, nvmlGridLicensableFeatures_t *features) {
+    DEVICE_CALL;
+    unsigned long long licensed = 0;
+    features->licensableFeaturesCount = features->isGridLicenseSupported = number(gpu, "vgpu_licensed", &licensed);
+    features->gridLicensableFeatures[0].featureEnabled = 1;
+    features->gridLicensableFeatures[0].featureState = licensed;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlSystemGetConfComputeState(nvmlConfComputeSystemState_t *state) { SYSTEM_CALL; int gpu = NO_GPU; SET(state->ccFeature, "confidential"); return NVML_SUCCESS; }
+nvmlReturn_t nvmlSystemGetConfComputeGpusReadyState(unsigned int *ready) { SYSTEM_CALL; int gpu = NO_GPU; SET(*ready, "ready"); return NVML_SUCCESS; }
+
+/* "excluded" is the bus id of a GPU that the module was told to leave alone. */
+nvmlReturn_t nvmlGetExcludedDeviceCount(unsigned int *count) { SYSTEM_CALL; char id[64]; *count = text(NO_GPU, "excluded", id, sizeof id); return NVML_SUCCESS; }
+
+nvmlReturn_t nvmlGetExcludedDeviceInfoByIndex(unsigned int index, nvmlExcludedDeviceInfo_t *info) {
+    SYSTEM_CALL;
+    return !index && text(NO_GPU, "excluded", info->pciInfo.busId, sizeof info->pciInfo.busId) ? NVML_SUCCESS : NVML_ERROR_INVALID_ARGUMENT;
+}
+
 nvmlReturn_t nvmlDeviceGetGpuFabricInfo(nvmlDevice_t device, nvmlGpuFabricInfo_t *info) {
     DEVICE_CALL;
     SET(info->state, "fabric_state");
@@ -239,7 +278,12 @@ nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldV
     for (nvmlFieldValue_t *field = fields; field < fields + count; field++) {
         unsigned long long value = 0;
         field->nvmlReturn = number(gpu, field_name(field->fieldId), &value) ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
-        if (field->fieldId == NVML_FI_DEV_NVLINK_GET_STATE) value = field->scopeId < value;
+        if (field->fieldId == NVML_FI_DEV_NVLINK_GET_STATE) {
+            /* "nvlink_state" is the state of the links that "nvlink_active" counts. */
+            unsigned long long state = NVML_NVLINK_STATE_ACTIVE;
+            number(gpu, "nvlink_state", &state);
+            value = field->scopeId < value ? state : NVML_NVLINK_STATE_INACTIVE;
+        }
         /* The half that a 32-bit value leaves unused is junk, which shows if the type is ignored. */
         field->value.ullVal = 0xBAD0000000000000;
         field->valueType = field->fieldId % 2 ? NVML_VALUE_TYPE_UNSIGNED_LONG_LONG : NVML_VALUE_TYPE_UNSIGNED_INT;

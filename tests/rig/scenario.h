@@ -1,7 +1,8 @@
 /* The scenario file that drives a stand-in library: one "key value" per line, read again whenever it is replaced.
  *
  * A GPU's key is "N.name", or "*.name" for every GPU. For any function F, "F.error" makes it return that code,
- * "F.hang" blocks it for as long as the key is set, and "F.crash" kills the caller; F may be "all". */
+ * "F.hang" blocks it for as long as the key is set, "F.delay" slows it by so many milliseconds, and
+ * "F.crash" kills the caller; F may be "all". */
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -73,6 +74,8 @@ static unsigned long long scripted(int gpu, const char *function, const char *wh
 /* Plays the function's script, and gives the error code that it should return. */
 static int enter(int gpu, const char *function) {
     for (reload(); scripted(gpu, function, "hang"); reload()) usleep(20000);
+    unsigned long long delay = scripted(gpu, function, "delay");
+    if (delay) usleep(delay * 1000);
     if (scripted(gpu, function, "crash")) {
         setrlimit(RLIMIT_CORE, &(struct rlimit){0});
         raise(SIGSEGV);

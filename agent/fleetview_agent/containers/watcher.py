@@ -83,6 +83,8 @@ class ContainerWatcher:
             with (process / "environ").open("rb") as file:
                 variables = file.read(2**20)
             cuda_image = bool(_CUDA_IMAGE.search(variables)) and not _WANTS_NO_GPU.search(variables)
+            # WSL gives a container its GPUs through this one device.
+            cuda_image &= not (process / "root/dev/dxg").exists()
             return replace(
                 known, container=replace(known.container, access="none", cuda_image=cuda_image), joined_for="start"
             )

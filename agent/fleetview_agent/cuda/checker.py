@@ -7,11 +7,12 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from fleetview_agent.cuda import services
 from fleetview_agent.errands import Errand, NoAnswer
 from fleetview_agent.host import HostFiles
+from fleetview_core.nvml_codes import NvmlError
 from fleetview_core.software import CudaReport, CudaResult, Outcome
 
 RETRY_PAUSE = 0.3
@@ -20,6 +21,7 @@ IDLE_MEMORY_BYTES = 512 * 2**20
 
 # A full or reserved GPU, MPS, a missing JIT compiler, or this process's own sandbox: none says that the GPU is broken.
 _INCONCLUSIVE = {2, 34, 36, 46, 218, 221, 222, 223, 304, *range(805, 811)}
+_DEVICE_UNAVAILABLE = 46
 _OUR_OWN_SETTINGS = ("CUDA_VISIBLE_DEVICES", "CUDA_DISABLE_PTX_JIT")
 _WITHOUT_CODE = {
     "no library": CudaResult("skipped", "no library", detail="libcuda.so.1 is not on the library path"),
@@ -37,11 +39,20 @@ class Target:
     mig_instances: tuple[str, ...]
     # Why no context may be made on it.
     in_use: str | None
+    on_a_fabric: bool = False
+    not_ready: bool = False
 
     @classmethod
     def all_of(cls, gpus: Sequence[dict[str, Any]]) -> list["Target"]:
         return [
-            cls(gpu["identity"]["id"], bool(values.get("mig_enabled")), tuple(gpu.get("mig", ())), _in_use(values))
+            cls(
+                gpu["identity"]["id"],
+                bool(values.get("mig_enabled")),
+                tuple(gpu.get("mig", ())),
+                _in_use(values),
+                on_a_fabric=values.get("fabric_status") == NvmlError.NONE,
+                not_ready=bool(gpu.get("not_ready")),
+            )
             for gpu in gpus
             for values in [gpu["values"]]
             if "id" in gpu["identity"] and not values["nvml_error"]
@@ -73,9 +84,9 @@ class CudaChecker:
     ) -> CudaReport:
         """`timeout` is for one try; past the monotonic `deadline`, there is no second."""
         running = self._host.process_names()
-        if any(name.startswith("nvidia-cuda-mps") for name in running) or self._mps_pipe_exists():
+        if services.mps_runs(self._host, running):
             skipped = CudaResult("skipped", "mps", detail="MPS runs here, and even starting CUDA can disturb its jobs")
-            return self._report(dict.fromkeys((target.id for target in targets), skipped), running)
+            return self._report(dict.fromkeys((target.id for target in targets), skipped), targets, running)
         empty = CudaResult("skipped", "mig", detail="MIG is on with no instance to use")
         results = {target.id: empty for target in targets if target.mig_enabled and not target.mig_instances}
         whole = [target for target in targets if not target.mig_enabled]
@@ -98,7 +109,8 @@ class CudaChecker:
                 self._failed_a_kernel.pop(gpu, None)
             elif result.outcome != "failed":
                 results[gpu] = self._failed_a_kernel.get(gpu, result)
-        return self._report(results, running)
+        # Fabric Manager may have started during the probe, and be the reason why it passed.
+        return self._report(results, targets, self._host.process_names() if self._host.has_nvswitch() else running)
 
     def _retried(
         self, group: list[Target], select: bool, active: bool, timeout: float, deadline: float | None
@@ -122,7 +134,11 @@ class CudaChecker:
         if select:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(target.selector for target in group)
         try:
-            answer = self._errand.run({"active": active}, timeout, environment)
+            answer = self._errand.run(
+                {"active": active, "library": str(self._host.driver_library("libcuda.so.1") or "")},
+                timeout,
+                environment,
+            )
         except NoAnswer as silence:
             outcome: Outcome = "failed" if silence.timed_out or silence.faulted else "inconclusive"
             stage = "timeout" if silence.timed_out else "crash"
@@ -150,18 +166,13 @@ class CudaChecker:
             return CudaResult("inconclusive", "denied", detail="this process may not open /dev/nvidiactl")
         if not stage:
             return CudaResult("failed", "missing", detail="NVML lists the GPU and CUDA does not")
-        return CudaResult("inconclusive" if code in _INCONCLUSIVE else "failed", stage, code, active=active)
+        # The usual reason for this code is the compute mode, which the probe has just ruled out on an idle GPU.
+        refused = code == _DEVICE_UNAVAILABLE and stage == "cuDevicePrimaryCtxRetain"
+        return CudaResult(
+            "inconclusive" if code in _INCONCLUSIVE and not refused else "failed", stage, code, active=active
+        )
 
-    def _mps_pipe_exists(self) -> bool:
-        """A daemon in another PID namespace shows only by its pipe."""
-        own = os.environ.get("CUDA_MPS_PIPE_DIRECTORY")
-        control = Path(own, "control") if own else self._host.root / "tmp/nvidia-mps/control"
-        try:
-            return control.is_socket() or control.is_fifo()
-        except OSError:
-            return True
-
-    def _report(self, results: dict[str, CudaResult], running: set[str]) -> CudaReport:
+    def _report(self, results: dict[str, CudaResult], targets: list[Target], running: set[str]) -> CudaReport:
         host, loaded = self._host, self._host.module_is_loaded()
         version = re.search(r"\.so\.(\d+\.[\d.]*\d)", self._library or "")
         return CudaReport(
@@ -170,8 +181,11 @@ class CudaChecker:
             library_version=version[1] if version else None,
             module_version=host.read("sys/module/nvidia/version"),
             uvm_loaded=(host.root / "sys/module/nvidia_uvm").exists() if loaded else None,
-            uvm_node=(host.root / "dev/nvidia-uvm").exists() if loaded else None,
+            uvm_node=bool(host.device_nodes("nvidia-uvm")) if loaded else None,
             suspended=host.read("sys/power/suspend_stats/success") not in (None, "0"),
-            nvswitch=(host.root / "dev/nvidia-nvswitch0").exists(),
-            fabric_manager="nv-fabricmanage" in running,
+            nvswitch=host.has_nvswitch(),
+            fabric_manager=services.FABRIC_MANAGER in running,
+            fabric_manager_installed=services.has_fabric_manager(host),
+            stopped=services.stopped(host, running, any(target.on_a_fabric for target in targets)),
+            not_ready=any(target.not_ready for target in targets),
         )

@@ -62,11 +62,18 @@ class Failed(Exception):
 
 
 class Driver:
-    def __init__(self) -> None:
+    def __init__(self, driver_library: str) -> None:
+        """`driver_library` is loaded if the library path has none."""
         try:
             self._library = ctypes.CDLL("libcuda.so.1")
         except OSError:
-            raise Failed("no library", None) from None
+            try:
+                self._library = ctypes.CDLL(driver_library or "libcuda.so.1")
+            except OSError:
+                raise Failed("no library", None) from None
+            # libcuda asks for its compiler by name, and would not find that either.
+            with contextlib.suppress(OSError):
+                ctypes.CDLL(f"{driver_library.rpartition('/')[0]}/libnvidia-ptxjitcompiler.so.1")
 
     def has(self, name: str) -> bool:
         return hasattr(self._library, name)
@@ -128,7 +135,7 @@ def main() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     request, answer = json.load(sys.stdin), dict[str, Any]()
     try:
-        cuda = Driver()
+        cuda = Driver(request.get("library", ""))
         devices = list_devices(cuda)
         answer["uuids"] = [uuid for _, uuid in devices]
         if request["active"] and len(devices) == 1:

@@ -10,8 +10,7 @@ from msgspec.structs import replace
 
 from fleetview_agent.containers.discovery import name_of
 from fleetview_agent.errands import Errand, NoAnswer
-from fleetview_agent.host import HostFiles
-from fleetview_agent.processes import container_id
+from fleetview_agent.host import HostFiles, container_id
 from fleetview_core.software import Build, Environment, EnvironmentReport
 
 # A job with the wrong build dies at once, so its environment is remembered for this many seconds.

@@ -62,11 +62,24 @@ class Devices:
         """`on_new` is told each GPU's handle and identity once."""
         self._on_new = on_new
         self._identities: dict[int | None, dict[str, str]] = {}
+        self._inforoms: dict[int | None, Answer] = {}
+
+    def wake(self) -> None:
+        """The slow part of the start. Without persistence mode, asking for a GPU's handle initialises the GPU."""
+        for index in range(nvml.nvmlDeviceGetCount()):
+            with contextlib.suppress(nvml.NVMLError):
+                handle = nvml.nvmlDeviceGetHandleByIndex(index)
+                self._inforoms[address_of(handle)] = _inforom_is_corrupt(handle)
 
     def read(self, with_config: bool) -> dict[str, Any]:
         """Raises NVMLError only when the driver as a whole fails."""
         gpus = [self._read_one(index, with_config) for index in range(nvml.nvmlDeviceGetCount())]
-        return {"gpus": gpus, "config": _texts(_DRIVER_CONFIG, None) if with_config else None}
+        not_ready = _awaits_attestation()
+        return {
+            "gpus": [gpu | {"not_ready": not_ready} for gpu in gpus],
+            "config": _texts(_DRIVER_CONFIG, None) if with_config else None,
+            "excluded": _excluded(),
+        }
 
     def _read_one(self, index: int, with_config: bool) -> dict[str, Any]:
         try:
@@ -84,6 +97,10 @@ class Devices:
         error_code = _error_of_the_gpu(answers)
         if error_code == NvmlError.GPU_IS_LOST:
             return {"index": index, "identity": identity, "values": {"nvml_error": error_code}}
+        if any(not isinstance(one, int) and one.value == NvmlError.CORRUPTED_INFOROM for one in answers.values()):
+            answers["inforom_corrupt"] = 1
+        elif address_of(handle) in self._inforoms:
+            answers["inforom_corrupt"] = self._inforoms[address_of(handle)]
         processes, mig_enabled = _processes(handle), answers["mig_enabled"]
         answers["processes"] = len(processes) if isinstance(processes, list) else processes
         return {
@@ -106,6 +123,31 @@ class Devices:
 def describe(code: int) -> str:
     name = next((known.name for known in NvmlError if known == code), "error")
     return f"{name.lower().replace('_', ' ')} (NVML {code})"
+
+
+def _inforom_is_corrupt(handle: Handle) -> Answer:
+    """This reads the flash chip, so it is asked once."""
+    try:
+        nvml.nvmlDeviceValidateInforom(handle)
+    except nvml.NVMLError as error:
+        return 1 if error.value == NvmlError.CORRUPTED_INFOROM else error.with_traceback(None)
+    return 0
+
+
+def _awaits_attestation() -> bool:
+    with contextlib.suppress(nvml.NVMLError):
+        return bool(
+            nvml.nvmlSystemGetConfComputeState().ccFeature and not nvml.nvmlSystemGetConfComputeGpusReadyState()
+        )
+    return False
+
+
+def _excluded() -> list[str | None]:
+    """The addresses of the GPUs that the module's settings tell it to leave alone."""
+    with contextlib.suppress(nvml.NVMLError):
+        found = map(nvml.nvmlGetExcludedDeviceInfoByIndex, range(nvml.nvmlGetExcludedDeviceCount()))
+        return [pci.normalise(one.pci.busId) for one in found]
+    return []
 
 
 def _error_of_the_gpu(answers: dict[str, Answer]) -> int:

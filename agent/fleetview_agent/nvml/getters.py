@@ -1,5 +1,6 @@
 """How each metric is read from NVML. To add one, add its key to GETTERS or FIELDS."""
 
+import contextlib
 import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -15,6 +16,8 @@ Answer: TypeAlias = int | nvml.NVMLError
 _TOO_OLD = (NvmlError.FUNCTION_NOT_FOUND, NvmlError.ARGUMENT_VERSION_MISMATCH, NvmlError.DEPRECATED)
 _UNION_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 _MAX_LINKS = 64
+# Active, and asleep to save power. State 3 is active too, but carries no traffic.
+_LINK_IS_UP = (1, 2)
 _ALL_ONES = (2**32 - 1, 2**64 - 1)
 _UNSUPPORTED = nvml.NVMLError(NvmlError.NOT_SUPPORTED)
 
@@ -66,11 +69,42 @@ def _fabric(shape: Any, call: Any) -> Callable[[Handle], tuple[Answer, Answer, A
 
 
 def _health_of(mask: int) -> Answer:
-    """For drivers without a summary. In each two-bit field 1 means true and 2 false."""
-    degraded, _, route_unhealthy, _ = (mask >> shift & 3 == 1 for shift in (0, 2, 4, 6))
-    if not mask & 0xFF:
+    """For drivers without a summary. The fields are those of NVML_GPU_FABRIC_HEALTH_MASK_*, and 0 is "not known"."""
+    if not mask:
         return _UNSUPPORTED
-    return FabricHealth.UNHEALTHY if route_unhealthy else FabricHealth.LIMITED if degraded else FabricHealth.HEALTHY
+    degraded, *broken = (mask >> shift & 3 == 1 for shift in (0, 2, 4, 6))
+    misconfigured, no_partition = mask >> 8 & 0xF > 1, mask >> 12 & 3 == 2
+    if any(broken) or misconfigured or no_partition:
+        return FabricHealth.UNHEALTHY
+    unmanaged, short_of_links = mask >> 14 & 3 == 2, mask >> 18 & 7 == 2
+    return FabricHealth.LIMITED if degraded or unmanaged or short_of_links else FabricHealth.HEALTHY
+
+
+def _unrepairable_memory(handle: Handle) -> int:
+    """pynvml puts a version before the flag and nvml.h does not, so its own wrapper would always read 0."""
+    status = nvml.c_nvmlUnrepairableMemory_v1_t()
+    call = nvml._nvmlGetFunctionPointer("nvmlDeviceGetUnrepairableMemoryFlag_v1")
+    if code := call(handle, ctypes.byref(status)):
+        raise nvml.NVMLError(code)
+    return int(status.unrepairableMemory if status.version == nvml.nvmlUnrepairableMemory_v1 else status.version)
+
+
+def _licensed(handle: Handle) -> Answer:
+    found = nvml.nvmlDeviceGetGridLicensableFeatures_v4(handle)
+    features = found.gridLicensableFeatures[: found.licensableFeaturesCount]
+    return any(one.featureState for one in features) if found.isGridLicenseSupported and features else _UNSUPPORTED
+
+
+def _on_pcie(getter: Callable[[Handle], int]) -> Callable[[Handle], Answer]:
+    """A GPU that is built into the processor has no PCIe link, and NVML makes one up."""
+
+    def read(handle: Handle) -> Answer:
+        with contextlib.suppress(nvml.NVMLError):
+            if nvml.nvmlDeviceGetBusType(handle) not in (nvml.NVML_BUS_TYPE_PCIE, nvml.NVML_BUS_TYPE_UNKNOWN):
+                return _UNSUPPORTED
+        return getter(handle)
+
+    return read
 
 
 def mig_instances(handle: Handle) -> list[Handle]:
@@ -122,8 +156,11 @@ GETTERS: dict[tuple[str, ...], Callable[[Handle], Any]] = {
     ("ecc_uncorrected_lifetime",): _ecc(nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_AGGREGATE_ECC),
     ("sram_threshold_exceeded",): _sram_threshold,
     ("remapped_corrected", "remapped_uncorrected", "remap_pending", "remap_failed"): nvml.nvmlDeviceGetRemappedRows,
+    ("channel_repair_pending", "tpc_repair_pending"): nvml.nvmlDeviceGetRepairStatus,
+    ("unrepairable_memory",): _unrepairable_memory,
+    ("vgpu_licensed",): _licensed,
     ("pcie_generation",): nvml.nvmlDeviceGetCurrPcieLinkGeneration,
-    ("pcie_width",): nvml.nvmlDeviceGetCurrPcieLinkWidth,
+    ("pcie_width",): _on_pcie(nvml.nvmlDeviceGetCurrPcieLinkWidth),
     ("pcie_max_width",): nvml.nvmlDeviceGetMaxPcieLinkWidth,
     ("pcie_replays",): nvml.nvmlDeviceGetPcieReplayCounter,
     ("fabric_state", "fabric_status", "fabric_health"): newest_of(
@@ -198,8 +235,9 @@ def _nvlink(handle: Handle, count: Answer) -> dict[str, Answer]:
     states = per_link(nvml.NVML_FI_DEV_NVLINK_GET_STATE)
     if not any(isinstance(state, int) for state in states):
         states = [_link_state(handle, link) for link in range(count)]
-    # A link that sleeps to save power is up.
-    answers = {"nvlink_active": _total([int(state != 0) if isinstance(state, int) else state for state in states])}
+    answers = {
+        "nvlink_active": _total([int(state in _LINK_IS_UP) if isinstance(state, int) else state for state in states])
+    }
     for key, fields in _LINK_COUNTERS.items():
         for field in fields:
             answers[key] = _total(per_link(field))

@@ -5,12 +5,12 @@ import logging
 import os
 import subprocess
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
 from fleetview_agent.errands import MAX_STUCK
+from fleetview_agent.host import HostFiles
 from fleetview_core.nvml_codes import DriverState, NvmlError
 
 log = logging.getLogger(__name__)
@@ -23,11 +23,22 @@ READINGS_PER_CONFIG = 6
 Message = dict[str, Any]
 
 
+def slow_start(seconds: float) -> str:
+    return (
+        f"NVML did not start within {seconds:.3g} s. Without persistence mode that can be normal: run "
+        "nvidia-persistenced. If nvidia-smi never answers either, the driver is hung"
+    )
+
+
 class Supervisor:
     """All times are the caller's monotonic seconds."""
 
-    def __init__(self, interval: float, timeout: float, module_is_loaded: Callable[[], bool]) -> None:
-        self._interval, self._timeout, self._module_is_loaded = interval, timeout, module_is_loaded
+    def __init__(
+        self, host: HostFiles, interval: float, timeout: float, start_timeout: float, stderr: int | None = None
+    ) -> None:
+        self._host, self._interval, self._stderr = host, interval, stderr
+        self._timeout, self._start_timeout = timeout, start_timeout
+        self.is_starting = False
         self._worker: subprocess.Popen[bytes] | None = None
         self._dismissed: list[subprocess.Popen[bytes]] = []
         self._unread = b""
@@ -48,8 +59,10 @@ class Supervisor:
         # A worker that has died shows when its output ends.
         with contextlib.suppress(BrokenPipeError):
             self._worker.stdin.write(b"read\n" if self._requests % READINGS_PER_CONFIG else b"read config\n")
-        # Without persistence mode, the first call wakes every GPU. Each retry gets longer, in case that is all it was.
-        self.deadline = now + self._timeout * (1 if self._requests else 2 + min(self._failures, 6))
+        # Each further try at starting gets longer, in case the driver was only slow.
+        self.deadline = now + (
+            self._start_timeout * (1 + min(self._failures, 3)) if self.is_starting else self._timeout
+        )
         self._requests += 1
         return True
 
@@ -63,7 +76,9 @@ class Supervisor:
         *lines, self._unread = (self._unread + chunk).split(b"\n")
         messages: list[Message] = [msgspec.json.decode(line) for line in lines]
         for message in messages:
-            if message["type"] == "reading":
+            if message["type"] == "started":
+                self.is_starting, self.deadline = False, now + self._timeout * (1 + min(self._failures, 6))
+            elif message["type"] == "reading":
                 self.deadline, self._failures = None, 0
                 self._become(DriverState.OK, "")
             elif message["type"] == "failed":
@@ -71,7 +86,12 @@ class Supervisor:
         return messages
 
     def enforce_deadline(self, now: float) -> None:
-        if self.deadline is not None and now >= self.deadline:
+        if self.deadline is None or now < self.deadline:
+            return
+        # A healthy driver can be this slow to start. One that has already hung has no such excuse.
+        if self.is_starting and self.state != DriverState.HUNG:
+            self._fail(now, DriverState.UNOBSERVABLE, slow_start(self._start_timeout))
+        else:
             self._fail(now, DriverState.HUNG, "no answer in time")
 
     def replace_worker(self) -> None:
@@ -105,19 +125,22 @@ class Supervisor:
         try:
             # -P keeps the working folder off the import path. Its own session keeps Ctrl-C from reaching it.
             command = [sys.executable, "-P", "-m", "fleetview_agent.nvml.worker"]
+            command.append(str(self._host.driver_library("libnvidia-ml.so.1") or ""))
             pipe = subprocess.PIPE
-            self._worker = subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, start_new_session=True)
+            self._worker = subprocess.Popen(
+                command, bufsize=0, stdin=pipe, stdout=pipe, stderr=self._stderr, start_new_session=True
+            )
         except OSError as error:
             self._fail(now, DriverState.UNOBSERVABLE, f"cannot start the NVML worker: {error.strerror}")
             return False
-        self._requests = 0
+        self._requests, self.is_starting = 0, True
         return True
 
     def _state_of(self, code: int) -> DriverState:
         if code == NvmlError.LIB_RM_VERSION_MISMATCH:
             return DriverState.MISMATCH
         # With the module loaded, it is this process that lacks the library or the device nodes.
-        if code in (NvmlError.DRIVER_NOT_LOADED, NvmlError.LIBRARY_NOT_FOUND) and not self._module_is_loaded():
+        if code in (NvmlError.DRIVER_NOT_LOADED, NvmlError.LIBRARY_NOT_FOUND) and not self._host.module_is_loaded():
             return DriverState.NOT_LOADED
         return DriverState.UNOBSERVABLE
 

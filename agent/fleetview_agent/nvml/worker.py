@@ -1,6 +1,7 @@
 """The process that holds NVML. For each line on standard input it writes one reading, as a line of JSON.
 
-It may hang or crash inside the driver at any point; the agent then replaces it.
+Its one argument is the library to load if the library path has none. It may hang or crash inside the driver at any
+point; the agent then replaces it.
 """
 
 import contextlib
@@ -90,7 +91,12 @@ class XidWatcher:
         self._problem = "unsupported" if absent else f"failed: {describe(error.value)}"
 
 
-def _initialise() -> None:
+def _initialise(driver_library: str) -> None:
+    try:
+        ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        with contextlib.suppress(OSError):
+            nvml.nvmlLib = ctypes.CDLL(driver_library) if driver_library else None
     try:
         nvml.nvmlInit()
     except nvml.NVMLError as error:
@@ -108,9 +114,11 @@ def main() -> None:
     warnings.simplefilter("ignore")
     output = Output()
     try:
-        _initialise()
+        _initialise("".join(sys.argv[1:]))
         watcher = XidWatcher(output)
         devices = Devices(watcher.watch)
+        devices.wake()
+        output.send(type="started")
         for request in sys.stdin:
             reading = devices.read(with_config="config" in request)
             output.send(type="reading", events=watcher.state, **reading)

@@ -11,7 +11,6 @@ from fleetview_agent.setup.files import Files
 class SetupReader:
     def __init__(self, host: HostFiles) -> None:
         self._host, self._files = host, Files(host.root)
-        self._gpus: list[str] | None = None
 
     def look(self) -> dict[str, str]:
         """What is not installed is "none". What cannot be read is left out."""
@@ -30,7 +29,4 @@ class SetupReader:
         return found
 
     def _iommu(self, files: Files) -> dict[str, str]:
-        # Searching the bus is costly, so it is done once.
-        if self._gpus is None:
-            self._gpus = self._host.gpus_on_the_bus()
-        return kernel.iommu(files, self._gpus)
+        return kernel.iommu(files, self._host.bus.gpus())

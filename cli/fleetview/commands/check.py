@@ -1,5 +1,6 @@
 import shutil
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -71,6 +72,12 @@ def _give_up(style: str | None, why: str) -> None:
     help=f"How long the driver may take.  [default: {QUICK_SECONDS}; {ACTIVE_SECONDS} with --active; "
     f"{SLURM_SECONDS} for Slurm]",
 )
+@click.option(
+    "--start-timeout",
+    type=click.FloatRange(0, 3600),
+    metavar="SECONDS",
+    help="How much longer the driver may take to start.  [default: 60; 0 with --timeout or --format]",
+)
 @click.option("--quiet", is_flag=True, help="Print the first line only.")
 @click.option(
     "--format",
@@ -96,6 +103,7 @@ def command(
     expect_gpus: int | None,
     python: str | None,
     timeout: float | None,
+    start_timeout: float | None,
     quiet: bool,
     style: str | None,
     drain: bool,
@@ -121,12 +129,15 @@ def command(
             raise FleetviewError(f"--drain and --dry-run are for Slurm, and do not go with --format {style}.")
         style = "slurm"
     seconds = timeout or (SLURM_SECONDS if style == "slurm" else ACTIVE_SECONDS if active else QUICK_SECONDS)
-    limit = seconds + max(1, seconds / 4) + (2 * PYTHON_SECONDS if python else 0)
+    if start_timeout is None:
+        # Whoever gives a timeout or a format has a deadline of their own to keep.
+        start_timeout = 0 if timeout or style else options.settings().agent.start_timeout
+    limit = start_timeout + seconds + max(1, seconds / 4) + (2 * PYTHON_SECONDS if python else 0)
     context = click.get_current_context()
 
     def look() -> Outcome:
         with context.scope(cleanup=False):
-            return _look(seconds, active, expect_gpus, python)
+            return _look(seconds, start_timeout, active, expect_gpus, python)
 
     with deadline.Guard() as guard:
         outcome = guard.run(look, limit) or Outcome.late(limit)
@@ -138,12 +149,20 @@ def command(
         sys.exit(0 if dry_run or (step and step["action"] == "capped") else formats.exit_code(style, outcome))
 
 
-def _look(seconds: float, active: bool, expect_gpus: int | None, python: str | None) -> Outcome:
+def _look(seconds: float, start_seconds: float, active: bool, expect_gpus: int | None, python: str | None) -> Outcome:
     settings = options.settings()
     if python and not shutil.which(python):
         raise FleetviewError(f"--python {python}: no such program.")
     surveyor, table = Surveyor(settings.agent), XidTable(settings.xid, settings.sxid)
-    survey = surveyor.survey(seconds, active)
+    waiting = f"Waiting up to {start_seconds:g} s for the driver and CUDA, which start slowly without persistence mode."
+    progress = threading.Timer(QUICK_SECONDS - 1, click.echo, [waiting], {"err": True})
+    progress.daemon = True
+    if start_seconds:
+        progress.start()
+    try:
+        survey = check.with_hang_settled(surveyor.survey(seconds, start_seconds, active), table)
+    finally:
+        progress.cancel()
     attempts = _exercise(surveyor, survey, python) if python else []
     kernels = [found.outcome for found in survey.cuda.results.values() if found.active]
     return Outcome(

@@ -12,12 +12,13 @@ from fleetview import importing
 from fleetview.commands import options, output
 from fleetview_core import times
 from fleetview_core.client import Client, Unreachable
-from fleetview_core.errors import FleetviewError
+from fleetview_core.errors import FleetviewError, NotForImport
 from fleetview_core.readers.recording import Hints
 from fleetview_core.text import counted, printable
 from fleetview_tui import rendering
 
 INCIDENTS_SHOWN = 10
+OTHERS_NAMED = 10
 
 
 @click.command("import")
@@ -50,8 +51,8 @@ def command(
 ) -> None:
     """Load kernel logs, nvidia-smi output, bug reports and dcgm-exporter scrapes.
 
-    Files are recognised by content, gzip or not; - is standard input. Importing twice changes nothing. The exit code
-    is 1 if any file could not be loaded.
+    Files are recognised by content, also inside gzip, xz, bzip2, zip and tar; - is standard input. Importing twice
+    changes nothing. The exit code is 1 if any file could not be loaded.
 
     \b
     fleetview import nvidia-bug-report.log.gz
@@ -77,12 +78,13 @@ def command(
     for name in files:
         with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
             own = dataclasses.replace(hints, default_host=defaults.get(name, hints.default_host))
-            result = _load(client, name, own, pool, progress)
-        results.append(result)
-        if "error" in result:
-            click.echo(printable(f"{name}: not loaded: {result['error']}"), err=True)
-        elif not as_json:
-            click.echo("\n".join(map(printable, _report(result))))
+            loaded = _load(client, name, own, pool, progress)
+        results += loaded
+        for result in loaded:
+            if "error" in result:
+                click.echo(printable(f"{result['file']}: not loaded: {result['error']}"), err=True)
+            elif not as_json:
+                click.echo("\n".join(map(printable, _report(result))))
     client.analyze()
     hosts = sorted({loaded["host"] for result in results for loaded in result.get("hosts", [])})
     if as_json:
@@ -100,7 +102,7 @@ def command(
     sys.exit(any("error" in result for result in results))
 
 
-def _load(client: Client, name: str, hints: Hints, pool: str | None, progress: Progress) -> dict[str, Any]:
+def _load(client: Client, name: str, hints: Hints, pool: str | None, progress: Progress) -> list[dict[str, Any]]:
     label = re.sub(r"[^\w.-]", "?", Path(name).name)
     task = progress.add_task(f"Reading {label}", total=None)
 
@@ -108,11 +110,29 @@ def _load(client: Client, name: str, hints: Hints, pool: str | None, progress: P
         progress.update(task, description=f"Loading {label}", completed=done, total=total)
 
     try:
-        return {"file": name, **importing.load(client, name, hints, pool, sent)}
-    except Unreachable:
-        raise
+        sources = importing.sources(name, hints)
     except FleetviewError as error:
-        return {"file": name, "error": str(error)}
+        return [{"file": name, "error": str(error)}]
+    results, others = list[dict[str, Any]](), []
+    for source in sources:
+        try:
+            results.append({"file": source.name, **importing.load(client, source, pool, sent)})
+        except Unreachable:
+            raise
+        except FleetviewError as error:
+            # An archive from a ticket holds all sorts of files beside the logs.
+            if len(sources) > 1 and isinstance(error, NotForImport):
+                others.append(source.member.name)
+            else:
+                results.append({"file": source.name, "error": str(error)})
+    listed = ", ".join(others[:OTHERS_NAMED]) + ", ..." * (len(others) > OTHERS_NAMED)
+    if not results:
+        return [{"file": name, "error": f"import reads none of the {len(others):,} files in it: {listed}."}]
+    if others and (last := next((one for one in reversed(results) if "notes" in one), None)):
+        last["notes"].append(
+            f"Passed over {counted(len(others), 'file')} in {name} that import does not read: {listed}."
+        )
+    return results
 
 
 def _report(result: dict[str, Any]) -> list[str]:

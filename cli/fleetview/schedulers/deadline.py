@@ -6,7 +6,7 @@ import queue
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
@@ -32,13 +32,12 @@ class Guard:
             except Exception as error:
                 answers.put(error)
 
-        with _stderr_withheld():
-            threading.Thread(target=attempt, daemon=True).start()
-            try:
-                answer = answers.get(timeout=seconds)
-            except queue.Empty:
-                self._abandoned = True
-                return None
+        threading.Thread(target=attempt, daemon=True).start()
+        try:
+            answer = answers.get(timeout=seconds)
+        except queue.Empty:
+            self._abandoned = True
+            return None
         if isinstance(answer, Exception):
             raise answer
         return answer
@@ -54,16 +53,3 @@ class Guard:
             sys.stdout.flush()
             sys.stderr.flush()
         os._exit(int(leaving.code or 0))
-
-
-@contextlib.contextmanager
-def _stderr_withheld() -> Iterator[None]:
-    """A child stuck in the driver cannot be killed, and the caller would wait for as long as it held the pipe."""
-    with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
-        original = os.dup(2)
-        os.dup2(nowhere.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(original, 2)
-            os.close(original)

@@ -58,7 +58,7 @@ class AppriseSender:
         if service is None:
             raise FleetviewError(
                 "apprise cannot use its URL. Check the scheme and the parts that this service needs against apprise's "
-                "list of services."
+                'list of services. To post fleetview\'s own JSON to an https URL, set kind = "webhook".'
             )
         # Else a long message is refused whole.
         if service.overflow_mode == apprise.OverflowMode.UPSTREAM and not isinstance(service, NotifyEmail):

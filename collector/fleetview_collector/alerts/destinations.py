@@ -1,5 +1,6 @@
 """Turns the settings into destinations, or says what is wrong with them. No error quotes a URL or a token."""
 
+import re
 import ssl
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -14,10 +15,16 @@ from fleetview_collector.jobs.reports import DEFAULT_SCHEDULES
 from fleetview_core.alert_settings import AlertSettings, NotifySettings
 from fleetview_core.causes import CAUSES, Owner, Severity
 from fleetview_core.errors import FleetviewError, suggestion
-from fleetview_core.readers.files import read_text
+from fleetview_core.readers.files import read_exactly
 from fleetview_core.settings import Settings
 
 MAX_SECRET_BYTES = 2**16
+# Teams, Discord and Google Chat cannot show fleetview's JSON, and Teams does not even say so. apprise knows their URLs.
+_TAKES_ITS_OWN_FORMAT = re.compile(
+    r"https://([\w.-]+\.(logic\.azure\.com|api\.powerplatform\.com)"
+    r"|discord(app)?\.com(?!/\S*/slack)|chat\.googleapis\.com)[:/]",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,8 @@ def _destination(name: str, own: NotifySettings, schedules: list[str]) -> Destin
     url, is_pager = _url("url", own.url, own.url_file), False
     if not own.kind and "://" not in url:
         raise FleetviewError("the URL needs a scheme, such as https:// or slack://.")
-    kind = own.kind or ("webhook" if url.lower().startswith(("http://", "https://")) else "apprise")
+    is_webhook = url.lower().startswith(("http://", "https://")) and not _TAKES_ITS_OWN_FORMAT.match(url)
+    kind = own.kind or ("webhook" if is_webhook or (own.token_file and url.startswith("http")) else "apprise")
     sender: Sender
     if kind == "apprise":
         if own.token_file or own.ca_file:
@@ -96,7 +104,7 @@ def _secret(key: str, file: str) -> str:
     if "://" in file:
         raise FleetviewError(f"{key} takes a file's path, not a URL.")
     try:
-        secret = read_text(Path(file), MAX_SECRET_BYTES).strip()
+        secret = read_exactly(Path(file), MAX_SECRET_BYTES).strip()
     except FleetviewError as error:
         raise FleetviewError(f"{key} {file}: {error}") from None
     if not secret or not secret.isprintable():

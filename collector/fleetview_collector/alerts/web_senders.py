@@ -13,6 +13,7 @@ from fleetview_analysis.alerts import wording
 from fleetview_analysis.alerts.mirror import Alert
 from fleetview_collector.alerts.messages import Message, NotSent
 from fleetview_core import times
+from fleetview_core.retry_after import seconds_to_wait
 from fleetview_core.times import HOUR, Micros, to_iso
 
 REQUEST_SECONDS = 15
@@ -59,7 +60,7 @@ class Endpoint:
             raise NotSent(
                 f"it answered {status} {_PHRASES.get(status, '')}".strip(),
                 final=status in _ABOUT_THE_MESSAGE,
-                retry_after=min(int(wait[:9]), LONGEST_RETRY_AFTER) if wait.isdecimal() else 0,
+                retry_after=seconds_to_wait(wait, LONGEST_RETRY_AFTER),
             )
 
 

@@ -12,6 +12,7 @@ from fleetview_collector.store.database import OF_HOSTS, as_parameter, horizons_
 from fleetview_collector.store.schema import MILESTONE_KINDS
 from fleetview_core.facts import IMPORTED, SOFTWARE_TOPICS, DriverEvent, EventKind, Snapshot, Topic
 from fleetview_core.times import FOREVER, MINUTE, SECOND, Micros
+from fleetview_core.xid_registers import NVLINK_4, NVLINK_5
 from fleetview_core.xids import VERDICT_XID
 
 ONE_BURST = 5 * MINUTE
@@ -86,6 +87,8 @@ def events_by_host(cursor: Cursor, horizons: dict[str, Micros]) -> dict[str, lis
                 (SELECT count(*) FROM said WHERE said.host = driver_event.host AND said.ts <= driver_event.ts),
                 host, kind, code, pci, gpu, source = '{IMPORTED}',
                 CASE WHEN code = {VERDICT_XID} OR kind IN ({MILESTONE_KINDS}) THEN id END,
+                CASE WHEN code IN {(NVLINK_4, *NVLINK_5)} THEN regexp_extract(message, '[(] *0x[^)]*') END,
+                CASE WHEN kind = '{EventKind.INIT_FAILED}' THEN regexp_replace(message, '[(].*', '') END,
                 regexp_extract_all(message, '(?i)non-?fatal|fatal|severity .|previous Xid [0-9]+')
             ) AS alike
             FROM driver_event JOIN {joined} USING (host) WHERE last_ts >= horizon OR source = '{IMPORTED}'

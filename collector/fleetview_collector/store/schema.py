@@ -2,7 +2,7 @@
 
 from duckdb import DuckDBPyConnection
 
-from fleetview_analysis.history import SIGNALS
+from fleetview_analysis.history import AT_FIRST, SIGNALS
 from fleetview_collector.alerts import tables as alert_tables
 from fleetview_collector.store import anomaly_tables
 from fleetview_core.facts import MILESTONES
@@ -51,7 +51,7 @@ TABLES = {
         "gpu_key": "INTEGER",
         **dict.fromkeys(("since", "until", "step", "first_energy", "last_energy"), "BIGINT"),
         "imported": "BOOLEAN",
-        **dict.fromkeys(SIGNALS, "BIGINT"),
+        **dict.fromkeys((*SIGNALS, *AT_FIRST), "BIGINT"),
     },
     "driver_event": {
         **dict.fromkeys(("host", "id", "kind", "gpu", "pci", "message", "source"), "VARCHAR"),

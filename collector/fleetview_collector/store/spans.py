@@ -5,7 +5,7 @@ from collections import defaultdict
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis import periods
-from fleetview_analysis.history import HIGH_WATER_SIGNALS, SIGNALS, Period, Span
+from fleetview_analysis.history import AT_FIRST, HIGH_WATER_SIGNALS, SIGNALS, Period, Span
 from fleetview_collector.store import sealed
 from fleetview_collector.store.database import get_meta, horizons_of, scalar, set_meta, transaction
 from fleetview_collector.store.registry import Registry
@@ -22,6 +22,7 @@ _DERIVED = {
 _SIGNALS_OF_READING = ", ".join(f"{_DERIVED.get(key, key)} AS {key}" for key in SIGNALS)
 _SAME_IN_A_SPAN = ", ".join(("step", "imported", *SIGNALS))
 
+_AT_FIRST = ", ".join(AT_FIRST)
 # The constant lets DuckDB skip the blocks of old spans.
 _NEAR = "until >= low AND since <= high AND until >= $low"
 
@@ -60,7 +61,7 @@ _REBUILD = f"""
     CREATE OR REPLACE TEMP TABLE rebuilt AS
     WITH single AS MATERIALIZED (
         SELECT gpu_key, ts AS since, ts AS until, energy AS first_energy, energy AS last_energy, step, imported,
-            {_SIGNALS_OF_READING}
+            {_SIGNALS_OF_READING}, {_AT_FIRST}
         FROM {{readings}} JOIN dirty USING (gpu_key) WHERE ts BETWEEN low AND high AND ts BETWEEN $low AND $high
     ), edge AS (
         SELECT gpu_key, min(since) AS first_read, max(since) AS last_read FROM single GROUP BY ALL
@@ -68,8 +69,10 @@ _REBUILD = f"""
         FROM span JOIN dirty USING (gpu_key) JOIN edge USING (gpu_key) WHERE {_NEAR}
     ), piece AS (
         FROM single
-        UNION ALL SELECT gpu_key, since, first_read, first_energy, NULL, {_SAME_IN_A_SPAN} FROM old WHERE since < low
-        UNION ALL SELECT gpu_key, last_read, until, NULL, last_energy, {_SAME_IN_A_SPAN} FROM old WHERE until > high
+        UNION ALL SELECT gpu_key, since, first_read, first_energy, NULL, {_SAME_IN_A_SPAN}, {_AT_FIRST}
+        FROM old WHERE since < low
+        UNION ALL SELECT gpu_key, last_read, until, NULL, last_energy, {_SAME_IN_A_SPAN}, {_AT_FIRST}
+        FROM old WHERE until > high
     ), marked AS (
         SELECT *, lag(hash({_SAME_IN_A_SPAN})) OVER by_time IS DISTINCT FROM hash({_SAME_IN_A_SPAN})
             OR since - lag(until) OVER by_time > step * 7 // 2
@@ -80,7 +83,8 @@ _REBUILD = f"""
     )
     SELECT gpu_key, min(since) AS since, max(until) AS until,
         first(first_energy ORDER BY since, until) AS first_energy,
-        last(last_energy ORDER BY since, until) AS last_energy, {_SAME_IN_A_SPAN}
+        last(last_energy ORDER BY since, until) AS last_energy, {_SAME_IN_A_SPAN},
+        {", ".join(f"first({key} ORDER BY since, until) AS {key}" for key in AT_FIRST)}
     FROM numbered GROUP BY gpu_key, number, {_SAME_IN_A_SPAN}
 """
 
@@ -134,16 +138,18 @@ def by_host(cursor: Cursor, registry: Registry, horizons: dict[int, Micros]) -> 
     joined, parameters = horizons_of("gpu_key", horizons)
     cursor.execute(
         f"""SELECT gpu_key, since, until, step, imported, first_energy < lag(last_energy) OVER by_time,
-            [{", ".join(f"max({key}) OVER by_time" for key in HIGH_WATER_SIGNALS)}], {", ".join(SIGNALS)}
+            [{", ".join(f"max({key}) OVER by_time" for key in HIGH_WATER_SIGNALS)}], [{_AT_FIRST}],
+            {", ".join(SIGNALS)}
         FROM span JOIN {joined} USING (gpu_key)
         WINDOW by_time AS (PARTITION BY gpu_key, imported ORDER BY since)
         QUALIFY imported OR coalesce(lead(since) OVER by_time >= horizon, true) ORDER BY since, gpu_key""",
         parameters,
     )
-    for key, since, until, step, imported, restarted, best, *values in cursor.fetchall():
+    for key, since, until, step, imported, restarted, best, at_first, *values in cursor.fetchall():
         signals = {name: value for name, value in zip(SIGNALS, values, strict=True) if value is not None}
         device = registry.devices[key]
         span = Span(device.gpu.id, since, until, step, signals, bool(restarted), imported)
+        span.at_first = {name: value for name, value in zip(AT_FIRST, at_first, strict=True) if value is not None}
         if (key, imported) not in seen:
             seen.add((key, imported))
             span.best_before = {name: value or 0 for name, value in zip(HIGH_WATER_SIGNALS, best, strict=True)}

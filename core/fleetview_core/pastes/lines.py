@@ -19,7 +19,9 @@ _PREFIX = re.compile(
     r"|[A-Z][a-z]{2} [ \d]\d [\d:]{8} \S+ (?!kernel|systemd|nvidia-fabric|nv-fabric)[\w.@-]+(?:\[\d+\])?: "
     r")){1,4}"
 )
-_RELEVANT = re.compile(r"(?i)cu[dbfs]|nvidia|nvml|nvrm|gpu|torch|error|xid|docker|systemd|^\W*(true|false)\W*$|\|")
+_RELEVANT = re.compile(
+    r"(?i)cu[dbfs]|nvidia|nvml|nvrm|gpu|torch|error|xid|fault|fatal|fail|kill|abort|traceback|docker|systemd|^\W*(true|false)\W*$|\|"
+)
 
 
 def pattern(source: str) -> re.Pattern[str]:

@@ -2,15 +2,15 @@
 
 import contextlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC
 from itertools import islice, pairwise
 
 from fleetview_core import pci
 from fleetview_core.errors import FleetviewError
 from fleetview_core.facts import HostFacts
-from fleetview_core.nvml_codes import HW_SLOWDOWN_BITS, POWER_SAVING_STATE
-from fleetview_core.pastes import transcripts, versions
+from fleetview_core.nvml_codes import HW_SLOWDOWN_BITS, POWER_SAVING_STATE, slowdown_in_words
+from fleetview_core.pastes import error_lines, transcripts, versions
 from fleetview_core.pastes.lines import Lines
 from fleetview_core.pastes.phrases import PHRASES
 from fleetview_core.readers import csv_header, documents, smi_csv
@@ -46,6 +46,8 @@ class Paste:
     # In the order in which they appear.
     scenes: list[Scene]
     hosts: list[HostFacts]
+    # Every line that has the form of an error.
+    errors: list[str] = field(default_factory=list)
 
 
 def read(text: str, now: Micros) -> Paste:
@@ -54,6 +56,7 @@ def read(text: str, now: Micros) -> Paste:
         # Its thousands of lines quote old logs and help texts. The import readers know which parts to trust.
         return Paste([], _host_facts(text, lines, now))
     paste = Paste(_scenes(lines), _host_facts(text if len(text) > 2**20 else lines.text, lines, now))
+    paste.errors = error_lines.find(lines)
     _add_passing_states(paste)
     return paste
 
@@ -90,7 +93,7 @@ def _add_passing_states(paste: Paste) -> None:
     """Too brief for an incident, but someone thought them worth pasting."""
     for values in (reading.values for facts in paste.hosts for reading in facts.readings[:10_000]):
         if values.get("clock_reasons", 0) & HW_SLOWDOWN_BITS:
-            paste.scenes[-1].add(Sign.SLOWED, f"Clock event reasons: {values['clock_reasons']:#x}")
+            paste.scenes[-1].add(Sign.SLOWED, slowdown_in_words(values["clock_reasons"], values))
         width, is_awake = values.get("pcie_width", 16), values.get("performance_state", 0) < POWER_SAVING_STATE
         slow_under_load = values.get("pcie_generation", 3) <= 2 and values.get("utilization", 0) >= 50
         if slow_under_load or (is_awake and width * 4 <= values.get("pcie_max_width", 0)):
@@ -161,8 +164,8 @@ def _host_facts(text: str, lines: Lines, now: Micros) -> list[HostFacts]:
 
 def _made_whole(text: str) -> str:
     """People paste the part of an output that they think matters."""
-    if (field := _QUERY_FIELD.search(text)) and not re.search(r"(?m)^[^\w\n]*GPU [0-9A-Fa-f]{4,8}:", text):
-        text = f"{text[: field.start()]}\nGPU 0000:00:00.0\n{text[field.start() :]}"
+    if (first := _QUERY_FIELD.search(text)) and not re.search(r"(?m)^[^\w\n]*GPU [0-9A-Fa-f]{4,8}:", text):
+        text = f"{text[: first.start()]}\nGPU 0000:00:00.0\n{text[first.start() :]}"
     if "NVIDIA-SMI" not in text and (row := re.search(r"(?m)^\| +\d+ .*\| *[0-9A-F]{8}:", text)):
         text = f"{text[: row.start()]}| NVIDIA-SMI - Driver Version: -\n{text[row.start() :]}"
     # An Xid's address may have been blanked, and its code wrapped onto the next line.

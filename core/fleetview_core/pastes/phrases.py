@@ -230,7 +230,7 @@ _PHRASES: dict[Sign, tuple[str, ...]] = {
         r"nvidia-smi\W{0,3}(executable file not found|no such file)",
     ),
     Sign.DRIVER_UNREACHABLE: (
-        r"couldn'?t communicate with the nvidia driver",
+        r"couldn'?t communicate with (the )?nvidia driver",
         r"nvml(error)?\W{0,8}(error)?\W{0,3}driver not loaded",
         r"nvmlerror_drivernotloaded",
     ),

@@ -14,12 +14,20 @@ from fleetview_core.readers.smi_values import (
     field_name,
 )
 
-TIME, DATE, HOST_NAME = "timestamp", "date", "hostname"
+TIME, DATE, ELAPSED, HOST_NAME = "timestamp", "date", "elapsed", "hostname"
+# In seconds.
+TIME_UNITS = {
+    **dict.fromkeys(("s", "sec", "secs", "seconds"), 1.0),
+    **dict.fromkeys(("min", "mins", "minutes"), 60.0),
+    **{"hours": 3600.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9},
+}
 
 _SPECIAL = {
     **dict.fromkeys(("timestamp", "time", "ts", "datetime", "date_time", "time_stamp", "epoch", "unix_time"), TIME),
     **dict.fromkeys(("timestamp_utc", "time_utc", "timestamp_iso", "wall_time"), TIME),
     "date": DATE,
+    **dict.fromkeys(("elapsed", "elapsed_time", "time_elapsed", "runtime", "relative_time", "rel_time"), ELAPSED),
+    **dict.fromkeys(("t", "t_rel", "seconds", "sec", "secs"), ELAPSED),
     **dict.fromkeys(("hostname", "host", "node", "host_name"), HOST_NAME),
 }
 _KNOWN = {*METRIC_BY_ALIAS, *IDENTITY_NAMES, *CONFIG_NAMES}
@@ -75,10 +83,13 @@ def column(title: str) -> Column:
         unit, text = bracketed[1].lower(), text[: bracketed.start()]
     name = field_name(re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", "_", text) if "." not in text else text)
     stem, _, last = name.rpartition("_")
-    if name not in _KNOWN and stem and last in (*UNIT_NAMES, "s", "ms", "us", "ns"):
+    if name not in _KNOWN and stem and last in (*UNIT_NAMES, *TIME_UNITS):
         name, unit = stem, last
     if name in _SPECIAL:
-        return Column(title, _SPECIAL[name], "utc" if "utc" in title.lower() else "")
+        return Column(title, _SPECIAL[name], "utc" if "utc" in title.lower() else unit)
+    # NVML counts energy in millijoules and people in joules, so a home-made column must say which.
+    if name.startswith("energy") and not unit:
+        return Column(title, None)
     if name in IDENTITY_NAMES and (unit or "%" in title):
         return Column(title, "gpu_util" if name == "gpu" and unit in ("", "%", "pct", "percent") else None)
     if name in _KNOWN or smi_values.is_clock_reason(name):

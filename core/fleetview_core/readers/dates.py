@@ -4,24 +4,29 @@ import re
 import unicodedata
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 
-# Leading letters of the month's name in the languages that journalctl is most often run in.
+# Leading letters of the month's name, without accents, in the languages that hosts are most often set to.
 _MONTH_NAMES = (
-    "jan ene gen sty янв",
-    "feb fev lut фев",
-    "mar mrz maer mrt мар",
-    "apr avr abr kwi апр",
-    "may mai mag mei maj ма",
-    "jun juin giu cze июн",
-    "jul juil lug lip июл",
-    "aug aou ago sie авг",
-    "sep set wrz сен",
-    "oct okt ott out paz окт",
-    "nov lis ноя",
-    "dec dez dic gru дек",
+    "jan ene gen sty янв oca led tammi ian січ ιαν",
+    "feb fev lut фев sub uno helmi лют φεβ",
+    "mar mrz maer mrt мар bre maalis бер μαρ",
+    "apr avr abr kwi апр nis dub huhti кві απρ",
+    "may mai mag mei maj ма kve touko тра μαι",
+    "jun juin giu cze июн haz cen kesa iun чер ιουν",
+    "jul juil lug lip июл tem cec heina iul лип ιουλ",
+    "aug aou ago sie авг agu agt srp elo сер αυγ",
+    "sep set wrz сен eyl zar syys sze вер σεπ",
+    "oct okt ott out paz окт eki rij loka жов οκτ",
+    "nov lis ноя kas marras noi лис νοε",
+    "dec dez dic gru дек ara pro joulu des гру δεκ",
 )
-
+# Longest first: the Finnish marras is not March.
+_MONTHS = sorted(
+    ((start, number) for number, starts in enumerate(_MONTH_NAMES, 1) for start in starts.split()),
+    key=lambda month: -len(month[0]),
+)
 # Abbreviations that name one offset only. The rest (CST, IST, BST) need --zone.
 _ZONE_HOURS = {"UTC": 0, "GMT": 0, "Z": 0, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9, "KST": 9}
+_ZONE_HOURS |= {"WET": 0, "WEST": 1, "MSK": 3, "HKT": 8, "SGT": 8, "AEST": 10, "AEDT": 11, "NZST": 12, "NZDT": 13}
 _ZONE_HOURS |= {"EST": -5, "EDT": -4, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
 
 CLOCK = r"(?P<hour>\d{1,2}):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
@@ -40,6 +45,7 @@ _NAMED_MONTH = [
     re.compile(rf"{_WEEKDAY}{MONTH} +(?P<day>\d\d?),? +(?P<year>\d{{4}}),? +{_TIME}(?: [A-Z]{{2,5}})?"),
     re.compile(rf"{_WEEKDAY}(?P<day>\d\d?)[ .-]+{MONTH}[ -](?P<year>\d{{4}}|\d\d),? +{_TIME}(?: [A-Z]{{2,5}})?"),
 ]
+_MORNING, _AFTERNOON = r"\b[Aa]\.? ?[Mm]\b|上午|午前|오전|ÖÖ", r"\b[Pp]\.? ?[Mm]\b|下午|午後|오후|ÖS"
 YEAR_LAST = re.compile(rf"(?P<a>\d\d?)(?P<mark>[-/.])(?P<b>\d\d?)[-/.](?P<year>\d{{4}}|\d\d)[ ,T]+{_TIME}")
 
 
@@ -47,7 +53,7 @@ def month_number(name: str) -> int | None:
     if digits := re.match(r"\d+", name):
         return int(digits[0])
     plain = "".join(c for c in unicodedata.normalize("NFD", name.lower()) if not unicodedata.combining(c))
-    return next((number for number, names in enumerate(_MONTH_NAMES, 1) if plain.startswith((*names.split(),))), None)
+    return next((number for start, number in _MONTHS if plain.startswith(start)), None)
 
 
 def parse(text: str, day_first: bool = False) -> datetime | None:
@@ -71,6 +77,38 @@ def parse(text: str, day_first: bool = False) -> datetime | None:
     except (ValueError, OverflowError, OSError):
         pass
     return None
+
+
+def parse_in_any_language(text: str) -> datetime | None:
+    """What `date` prints: a clock, a year, a day and a month, in any order, among other words."""
+    if len(text) > 100:
+        return None
+    if moment := parse(text):
+        return moment
+    text = re.sub(r"(\d+)[時时시] ?(\d+)[分분] ?(\d+)[秒초]", r"\1:\2:\3", text)
+    text = re.sub(r"(?<![\d.])(\d\d)\.(\d\d)\.(\d\d)(?![\d.])", r"\1:\2:\3", text)
+    clock = re.search(CLOCK, text)
+    if not clock:
+        return None
+    rest = f"{text[: clock.start()]} {text[clock.end() :]}"
+    zone = re.search(rf"(?<!\S)([+-]\d\d(?::?\d\d)?|{'|'.join(_ZONE_HOURS)})(?!\S)", rest)
+    # CST is China's time, in Chinese.
+    offset = zone[1] if zone else "+08" if "CST" in rest and "年" in rest else ""
+    half = "PM" if re.search(_AFTERNOON, rest) else "AM" if re.search(_MORNING, rest) else ""
+    words = re.findall(r"\d+|[^\W\d_]+", rest.replace(zone[1], " ") if zone else rest)
+    numbers = [word for word in words if word.isdecimal()]
+    years, small = [one for one in numbers if len(one) == 4], [one for one in numbers if len(one) < 3]
+    if len(years) != 1:
+        return None
+    if len(small) == 2:
+        month, day = small if numbers[0] == years[0] else small[::-1]
+    elif len(small) == 1:
+        # A weekday can look like a month (mar is Tuesday too), and comes before it.
+        named = [month_number(word) for word in words[: words.index(small[0]) + 3] if not word.isdecimal()]
+        month, day = str(next(filter(None, reversed(named)), 0)), small[0]
+    else:
+        return None
+    return parse(f"{years[0]}-{month}-{day} {clock[0]} {half}".strip() + f" {offset}")
 
 
 def assemble(clock: re.Match[str], year: int, month: int, day: int) -> datetime:

@@ -36,7 +36,8 @@ def add(facts: HostFacts, samples: Iterable[Sample], memory: Memory, interval: M
             for scrape in scrapes:
                 _add_scrape(facts, gpu, scrape, past)
                 gaps += past.gaps if len(scrapes) == 1 else list(past.gaps)[-1:]
-                drivers[scrape[0].at] = _label(scrape, "DCGM_FI_DRIVER_VERSION") or drivers.get(scrape[0].at, "")
+                driver = _label(scrape, "DCGM_FI_DRIVER_VERSION") or _label(scrape, "DCGM_FI_SYSTEM_DRIVER_VERSION")
+                drivers[scrape[0].at] = driver or drivers.get(scrape[0].at, "")
         for at, driver in sorted(drivers.items()):
             snapshot = Snapshot(Topic.CONFIG, HOST, at, smi_values.host_config({"driver_version": driver}))
             if snapshot.body and memory.of(facts.host, HOST, at).is_news(snapshot):

@@ -16,7 +16,45 @@ XID, FREE, RESERVED = "XID_ERRORS", "FB_FREE", "FB_RESERVED"
 MAX_XID = 9999
 
 _METRIC_BY_FIELD = {field: metric for metric in metrics.GPU_METRICS for field in metric.dcgm.split()}
-_FIELDS = {f"DCGM_FI_DEV_{field}": field for field in (*_METRIC_BY_FIELD, XID, FREE, RESERVED)}
+# DCGM 4.6 and later give most fields a second name.
+_RENAMED = {
+    "XID_ERROR": XID,
+    "GPU_TEMP_CELSIUS": "GPU_TEMP",
+    "MEMORY_TEMP_CELSIUS": "MEMORY_TEMP",
+    "BOARD_POWER_WATTS": "POWER_USAGE",
+    "BOARD_POWER_RAW_WATTS": "POWER_USAGE_INSTANT",
+    "BOARD_POWER_LIMIT_ENFORCED_WATTS": "ENFORCED_POWER_LIMIT",
+    "BOARD_POWER_LIMIT_REQUESTED_WATTS": "POWER_MGMT_LIMIT",
+    "GPU_PSTATE": "PSTATE",
+    "PCIE_REPLAY_TOTAL": "PCIE_REPLAY_COUNTER",
+    "SRAM_EXCEEDED": "THRESHOLD_SRM",
+    "PAGE_RETIRED_SBE_TOTAL": "RETIRED_SBE",
+    "PAGE_RETIRED_DBE_TOTAL": "RETIRED_DBE",
+    "PAGE_RETIRED_PENDING": "RETIRED_PENDING",
+    "ROW_REMAP_CORRECTABLE_TOTAL": "CORRECTABLE_REMAPPED_ROWS",
+    "ROW_REMAP_UNCORRECTABLE_TOTAL": "UNCORRECTABLE_REMAPPED_ROWS",
+    "ROW_REMAP_FAILED": "ROW_REMAP_FAILURE",
+    "NVLINK_CRC_FLIT_ERROR_TOTAL": "NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL",
+    "NVLINK_REPLAY_ERROR_TOTAL": "NVLINK_REPLAY_ERROR_COUNT_TOTAL",
+    "NVLINK_RECOVERY_ERROR_TOTAL": "NVLINK_RECOVERY_ERROR_COUNT_TOTAL",
+}
+# These changed their unit too, in dcgm-exporter 4.9. Each has its old name, and the factor to that name's unit.
+_RESCALED = {
+    "SM_CLOCK_HERTZ": ("SM_CLOCK", 1e-6),
+    "MEMORY_CLOCK_HERTZ": ("MEM_CLOCK", 1e-6),
+    "GPU_ENERGY_JOULES_TOTAL": ("TOTAL_ENERGY_CONSUMPTION", 1000),
+    "FB_USED_BYTES": ("FB_USED", 2**-20),
+    "FB_FREE_BYTES": (FREE, 2**-20),
+    "FB_RESERVED_BYTES": (RESERVED, 2**-20),
+    "FB_CAPACITY_BYTES": ("FB_TOTAL", 2**-20),
+    "GPU_UTIL_RATIO": ("GPU_UTIL", 100),
+    "MEMORY_UTIL_RATIO": ("MEM_COPY_UTIL", 100),
+    "FAN_SPEED_RATIO": ("FAN_SPEED", 100),
+}
+_FIELDS = {
+    f"DCGM_FI_DEV_{name}": _RENAMED.get(name, name)
+    for name in (*_METRIC_BY_FIELD, XID, FREE, RESERVED, *_RENAMED, *_RESCALED)
+}
 # DCGM's "no value" in each of its number types. Blank, not found, not supported and not permitted follow in turn.
 _BLANKS, _NOT_PERMITTED = (0x7FFFFFF0, 2**47), 3
 _NODE_LABELS = ("k8s_node_name", "kubernetes_node", "node", "node_name", "nodename")
@@ -56,7 +94,7 @@ def gpu_of(labels: Labels) -> Gpu | None:
         labels.get("modelName", "")[:MAX_NAME_LENGTH] or None,
         pci.normalise(labels.get("pci_bus_id", "")),
         int(index) if re.fullmatch(r"[0-9]{1,4}", index) else None,
-        labels.get("DCGM_FI_DEV_SERIAL", "")[:MAX_NAME_LENGTH] or None,
+        labels.get("DCGM_FI_DEV_SERIAL", labels.get("DCGM_FI_DEV_BOARD_SERIAL", ""))[:MAX_NAME_LENGTH] or None,
     )
     return gpu if gpu.id or gpu.pci or gpu.index is not None else None
 
@@ -70,7 +108,7 @@ def values_of(samples: list[Sample]) -> Values:
     """Of one GPU at one time. Rows repeat for each pod and each MIG instance."""
     found: defaultdict[str, dict[str, float]] = defaultdict(dict)
     absent: dict[str, str] = {}
-    for field, labels, value, _ in samples:
+    for field, labels, value, _ in _in_old_units(samples):
         if why := _why_not_a_value(field, value):
             absent[field] = why
         else:
@@ -94,6 +132,24 @@ def values_of(samples: list[Sample]) -> Values:
     if result.values and (instances := {one.labels.get("GPU_I_ID", "") for one in samples} - {""}):
         result.values |= {"mig_enabled": 1, "mig_instances": len(instances)}
     return result
+
+
+def _in_old_units(samples: list[Sample]) -> list[Sample]:
+    fields = {one.field for one in samples}
+    if fields.isdisjoint(_RESCALED):
+        return samples
+    # In DCGM 4.6, GPU_UTIL_RATIO is only another name for the percentage. The units beside it tell which this is.
+    has_new_units = any(field.endswith(("_HERTZ", "_BYTES")) for field in fields)
+    has_old_units = not has_new_units and not fields.isdisjoint(("SM_CLOCK", "MEM_CLOCK", "FB_USED", FREE))
+
+    def converted(one: Sample) -> Sample:
+        field, factor = _RESCALED[one.field]
+        is_percent = one.field == "GPU_UTIL_RATIO" and not has_new_units and one.value % 1 == 0
+        is_blank = any(blank <= one.value <= blank + _NOT_PERMITTED for blank in _BLANKS) or one.value >= 2**62
+        unchanged = is_blank or (is_percent and (has_old_units or one.value > 1))
+        return one._replace(field=field, value=one.value if unchanged else one.value * factor)
+
+    return [converted(one) if one.field in _RESCALED else one for one in samples]
 
 
 def _why_not_a_value(field: str, value: float) -> str | None:

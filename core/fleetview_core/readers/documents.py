@@ -3,7 +3,7 @@
 import re
 from itertools import pairwise
 
-from fleetview_core.errors import FleetviewError
+from fleetview_core.errors import NotForImport
 from fleetview_core.facts import Snapshot, Topic
 from fleetview_core.metrics import HOST
 from fleetview_core.readers import csv_header, dates, dcgm_file, kernel_log, smi_capture, smi_csv, smi_query, smi_table
@@ -20,18 +20,26 @@ _NEXT_LOG = re.compile(r"_{20,}|\s*(/var/log/\S+|journalctl\b.*|dmesg\b.*):\s*|\
 _COPIED_FILE = re.compile(r"\*\*\* /(?!var/log/(messages|kern|syslog|dmesg))")
 _UNAME = re.compile(r"^uname: Linux (\S+) (\S+)", re.MULTILINE)
 _REPORT_DATE = re.compile(r"^Date: (.{10,60})$", re.MULTILINE)
+_SMI_DATE = re.compile(r"^Timestamp +: (.{10,60})$", re.MULTILINE)
+_LOG_INSTEAD = (
+    "Log with `nvidia-smi --query-gpu=timestamp,index,utilization.gpu,memory.used,power.draw,temperature.gpu,clocks.sm "
+    "--format=csv -l 10` instead."
+)
 _NOT_FOR_IMPORT = {
+    r"^\[\d+\] [^|\n]+\| +\S+['°]C,|\"query_time\":": f"this is gpustat output. {_LOG_INSTEAD}",
+    r"Every \d+[.,]\ds: ": f"this is a screen of `watch`, which redraws only what changes. {_LOG_INSTEAD}",
+    r'system[./]gpu\.(process\.)?\d|"_wandb"': f"this is a Weights & Biases (W&B) export. {_LOG_INSTEAD}",
     r"^\[\w{3} \d\d \d{4} [\d:]{8}\] \[\w+\] \[tid \d+\]": "this is a Fabric Manager log, which has no driver events "
     "or metrics. Import the host's kernel log (`dmesg -T` or `journalctl -k`) for its Xid and SXid errors.",
     r"DCGM_FI_": "it names dcgm-exporter's metrics, but has no GPU's value in the exporter's own text format. Save a "
     "scrape with `curl http://HOST:9400/metrics`.",
-    r"^# gpu +pwr": "this is `nvidia-smi dmon` output. Log with `nvidia-smi --query-gpu=... --format=csv` instead.",
+    r"^# gpu +pwr": f"this is `nvidia-smi dmon` output. {_LOG_INSTEAD}",
 }
 
 
 def read(text: str, hints: Hints) -> Recording:
     if not text.strip():
-        raise FleetviewError("it is empty.")
+        raise NotForImport("it is empty.")
     recording = Recording(hints)
     lines = text.split("\n")
     scraped = dcgm_file.read(lines, recording) if "DCGM_FI_" in text else False
@@ -40,7 +48,7 @@ def read(text: str, hints: Hints) -> Recording:
         recording.found("CSV log")
         smi_csv.read(lines, header, recording)
         return recording
-    collected = _read_bug_report_head(text[:20_000], recording)
+    collected = _read_bug_report_head(text, recording)
     sections = _kernel_sections(lines)
     named = {stamp.host for part in sections for stamp in (part.last_stamp, *(e.stamp for e in part.logged))} - {None}
     if len(named) > 1 and hints.host:
@@ -51,18 +59,27 @@ def read(text: str, hints: Hints) -> Recording:
     if sections:
         recording.found("kernel log")
         kernel_log.read(sections, recording, collected or hints.saved)
+    # A bug report runs nvidia-smi after it has copied the logs, whatever their clocks say.
+    logged = [event.last for facts in recording.hosts.values() for event in facts.events]
+    smi_table.read_failures(text, recording, collected and max([collected, *logged]))
     if not recording.formats:
-        raise FleetviewError(_why_not(text, lines))
+        raise NotForImport(_why_not(text, lines))
     return recording
 
 
-def _read_bug_report_head(head: str, recording: Recording) -> Micros | None:
+def _read_bug_report_head(text: str, recording: Recording) -> Micros | None:
     """When the report was made, if this is one and it says."""
+    head = text[:20_000]
     if not _BUG_REPORT.search(head):
         return None
     recording.found("nvidia-bug-report")
     date, uname = _REPORT_DATE.search(head), _UNAME.search(head)
-    moment = dates.parse(date[1]) if date else None
+    moment = dates.parse_in_any_language(date[1]) if date else None
+    if date and not moment:
+        # nvidia-smi writes its own time in English everywhere.
+        moment = dates.parse(own[1]) if (own := _SMI_DATE.search(text)) else None
+        recording.note(f"Its date, {date[1]!r}, cannot be read; dated by {'nvidia-smi' if moment else 'its file'}.")
+        date = None
     if moment and moment.tzinfo and not recording.hints.zone:
         recording.hints = recording.hints.with_zone(moment.tzinfo)
     if date and moment and not moment.tzinfo and not recording.hints.zone:
@@ -103,7 +120,6 @@ def _read_nvidia_smi(text: str, lines: list[str], recording: Recording, collecte
             if end > number + 1:
                 recording.found("CSV log")
                 smi_csv.read(lines[number:end], header, recording, number + 1)
-    smi_table.read_failures(text, recording, collected)
 
 
 def _why_not(text: str, lines: list[str]) -> str:

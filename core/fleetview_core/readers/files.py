@@ -1,14 +1,14 @@
 """Turns a file, however it was compressed, saved or pasted, into clean text."""
 
 import codecs
-import gzip
-import io
+import contextlib
 import re
-import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from fleetview_core.errors import FleetviewError
+from fleetview_core.errors import FleetviewError, NotForImport
+from fleetview_core.readers import unpacking
 
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -17,11 +17,11 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _OTHER_CONTAINERS = {
-    b"PK\x03\x04": "a zip archive or a spreadsheet: unpack it, or save the sheet as CSV",
+    b"PK\x03\x04": "a spreadsheet or an Office document: save it as CSV or text",
     b"\xd0\xcf\x11\xe0": "an Office document: save it as CSV or text",
-    b"\xfd7zXZ": "compressed with xz: unpack it with unxz",
+    b"7z\xbc\xaf": "a 7-Zip archive: unpack it",
+    b"Rar!": "a RAR archive: unpack it",
     b"\x28\xb5\x2f\xfd": "compressed with zstd: unpack it with unzstd",
-    b"BZh9": "compressed with bzip2: unpack it with bunzip2",
     b"LPKSHHRH": "a binary journal: export it with `journalctl -k -o short-iso --file FILE`",
     b"%PDF": "a PDF: save its text",
 }
@@ -35,33 +35,67 @@ _TYPOGRAPHY = {
 }
 
 
-def read_text(path: Path, limit: int) -> str:
+# A string or a comment as TOML has them, and then a string between the quotes that a word processor makes.
+_TOML_TOKEN = re.compile(
+    r"""(\"\"\"(?:\\.|[^\\])*?\"\"\"|'''.*?'''|"(?:\\.|[^"\\\n])*"|'[^'\n]*'|#[^\r\n]*)"""
+    r"|[“”]([^\n]*?)[“”](?=\s*(?:[,\]}#=.\r\n]|$))|[‘’]([^\n]*?)[‘’](?=\s*(?:[,\]}#=.\r\n]|$))|[^\"'#“”‘’]+",
+    re.DOTALL,
+)
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[IO[bytes]]:
     try:
         with path.open("rb") as file:
-            return read_stream(file, limit)
+            yield file
     except OSError as error:
         raise FleetviewError(f"cannot read it: {error.strerror}.") from None
 
 
+def read_exactly(path: Path, limit: int) -> str:
+    """For secrets, in which every character counts."""
+    with opened(path) as file:
+        return decode(unpacking.read_bounded(file, limit)).removeprefix("\ufeff")
+
+
+def read_toml(path: Path, limit: int) -> str:
+    """What stands between the values is cleaned like a paste. The values stay as they were written."""
+
+    def mended(token: re.Match[str]) -> str:
+        if token[1]:
+            return token[1]
+        return f'"{token[2]}"' if token[2] is not None else f"'{token[3]}'" if token[3] is not None else clean(token[0])
+
+    return _TOML_TOKEN.sub(mended, read_exactly(path, limit))
+
+
+def read_text(path: Path, limit: int) -> str:
+    with opened(path) as file:
+        return read_stream(file, limit)
+
+
 def read_stream(stream: IO[bytes], limit: int) -> str:
-    """`limit` holds both before and after decompression."""
-    content = _read_bounded(stream, limit)
-    # Twice: a .gz that a browser or mail program has compressed again.
-    for _ in range(2):
-        if content.startswith(b"\x1f\x8b"):
-            try:
-                content = _read_bounded(gzip.GzipFile(fileobj=io.BytesIO(content)), limit)
-            except (EOFError, OSError, zlib.error) as error:
-                raise FleetviewError(f"the gzip data is cut short or damaged ({error}). Copy it again.") from None
-    return clean(decode(content))
+    """Of an archive: all its text files, one after another."""
+    members, texts = unpacking.members(stream, limit), []
+    for member in members:
+        try:
+            texts.append(text_of(member))
+        except FleetviewError:
+            if len(members) == 1:
+                raise
+    if not texts:
+        raise FleetviewError("it holds no text files.")
+    return "\n\n".join(texts)
+
+
+def text_of(member: unpacking.Member) -> str:
+    return clean(decode(member.content))
 
 
 def decode(content: bytes) -> str:
     for signature, advice in _OTHER_CONTAINERS.items():
         if content.startswith(signature):
-            raise FleetviewError(f"it is {advice}.")
-    if content[257:262] == b"ustar":
-        raise FleetviewError("it is a tar archive: unpack it and name the files inside.")
+            raise NotForImport(f"it is {advice}.")
     for mark, encoding in _BYTE_ORDER_MARKS:
         if content.startswith(mark):
             return content.decode(encoding, "replace")
@@ -70,7 +104,7 @@ def decode(content: bytes) -> str:
     if max(even_nuls, odd_nuls) > len(head) * 0.4 and min(even_nuls, odd_nuls) < len(head) * 0.05:
         return content.decode("utf-16-le" if odd_nuls > even_nuls else "utf-16-be", "replace")
     if len(re.findall(rb"[\x01-\x06\x0e-\x19]", head)) > len(head) * 0.02:
-        raise FleetviewError("it is binary data, not text.")
+        raise NotForImport("it is binary data, not text.")
     try:
         return content.decode()
     except UnicodeDecodeError:
@@ -95,13 +129,3 @@ def _decode_line(line: bytes) -> str:
         return line.decode()
     except UnicodeDecodeError:
         return line.decode("cp1252", "replace")
-
-
-def _read_bounded(stream: IO[bytes] | gzip.GzipFile, limit: int) -> bytes:
-    content = io.BytesIO()
-    while chunk := stream.read(2**18):
-        if content.tell() + len(chunk) > limit:
-            size = f"{limit >> 20} MiB" if limit >= 2**20 else f"{limit} bytes"
-            raise FleetviewError(f"it is larger than the limit of {size}.")
-        content.write(chunk)
-    return content.getvalue()

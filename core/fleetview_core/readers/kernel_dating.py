@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from datetime import datetime
+from itertools import pairwise
 
 from fleetview_core import times
 from fleetview_core.errors import FleetviewError
@@ -9,6 +10,8 @@ from fleetview_core.readers.kernel_lines import Logged, Section
 from fleetview_core.readers.kernel_stamps import NO_YEAR
 from fleetview_core.readers.recording import Recording
 from fleetview_core.times import DAY, HOUR, MINUTE, SECOND, Micros
+
+_JITTER, _QUARTER, _WIDEST_ZONE = 2 * SECOND, 15 * MINUTE, 14 * HOUR
 
 
 def date_and_merge(sections: list[Section], recording: Recording, ended: Micros) -> list[Logged]:
@@ -22,7 +25,38 @@ def date_and_merge(sections: list[Section], recording: Recording, ended: Micros)
         if any(entry.stamp.wall is None for entry in fresh):
             _date_by_uptime(section, twins, recording, ended)
         merged += fresh
+    for section in sections:
+        for host in {entry.stamp.host for entry in section.logged}:
+            _keep_order([one for one in section.logged if one.stamp.host == host and one.stamp.wall], recording)
     return sorted(merged, key=lambda entry: entry.at)
+
+
+def _keep_order(entries: list[Logged], recording: Recording) -> None:
+    """Where the clock steps back, the lines before the step were stamped by a wrong one, and are moved back too."""
+    steps = [later.at - earlier.at for earlier, later in pairwise(entries)]
+    backwards = sum(step < -_JITTER for step in steps)
+    # As `journalctl -r` prints it.
+    if not backwards or (backwards > 1 and backwards > sum(step > _JITTER for step in steps)):
+        return
+    shift, seen = 0, set()
+    for later, entry in pairwise(reversed(entries)):
+        seen.add((later.stamp.wall, later.message.text))
+        ahead = entry.at - later.at
+        # A line that comes again was pasted twice.
+        if ahead <= _JITTER or (entry.stamp.wall, entry.message.text) in seen:
+            shift = 0
+            continue
+        if ahead > shift:
+            uptimes = entry.stamp.uptime, later.stamp.uptime
+            is_one_boot = uptimes[0] is not None and uptimes[1] is not None and 0 <= uptimes[1] - uptimes[0] < DAY
+            # Without such proof, a longer step is two logs that were joined in the wrong order.
+            if ahead > _WIDEST_ZONE and not is_one_boot:
+                shift = 0
+                continue
+            # Most often it is a hardware clock in local time, and zones are whole quarters of an hour apart.
+            shift = ahead + 1 if ahead < 10 * MINUTE else (ahead // _QUARTER + 1) * _QUARTER
+            recording.note(f"Its clock steps back at line {later.line_number}; earlier lines were moved back to fit.")
+        entry.at -= shift
 
 
 def _vagueness(section: Section) -> int:

@@ -67,6 +67,8 @@ class _Folder:
                 said.fatal,
                 said.recovery,
                 said.caused_by,
+                # Only where there is one, so that the ids of rows that are already stored stay the same.
+                *([str(said.action)] if said.action else []),
             )
         row = self._rows.get(key)
         if message.is_detail and (latest := self._latest.get(device)) and entry.at - latest.last <= SECOND:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fleetview_core import pci
 from fleetview_core.facts import MAX_MESSAGE_LENGTH, EventKind
+from fleetview_core.init_failures import failure_in
 
 # Where the driver's own words start in a line.
 START = re.compile(r"NVRM: |nvidia-nvswitch\d+: |\bSXid \(|\bXid \(PCI:|Linux version \d")
@@ -91,6 +92,12 @@ class MessageReader:
             return Message(EventKind.FALLEN_OFF_BUS, line, pci=address)
         elif "RmInitAdapter failed" in line:
             return Message(EventKind.INIT_FAILED, line, pci=address)
+        elif failure_in(line):
+            if not address and self._last_named and re.match(r"NVRM: +installed", line):
+                address = self._last_named
+                line = f"NVRM: The NVIDIA GPU {address} {line.removeprefix('NVRM:').strip()}"
+            named = re.search(rf"\(PCI:{_PCI}\)", line)
+            return Message(EventKind.INIT_FAILED, line, pci=pci.normalise(named[1]) if named else address)
         return None
 
 

@@ -1,11 +1,12 @@
 """Logs of `nvidia-smi --query-gpu=... --format=csv`, and the home-made CSV files like them."""
 
+import dataclasses
 import re
 import statistics
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC
+from datetime import UTC, datetime
 from itertools import pairwise
 
 from fleetview_core.errors import FleetviewError, suggestion
@@ -13,13 +14,18 @@ from fleetview_core.facts import HostFacts, Reading, Snapshot, Topic
 from fleetview_core.metrics import BY_KEY, HOST
 from fleetview_core.nvml_codes import FAILED
 from fleetview_core.readers import csv_header, dates, smi_values
-from fleetview_core.readers.csv_header import DATE, HOST_NAME, TIME, Header
+from fleetview_core.readers.csv_header import DATE, ELAPSED, HOST_NAME, TIME, Column, Header
 from fleetview_core.readers.recording import Recording, register
 from fleetview_core.readers.smi_values import CONFIG_NAMES, IDENTITY_NAMES, METRIC_BY_ALIAS
 from fleetview_core.text import counted
 from fleetview_core.times import HOUR, SECOND, Micros
 
-_GPU_LABELS = IDENTITY_NAMES - {"product_name", "gpu_name", "name", "model", "serial", "serial_number", "gpu_serial"}
+_GPU_LABELS = smi_values.POSITION_NAMES
+
+
+# Only a log of every field that nvidia-smi has leaves more columns unused.
+MOST_NAMED = 40
+_AMOUNT = re.compile(r"\d{1,13}([.,]\d+)?(e-\d+)?")
 
 
 @dataclass(slots=True)
@@ -27,6 +33,9 @@ class _Row:
     line_number: int
     fields: dict[str, str]
     at: Micros = 0
+    # The date on a line above it, and how many rows lie between.
+    heading: datetime | None = None
+    place: int = 0
 
 
 def header_of(lines: list[str], recording: Recording) -> Header | None:
@@ -63,13 +72,17 @@ def looks_headerless(lines: list[str]) -> int | None:
 
 
 def read(lines: list[str], header: Header, recording: Recording, first_line_number: int = 1) -> None:
+    header = _with_added_time(header, lines)
     rows = list(_rows(lines, header, recording, first_line_number))
     if not rows:
-        raise FleetviewError(f"it has a header of {counted(len(header.columns), 'column')} but no row that fits it.")
+        message = f"it has a header of {counted(len(header.columns), 'column')} but no row that fits it."
+        if widths := Counter(map(len, _first_rows(header, lines))).most_common(1):
+            message += f" Its rows have {widths[0][0]}. Name those in order with --columns; - skips one."
+        raise FleetviewError(message)
     unused = [column.title for column in header.columns if column.name is None and column.title.strip("- ")]
     if unused:
-        more = f" and {len(unused) - 4} more" if len(unused) > 4 else ""
-        recording.note(f"Columns not used: {', '.join(unused[:4])}{more}.")
+        more = f" and {len(unused) - MOST_NAMED} more" if len(unused) > MOST_NAMED else ""
+        recording.note(f"Columns not used: {', '.join(unused[:MOST_NAMED])}{more}.")
     rows = _dated(rows, header, recording)
     if not _GPU_LABELS & rows[0].fields.keys():
         _number_gpus(rows, recording)
@@ -77,26 +90,109 @@ def read(lines: list[str], header: Header, recording: Recording, first_line_numb
     _add_rows(rows, smi_values.FieldReader(rows[0].fields, units, _decimal_mark(rows)), recording)
 
 
+def _first_rows(header: Header, lines: list[str]) -> list[list[str]]:
+    below = lines[header.first_row : header.first_row + 20]
+    return [csv_header.split(line, header.separator) for line in below if header.separator in line]
+
+
+def _with_added_time(header: Header, lines: list[str]) -> Header:
+    """A wrapper script may put the time in front of each row, and not tell the header."""
+    rows, width = _first_rows(header, lines), len(header.columns)
+    stamped = [row for row in rows if len(row) == width + 1 and row[-1] and dates.parse(row[0])]
+    place = next((at for at, column in enumerate(header.columns) if column.name == TIME), None)
+    if len(stamped) * 2 <= len(rows) or (place is not None and not dates.parse(stamped[0][place + 1])):
+        return header
+    return dataclasses.replace(header, columns=[Column("-", TIME if place is None else None), *header.columns])
+
+
 def _rows(lines: list[str], header: Header, recording: Recording, first_line_number: int) -> Iterator[_Row]:
     titles = [column.title for column in header.columns]
     while not titles[-1]:
         titles.pop()
+    # The header comes again wherever nvidia-smi was started again.
+    repeated = titles[titles[0] == "-" :]
     used = [(position, column.name) for position, column in enumerate(header.columns) if column.name][::-1]
+    is_undated = not any(name in (TIME, DATE, ELAPSED) for _, name in used)
+    above = lines[max(0, header.first_row - 4) : header.first_row] if is_undated else []
+    heading, place = next(filter(None, map(_date_line, reversed(above))), None), 0
     for number, line in enumerate(lines[header.first_row :], first_line_number + header.first_row):
+        if is_undated and (moment := _date_line(line)):
+            heading, place = moment, 0
+            continue
         if not line.strip(f' \t{header.separator}-:"`') or line.startswith(("#", "```")):
             continue
         cells = csv_header.split(line, header.separator)
-        if cells[: len(titles)] == titles:
+        if cells[: len(repeated)] == repeated:
             continue
         if len(cells) < len(titles) or any(cells[len(header.columns) :]):
             recording.skip("the wrong number of columns", number)
         else:
-            yield _Row(number, {name: cells[position] for position, name in used})
+            yield _Row(number, {name: cells[position] for position, name in used}, heading=heading, place=place)
+            place += 1
+
+
+def _date_line(line: str) -> datetime | None:
+    """What `date` printed before a run of nvidia-smi, as a cron job does it."""
+    text = line.strip(" \t#=-*[]")
+    if re.fullmatch(r"1\d{9}(\.\d+)?", text):
+        return dates.parse(text)
+    # A row has a comma between each two values, and a date two at most.
+    is_candidate = ":" in text or "秒" in text
+    return dates.parse_in_any_language(text) if is_candidate and not re.search(r"[%;\t]|MiB|,.*,.*,", text) else None
+
+
+def _are_one_round(rows: list[_Row]) -> bool:
+    labels = sorted(_GPU_LABELS & rows[0].fields.keys())
+    return len({tuple(row.fields[label] for label in labels) for row in rows}) == len(rows)
+
+
+def _under_headings(rows: list[_Row], recording: Recording) -> list[_Row]:
+    for row in rows:
+        if row.heading is None:
+            recording.skip("no date above it", row.line_number)
+            continue
+        row.at = recording.instant(row.heading)
+        if not _GPU_LABELS & row.fields.keys():
+            row.fields["index"] = str(row.place)
+    return [row for row in rows if row.heading]
+
+
+def _elapsed(rows: list[_Row], column: Column, recording: Recording) -> list[_Row]:
+    """Dates rows whose time counts from the start of the run."""
+    dated = []
+    for row in rows:
+        text = row.fields[column.name or ""].replace(",", ".")
+        if _AMOUNT.fullmatch(text):
+            row.at = round(float(text) * csv_header.TIME_UNITS.get(column.unit, 1) * SECOND)
+        elif clock := re.fullmatch(r"(?:(\d{1,4}):)?(\d\d?):(\d\d(?:\.\d+)?)", text):
+            row.at = round((int(clock[1] or 0) * 3600 + int(clock[2]) * 60 + float(clock[3])) * SECOND)
+        else:
+            recording.skip("no readable time", row.line_number)
+            continue
+        dated.append(row)
+    if not dated:
+        raise FleetviewError(f"line {rows[0].line_number}: the column {column.title!r} holds no number of seconds.")
+    if column.unit not in csv_header.TIME_UNITS:
+        recording.note(f"The column {column.title!r} was read as seconds since the start of the run.")
+    start = recording.undated_instant() - (max(row.at for row in dated) if recording.hints.start is None else 0)
+    for row in dated:
+        row.at += start
+    return dated
 
 
 def _dated(rows: list[_Row], header: Header, recording: Recording) -> list[_Row]:
-    if not {TIME, DATE} & rows[0].fields.keys():
-        return _paced(rows, recording)
+    first, columns = rows[0].fields, {column.name: column for column in reversed(header.columns)}
+    # In a date's place, a small number is a stopwatch's.
+    if DATE not in first and _AMOUNT.fullmatch(start := first.get(TIME, "")):
+        seconds = float(start.replace(",", ".")) * csv_header.TIME_UNITS.get(columns[TIME].unit, 1)
+        if seconds < 3600 and not dates.parse(start):
+            return _elapsed(rows, columns[TIME], recording)
+    if not {TIME, DATE} & first.keys():
+        if ELAPSED in first:
+            return _elapsed(rows, columns[ELAPSED], recording)
+        # One date above rows that repeat says only when the log began.
+        is_one_run = rows[0].heading == rows[-1].heading and (recording.hints.interval or not _are_one_round(rows))
+        return _under_headings(rows, recording) if rows[-1].heading and not is_one_run else _paced(rows, recording)
     texts = [f"{row.fields.get(DATE, '')} {row.fields.get(TIME, '')}".strip() for row in rows]
     if DATE in rows[0].fields and dates.parse(rows[0].fields.get(TIME, "")):
         texts = [row.fields[TIME] for row in rows]

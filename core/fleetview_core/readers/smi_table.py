@@ -25,8 +25,8 @@ _NO_HANDLE = re.compile(
     rf"Unable to determine the device handle for (?i:gpu) ?(?:(\d+): )?({pci.PATTERN}): (?:Unknown Error|GPU is lost)"
 )
 _DRIVER_FAILURES = {
-    "couldn't communicate with the NVIDIA driver": DriverState.NOT_LOADED,
-    "Failed to initialize NVML: Driver Not Loaded": DriverState.NOT_LOADED,
+    r"couldn'?t communicate with (the )?NVIDIA\s+driver": DriverState.NOT_LOADED,
+    r"(?i)Failed to initialize NVML: Driver Not Loaded": DriverState.NOT_LOADED,
     "Failed to initialize NVML: Driver/library version mismatch": DriverState.MISMATCH,
 }
 
@@ -65,7 +65,7 @@ def table_captures(lines: list[str]) -> list[Capture]:
 def read_failures(text: str, recording: Recording, fallback: Micros | None) -> None:
     """Call this after the file's captures: a lost GPU is dated with its siblings."""
     lost = dict(reversed(pair) for pair in _NO_HANDLE.findall(text))
-    states = [state for words, state in _DRIVER_FAILURES.items() if words in text]
+    states = [state for words, state in _DRIVER_FAILURES.items() if re.search(words, text)]
     if not lost and not states:
         return
     recording.found("nvidia-smi error")

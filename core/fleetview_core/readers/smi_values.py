@@ -28,6 +28,7 @@ _SCALES: dict[metrics.Unit, dict[str, float]] = {
         "bytes": 1,
     },
     metrics.MILLIWATTS: {"w": 1000, "watt": 1000, "watts": 1000, "mw": 1, "kw": 10**6},
+    metrics.MILLIJOULES: {"mj": 1, "j": 1000, "joules": 1000, "kj": 10**6, "wh": 3.6e6, "kwh": 3.6e9},
     metrics.MEGAHERTZ: {"mhz": 1, "ghz": 1000},
     metrics.CELSIUS: {"c": 1, "degc": 1, "celsius": 1},
     metrics.PERCENT: {"%": 1, "pct": 1, "percent": 1, "perc": 1},
@@ -48,7 +49,7 @@ _NUMBER = re.compile(r"([-+]?\d[\d., ']*?(?:e[-+]?\d{1,2})?) ?°?([a-z%]*)")
 
 _IDENTITY = {
     "uuid": "gpu_uuid uuid",
-    "model": "product_name gpu_name name model",
+    "model": "product_name gpu_name gpu_model model_name device_name gpu_type name model",
     "pci": "pci_bus_id bus_id gpu_bus_id pci",
     "index": "index gpu_index gpu_id gpu_idx gpu idx device_id device",
     "serial": "serial_number serial gpu_serial",
@@ -83,6 +84,8 @@ def field_name(text: str) -> str:
 ALIASES = {metric: [field_name(alias) for alias in metric.aliases.split()] for metric in GPU_METRICS}
 METRIC_BY_ALIAS = {alias: metric for metric, aliases in ALIASES.items() for alias in aliases}
 IDENTITY_NAMES = {name for names in _IDENTITY.values() for name in names.split()}
+# Those that tell one of a host's GPUs from the others.
+POSITION_NAMES = {name for part in ("uuid", "pci", "index") for name in _IDENTITY[part].split()}
 CONFIG_NAMES = {name for table in (_GPU_CONFIG, _HOST_CONFIG) for names in table.values() for name in names.split()}
 
 

@@ -11,8 +11,11 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: fleetview-agent}
     spec:
-      nodeSelector: {nvidia.com/gpu.present: "true"}
-      runtimeClassName: nvidia
+      nodeSelector:
+        nvidia.com/gpu.present: "true"
+        # The GPU Operator changes this to stop the driver's clients before an upgrade or a MIG change. It waits only
+        # for the pods that select the label here, and not for those that use an affinity.
+        nvidia.com/gpu.deploy.client: "true"
       # A node that is tainted or short of memory is the one to watch.
       tolerations:
         - operator: Exists
@@ -31,6 +34,9 @@ spec:
             - name: FLEETVIEW_AGENT_HOST
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            # The agent loads the driver's libraries from /host. NVIDIA's runtime would refuse to start the pod on the
+            # very nodes whose driver is broken.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
           securityContext:
             # For /dev/kmsg and the host's cgroups. It also has no device list for a systemd reload to cut short.
             privileged: true
