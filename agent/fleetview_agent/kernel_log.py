@@ -3,6 +3,7 @@
 import contextlib
 import os
 import stat
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +27,15 @@ class Line(NamedTuple):
 
 
 class KernelLog:
-    def __init__(self, path: Path, cursor_file: Path | None, boot_id: str, boot_time: Micros) -> None:
+    def __init__(
+        self,
+        path: Path,
+        cursor_file: Path | None,
+        boot_id: str,
+        boot_time: Micros,
+        now: Callable[[], Micros] = times.now,
+    ) -> None:
+        self._now = now
         self._path, self._cursor_file, self._boot_id, self._boot_time = path, cursor_file, boot_id, boot_time
         self._descriptor: int | None = None
         self._is_device = self._caught_up = False
@@ -77,7 +86,7 @@ class KernelLog:
             chunk = self._read_chunk()
             if not chunk:
                 self._caught_up = True
-                return lines + self._lines(self._reader.flush(), times.now())
+                return lines + self._lines(self._reader.flush(), self._now())
             *records, self._unread = (self._unread[-_MAX_LINE_BYTES:] + chunk).split(b"\n")
             for record in records:
                 lines += self._parse(record.decode(errors="replace"))
@@ -134,7 +143,7 @@ class KernelLog:
         if record.facility != 0:
             return []
         # The kernel's clock drifts from the wall clock, so it dates only what was logged before the agent started.
-        now = times.now()
+        now = self._now()
         at = now if self._caught_up else max(SECOND, min(now, self._boot_time + record.uptime))
         starts = ((line, START.search(line)) for line in record.lines)
         return self._lines([m for line, start in starts if start for m in self._reader.feed(line[start.start() :])], at)

@@ -12,6 +12,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from fleetview_agent import control, outlets, spool
+from fleetview_agent.clock import NOTABLE_SKEW, Clock
 from fleetview_agent.containers import systemd
 from fleetview_agent.control import Control
 from fleetview_agent.errands import Repeated
@@ -42,7 +43,6 @@ LAST_DELIVERY_SECONDS = 2.0
 SETUP_EVERY = 6
 # NVML lists the GPUs once, when it starts. While one is lacking, it is started again after this many readings.
 RELIST_EVERY = 30
-NOTABLE_SKEW = 10 * SECOND
 
 _XIDS = XidTable()
 _STOPPED_BY_A_PAUSE = ("nvml", "nvml-events", "cuda", "containers")
@@ -69,7 +69,7 @@ class Agent:
         self._host = HostFacts(
             own.host or socket.gethostname(), own.pool, self._files.machine_id(), round(own.interval * SECOND)
         )
-        self._boot_time = self._files.boot_time()
+        self._clock, self._boot_time = Clock(), self._files.boot_time()
         boot_id = self._files.boot_id() or str(self._boot_time // (60 * SECOND))
         self._boot = DriverEvent(
             stable_id(boot_id), self._boot_time, self._boot_time, EventKind.BOOT, f"Boot {boot_id}", source="agent"
@@ -80,7 +80,9 @@ class Agent:
         self._sources_at: Micros = 0
         self._encoder = Encoder(self._host, self._boot_time)
         self._driver = Supervisor(self._files, own.interval, own.driver_timeout, own.start_timeout)
-        self._kernel_log = KernelLog(Path(own.kernel_log), state / "kernel-log.cursor", boot_id, self._boot_time)
+        self._kernel_log = KernelLog(
+            Path(own.kernel_log), state / "kernel-log.cursor", boot_id, self._boot_time, self._clock.now
+        )
         self._events = EventFolder()
         self._observations = Observations(state, Owners(self._files))
         self._ignored, self._readings_short = own.ignore_gpus, 0
@@ -117,9 +119,9 @@ class Agent:
                 else:
                     self._driver.enforce_deadline(now)
                 if self._driver.state not in (state_before, DriverState.OK):
-                    self._heartbeat(times.now())
+                    self._heartbeat(self._clock.now())
                 if self._software.fileno() in readable:
-                    for snapshot in self._software.snapshots(times.now()):
+                    for snapshot in self._software.snapshots(self._clock.now()):
                         self._observations.add_snapshot(snapshot, self._facts)
                 if now >= next_tick:
                     next_tick += self._interval * (1 + (now - next_tick) // self._interval)
@@ -190,7 +192,7 @@ class Agent:
         self._config = config
         for sender in (sender for sender in self._senders if sender.store_changed.is_set()):
             sender.store_changed.clear()
-            self._observations.repeat_everything(times.now(), self._facts)
+            self._observations.repeat_everything(self._clock.now(), self._facts)
             self._facts.events.append(self._boot)
             self._kernel_log.rewind()
             self._reloaded = None
@@ -200,9 +202,9 @@ class Agent:
             and self._driver.request(now)
             and self._driver.state in (DriverState.OK, DriverState.WAITING)
         ):
-            self._asked_at = times.now()
+            self._asked_at = self._clock.now()
         elif not self._facts.readings:
-            self._heartbeat(times.now())
+            self._heartbeat(self._clock.now())
 
     def _note_reload(self) -> None:
         at = systemd.reload_since_boot(self._files, self._boot_time, times.now())
@@ -215,9 +217,9 @@ class Agent:
     def _take_message(self, message: Message, now: float) -> None:
         if message["type"] == "xid":
             identity = message["identity"]
-            self._events.add_nvml_xid(message["code"], identity.get("id"), identity.get("pci"), times.now(), now)
+            self._events.add_nvml_xid(message["code"], identity.get("id"), identity.get("pci"), self._clock.now(), now)
         elif message["type"] == "reading":
-            at, gpus = self._asked_at or times.now(), message["gpus"]
+            at, gpus = self._asked_at or self._clock.now(), message["gpus"]
             # With its own access gone, GPUs vanish or fail for this process alone.
             if lost := self._files.lost_devices():
                 self._heartbeat(at, lost=lost)
@@ -257,9 +259,11 @@ class Agent:
         if lost:
             sources["nvml"] = f"failed: the agent itself has lost access to {', '.join(lost)}; restart its container"
         # The skew is told in the collector's time, or it would be refused as far ahead, or lose to older news.
-        skew = main.clock_ahead if abs(main.clock_ahead) >= NOTABLE_SKEW else 0
-        if skew:
-            sources["clock"] = f"{times.format_duration(round(abs(skew), -7))} {'ahead' if skew > 0 else 'behind'}"
+        ahead, measured_at = main.clock_ahead
+        self._clock.compare(ahead, measured_at)
+        skew = ahead if abs(ahead) >= NOTABLE_SKEW and not self._clock.resisted else 0
+        if abs(wrong := self._clock.resisted or ahead) >= NOTABLE_SKEW:
+            sources["clock"] = f"{times.format_duration(round(abs(wrong), -7))} {'ahead' if wrong > 0 else 'behind'}"
         if problem := self._setup.problem(PATIENCE):
             sources["configuration"] = problem
         self._sources = sources

@@ -74,8 +74,8 @@ class Sender:
         self._connections: dict[Address, http.client.HTTPConnection] = {}
         self.last_delivery: Micros | None = None
         self.problem: str | None = None
-        # How far this host's clock is ahead of the receiver's, to within a few seconds.
-        self.clock_ahead: Micros = 0
+        # How far this host's clock is ahead of the receiver's, to within a few seconds, and when that was.
+        self.clock_ahead: tuple[Micros, float] = (0, 0.0)
         self._has_work, self._hurry = threading.Event(), threading.Event()
         self._stopping = False
         self._store_file = store_file
@@ -220,7 +220,11 @@ class Sender:
     def _acknowledged(self, response: http.client.HTTPResponse, body: bytes) -> None:
         self.last_delivery = times.now()
         with contextlib.suppress(ValueError):
-            self.clock_ahead = times.now() - times.from_datetime(parsedate_to_datetime(response.getheader("Date", "")))
+            theirs, measured = (
+                times.from_datetime(parsedate_to_datetime(response.getheader("Date", ""))),
+                time.monotonic(),
+            )
+            self.clock_ahead = times.now() - theirs, measured
         store_id = response.getheader(wire.STORE_HEADER, "")
         if store_id != self._store_id:
             if self._store_id is not None:

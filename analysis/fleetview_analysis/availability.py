@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fleetview_analysis.intervals import COLLECTOR_DOWN
 from fleetview_core import views
-from fleetview_core.times import FOREVER, SECOND, Micros, to_iso
+from fleetview_core.times import FOREVER, MINUTE, SECOND, Micros, to_iso
 
 _STATES = ("available", "unavailable", "unknown", "maintenance")
 
@@ -26,6 +26,7 @@ class Tally(NamedTuple):
     """Sums over some intervals. Those over any split of them add up to the same answer."""
 
     first: Micros
+    last: Micros
     total: pl.DataFrame
     groups: dict[str, pl.DataFrame]
     # For each step: its seconds available, unavailable and unknown.
@@ -50,7 +51,8 @@ def tally(intervals: pl.DataFrame, period: Period, groupings: Iterable[views.Ava
         by: (lost if by == "cause" else intervals).group_by(group=pl.col(by).cast(pl.String)).agg(totals)
         for by in groupings
     }
-    return Tally(first_of(intervals), intervals.select(totals), groups, _steps(intervals, period))
+    last = int(intervals.select(pl.col("until").max()).item() or 0)
+    return Tally(first_of(intervals), last, intervals.select(totals), groups, _steps(intervals, period))
 
 
 def combine(tallies: Sequence[Tally], period: Period, by: views.AvailabilityGrouping) -> views.Availability:
@@ -62,11 +64,18 @@ def combine(tallies: Sequence[Tally], period: Period, by: views.AvailabilityGrou
     for group in groups if by == "cause" else ():
         group["availability"] = group["usable"] = group["mtbf_seconds"] = None
     groups.sort(key=lambda one: (-one["unavailable_seconds"], -one["unknown_seconds"], one["group"] or ""))
+    first, last = min(one.first for one in tallies), min(period.until, max(one.last for one in tallies))
+    since = min(period.until, period.since or first)
+    whole = _figures(pl.concat(one.total for one in tallies).sum().row(0, named=True))
+    known = whole["available_seconds"] + whole["unavailable_seconds"] + whole["maintenance_seconds"]
+    # Before the first host came and after the last one left there are no intervals, not even unknown ones.
+    covered = _ratio(max(0, last - max(since, first)), period.until - since) or 0
     return {
-        "since": to_iso(min(period.until, period.since or min(one.first for one in tallies))),
+        "since": to_iso(since),
         "until": to_iso(period.until),
         "by": by,
-        **_figures(pl.concat(one.total for one in tallies).sum().row(0, named=True)),
+        "observed": round(covered * (_ratio(known, known + whole["unknown_seconds"]) or 0), 6),
+        **whole,
         "groups": groups,
         "timeline": _timeline(np.sum([one.steps for one in tallies], axis=0), period),
     }
@@ -95,6 +104,7 @@ def _totals(since: Micros, until: Micros) -> list[pl.Expr]:
         *(seconds.filter(pl.col("state") == state).sum().alias(state) for state in _STATES),
         seconds.filter(pl.col("cause") == COLLECTOR_DOWN).sum().alias("collector_down"),
         failed.sum().alias("failures"),
+        pl.struct("host", pl.col("since") // MINUTE).filter(failed).n_unique().alias("host_outages"),
         repair.filter(repaired).sum().alias("repairing"),
         repaired.sum().alias("repairs"),
     ]
@@ -112,6 +122,7 @@ def _figures(row: dict[str, Any]) -> views.AvailabilityFigures:
         usable=_ratio(available, available + unavailable + unknown),
         gpu_hours_lost=round(unavailable / 3600, 3),
         failures=row["failures"],
+        host_outages=row["host_outages"],
         mtbf_seconds=_ratio(available, row["failures"]),
         mttr_seconds=_ratio(round(row["repairing"], 6), row["repairs"]),
     )

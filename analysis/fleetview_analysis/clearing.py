@@ -57,13 +57,15 @@ class Clearing:
     def by_operator(self, fault: Fault) -> Micros | None:
         declared = self._history.declared
         said = [at for at, gpu in declared.forgotten if gpu and gpu == fault.gpu]
-        said += [
-            at
-            for at, cause, gpus, (first, last) in declared.mended
-            if (fault.gpu in gpus or fault.gpu is None or None in gpus)
-            and fault.opened <= last
-            and (fault.cause.id == cause or fault.opened >= first)
-        ]
+        for at, cause, gpus, (first, last) in declared.mended:
+            is_part = fault.opened <= last and (fault.cause.id == cause or fault.opened >= first)
+            if not (fault.gpu in gpus or fault.gpu is None or None in gpus):
+                continue
+            # The word covers all that had been heard by then, whatever the host's clock made of it.
+            if 0 < fault.heard <= at and (is_part or fault.cause.id == cause):
+                said.append(max(at, fault.latest + 1))
+            elif is_part:
+                said.append(at)
         return min((at for at in said if at > fault.latest), default=None)
 
     def after_quiet(self, since: Micros, quiet: Micros) -> Micros | None:

@@ -90,7 +90,7 @@ def _hearsay(paste: Paste, table: XidTable) -> list[views.Finding]:
         if meaning.severity != Severity.INFO:
             scene.add("xid", scene.named_xids[code])
             found = Explanation(CAUSES[meaning.cause], POSSIBLE, f"Xid {code}, {meaning.name}, is mentioned", ("xid",))
-            return [verdict.finding_of(found, scene, None)]
+            return [{**verdict.finding_of(found, scene, None), "codes": [code]}]
     return []
 
 

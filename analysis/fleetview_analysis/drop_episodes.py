@@ -78,6 +78,8 @@ def describe(
         imported=False,
         children=list(dict.fromkeys(loss.incident for loss in drop.losses)),
         common_cause=cause,
+        codes=list(dict.fromkeys(code for child in own for code in child.codes)),
+        remedy_given=max((child.remedy for child in own), key=lambda remedy: remedy.rank, default=None),
     )
 
 

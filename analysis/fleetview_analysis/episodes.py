@@ -56,6 +56,15 @@ class Episode(Struct):
     common_cause: str | None = None
     # The time of the latest thing that keeps it open, where an operator's later word may close it.
     last_evidence: Micros | None = None
+    codes: list[int] = []
+    # Where it differs from the cause's own.
+    remedy_given: Action | None = None
+    # Whether nothing but the driver's log keeps it open, so that an operator's word can close it.
+    only_logged: bool = False
+
+    @property
+    def remedy(self) -> Action:
+        return (self.remedy_given or causes.CAUSES[self.cause].remedy).at(self.severity)
 
     @property
     def hosts(self) -> list[str]:
@@ -96,6 +105,8 @@ class Episode(Struct):
             gpus=list(dict.fromkeys(gpu for _, gpu, _ in places if gpu)),
             summary=self.summary,
             evidence=self.evidence,
+            codes=self.codes,
+            remedy=self.remedy.value,
             fix=self.fix,
             verify=causes.CAUSES[self.cause].verify,
         )
@@ -109,10 +120,9 @@ def describe(group: Group, history: History, expected: Callable[[Fault], list[st
     named = [fault for fault in present if fault.cause == group.first.cause and fault.role != Role.VERDICT] or [
         group.first
     ]
-    lead = max(
-        named, key=lambda fault: (fault.severity.rank, fault.action == Action.REPLACE, fault.action == Action.INSPECT)
-    )
-    confidences = list(Confidence)
+    explained = (Action.INSPECT, Action.REPAIR_HOST)
+    lead = max(named, key=lambda one: (one.severity.rank, one.action == Action.REPLACE, one.action in explained))
+    confidences, advice = list(Confidence), _advice(lead, present)
     return Episode(
         host=history.host,
         cause=group.first.cause.id,
@@ -124,8 +134,11 @@ def describe(group: Group, history: History, expected: Callable[[Fault], list[st
         impacts=list(dict.fromkeys(impact for fault in group.faults for impact in _impacts(fault, history, expected))),
         summary=_summary(lead, named, present, history),
         evidence=_evidence(group, history),
-        fix=_fix(lead, present),
+        fix=_fix(advice, present),
         imported=history.imported,
+        codes=list(dict.fromkeys(code for fault in (*group.faults, *group.fallout) for code in fault.codes)),
+        remedy_given=advice.action or advice.cause.remedy,
+        only_logged=all(fault.repeated for fault in still_open),
     )
 
 
@@ -179,14 +192,19 @@ def _evidence(group: Group, history: History) -> list[str]:
     return lines
 
 
-def _fix(lead: Fault, present: list[Fault]) -> str:
+def _advice(lead: Fault, present: list[Fault]) -> Fault:
     """The driver's verdict outranks the table, but neither a reset nor a reboot mends broken hardware."""
+    if lead.cause == causes.GPU_LOST:
+        return lead
     verdicts = [fault for fault in present if fault.role == Role.VERDICT]
     beyond_repair = [fault for fault in present if fault.action in (Action.REPLACE, Action.INSPECT)]
-    advice = lead
-    if lead.cause != causes.GPU_LOST:
-        candidates = beyond_repair or verdicts or [lead, *present]
-        advice = max(candidates, key=lambda fault: fault.action.rank if fault.action else -1)
+    # A warning's milder advice must not stand for a critical fault that has only its cause's.
+    worst = max(fault.severity.rank for fault in present)
+    verdicts, gravest = ([one for one in some if one.severity.rank == worst] for some in (verdicts, [lead, *present]))
+    return max(beyond_repair or verdicts or gravest, key=lambda fault: fault.action.rank if fault.action else -1)
+
+
+def _fix(advice: Fault, present: list[Fault]) -> str:
     text = advice.fix or (advice.action.fix if advice.action else advice.cause.fix)
     gpus = dict.fromkeys(fault.gpu for fault in present if fault.gpu and fault.gpu != UNNAMED_GPU)
     return text.replace(" -i {gpus}", f" -i {','.join(gpus)}" if gpus else "")

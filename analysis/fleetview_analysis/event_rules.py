@@ -69,6 +69,8 @@ def faults(history: History, table: XidTable) -> Iterator[Fault]:
                 yield burst.finished()
             burst = bursts[key] = _Burst(fault)
         burst.fault.closed, burst.fault.repeated = None, max(burst.fault.repeated, event.last)
+        burst.fault.heard = max(burst.fault.heard, event.arrived)
+        burst.fault.codes += [code for code in (said.caused_by, event.code) if code and code not in burst.fault.codes]
         label = _label(event.kind, event.code)
         burst.first_lines.setdefault(label, event.message)
         burst.counts[label] += event.count
@@ -109,11 +111,12 @@ def _fault(event: DriverEvent, gpu: str | None, said: Details, table: XidTable, 
         fault.fix = fault.cause.fix
     if event.kind == EventKind.INIT_FAILED and (failure := failure_in(event.message)):
         fault.summary, fault.owner_given, fault.fix = failure.summary, failure.owner, failure.fix
-        fault.action = Action.INSPECT
+        fault.action = Action.INSPECT if failure.owner == Owner.HARDWARE else Action.REPAIR_HOST
     if event.kind == EventKind.XID and code == REMAP_FAILED and fault.action == Action.RESET:
         fault.fix = f"{Action.RESET.fix} If the Xid comes back, ask the vendor to replace the GPU."
     if event.kind == EventKind.API_MISMATCH and clearing.driver_works(event.at):
         fault.severity_given, fault.owner_given, fault.confidence = Severity.WARNING, Owner.IMAGE, Confidence.LIKELY
+        fault.action = Action.FIX_JOB
         fault.summary = "a program brought a driver library that differs from the kernel module"
         fault.fix = (
             "The host's own library works. Remove the copy of libcuda or libnvidia-ml from that program's image."

@@ -40,6 +40,9 @@ class Fault:
     about: str | None = None
     # When the driver last logged it.
     repeated: Micros = 0
+    # When the collector last heard of that, and the Xids and SXids among its lines.
+    heard: Micros = 0
+    codes: list[int] = field(default_factory=list)
 
     @property
     def severity(self) -> Severity:

@@ -116,6 +116,7 @@ def _offender(record: Record, chain: list[Episode], gpus: list[str]) -> Episode:
         fix=causes.REPEAT_OFFENDER.fix.replace("{gpus}", gpus[0]) if len(gpus) == 1 else _SHARED_PART_FIX,
         imported=record.imported,
         topic=last.cause,
+        codes=last.codes,
         last_evidence=last.opened,
     )
 
@@ -162,5 +163,6 @@ def _blamed(record: Record, gpu: str, code: int, hits: list[Hit], opened: Micros
         fix=_ACROSS_JOBS_FIX,
         imported=record.imported,
         topic=f"Xid {code}",
+        codes=[code],
         last_evidence=hits[-1].last,
     )

@@ -74,6 +74,8 @@ def _finding(build: Build, platform: Platform, fit: compatibility.Fit) -> views.
         gpus=[],
         summary=f"It will not run on {platform}: {fit.reason}",
         evidence=[str(build), f"{platform}, driver {platform.driver or 'unknown'}"],
+        codes=[],
+        remedy=fit.cause.remedy.at(fit.cause.severity).value,
         fix=compatibility.fix_for(fit, build, platform.card, platform.driver),
         verify=fit.cause.verify,
     )

@@ -9,6 +9,7 @@ from fleetview_analysis.explanations import CONFIRMED, POSSIBLE
 from fleetview_analysis.faults import Fault, Role
 from fleetview_analysis.history import History, Span
 from fleetview_core import causes
+from fleetview_core.causes import Action
 from fleetview_core.facts import Topic
 from fleetview_core.scenes import Card, Scene, Sign
 from fleetview_core.software import Container, ContainerReport, CudaReport, CudaResult, EnvironmentReport, report_of
@@ -104,6 +105,8 @@ def _cuda_faults(history: History) -> Iterator[Fault]:
             if explanation.confidence != POSSIBLE:
                 fault.cause, fault.confidence, fault.fix = explanation.cause, explanation.confidence, explanation.fix
                 fault.summary = _uncapitalised(explanation.summary)
+                if not fault.cause.remedy.drains:
+                    fault.action, fault.fix = Action.REPAIR_HOST, fault.fix or fault.cause.fix
                 fault.role = Role.SYMPTOM if fault.cause == causes.DRIVER_HUNG else Role.STATE
                 # Whosever library it is, it is the one that this host's jobs load.
                 fault.severity_given, fault.owner_given = (

@@ -33,6 +33,8 @@ def finding_of(explanation: Explanation, scene: Scene, host: str | None) -> view
         gpus=[],
         summary=explanation.summary,
         evidence=scene.quoted(*explanation.grounds)[:8],
+        codes=[],
+        remedy=cause.remedy.at(severity).value,
         fix=(explanation.fix or cause.fix).replace("{gpus}", "GPU"),
         verify=cause.verify,
     )

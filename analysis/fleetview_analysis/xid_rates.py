@@ -8,12 +8,15 @@ import polars as pl
 
 from fleetview_analysis import availability
 from fleetview_analysis.configuration import HostConfig
-from fleetview_analysis.xid_hits import Hit
+from fleetview_analysis.xid_hits import ONE_OCCURRENCE, Hit
 from fleetview_core import views
 from fleetview_core.causes import Severity
 from fleetview_core.facts import EventKind
 from fleetview_core.times import DAY, SECOND, Micros
-from fleetview_core.xids import XidTable
+from fleetview_core.xids import VERDICT_XID, XidClass, XidTable
+
+# A rate per 1,000 GPU-days needs this many GPU-days behind it, and more where it rests on one or two occurrences.
+FEWEST_DAYS, FEWEST_OCCURRENCES, FEWEST_DAYS_FOR_A_RARITY = 1, 3, 30
 
 Code = tuple[str, int]
 _Key = tuple[str | None, str, int]
@@ -64,7 +67,7 @@ def rates(
     seconds, earlier = {name: watched for name, watched in watched_for.seconds.items() if watched}, watched_for.earlier
     groups: defaultdict[_Key, list[Hit]] = defaultdict(list)
     before = Counter[_Key]()
-    for hit, group in hits:
+    for hit, group in _without_verdicts(list(hits), table):
         if hit.last >= since:
             groups[group, hit.kind, hit.code].append(hit)
         else:
@@ -77,6 +80,7 @@ def rates(
         for name in names:
             own, days = groups.get((name, kind, code), []), seconds.get(name, 0) * SECOND / DAY
             watched = sum(not hit.imported for hit in own)
+            is_enough = days >= (FEWEST_DAYS_FOR_A_RARITY if 0 < watched < FEWEST_OCCURRENCES else FEWEST_DAYS)
             rows.append(
                 views.XidRate(
                     group=name,
@@ -90,7 +94,7 @@ def rates(
                     gpus=len({(hit.host, hit.gpu or hit.pci) for hit in own}),
                     hosts=sorted({hit.host for hit in own}),
                     gpu_days=round(days, 3) if days else None,
-                    per_1000_gpu_days=round(1000 * watched / days, 3) if days and (watched or not own) else None,
+                    per_1000_gpu_days=round(1000 * watched / days, 3) if is_enough and (watched or not own) else None,
                     occurrences_before=before[name, kind, code] or (0 if earlier.get(name) else None),
                     contrast=contrasts.get((kind, code)),
                 )
@@ -104,6 +108,21 @@ def rates(
         return -Severity(row["severity"]).rank, -totals[code], code, -row["occurrences"], row["group"] or ""
 
     return sorted(rows, key=order)
+
+
+def _without_verdicts(hits: list[tuple[Hit, str | None]], table: XidTable) -> list[tuple[Hit, str | None]]:
+    """Xid 154 only says what to do about the fault beside it, and can be logged for every GPU of the host."""
+    faults = defaultdict(list)
+    for hit, _ in hits:
+        meaning = table.explain(EventKind(hit.kind), hit.code)
+        if meaning.xid_class != XidClass.VERDICT and meaning.severity != Severity.INFO:
+            faults[hit.host].append((hit.at - ONE_OCCURRENCE, hit.last + ONE_OCCURRENCE))
+    return [
+        (hit, group)
+        for hit, group in hits
+        if (hit.kind, hit.code) != (EventKind.XID, VERDICT_XID)
+        or not any(first <= hit.at <= last for first, last in faults[hit.host])
+    ]
 
 
 def group_of(hit: Hit, config: HostConfig, site: str | None, by: views.XidGrouping) -> str | None:

@@ -86,7 +86,7 @@ def _parent(cause: causes.Cause, hits: list[Hit], incidents: Incidents, latest: 
         for key, child in incidents.get(hit.host, {}).items()
         if child.opened <= hit.at < (child.closed or FOREVER)
         and any(impact.gpu in (hit.gpu, None) for impact in child.impacts)
-        and any(f"Xid {hit.code}," in text or f"): {hit.code}," in text for text in (child.summary, *child.evidence))
+        and hit.code in child.codes
         and (cause != causes.APPLICATION_BUG or child.cause == cause.id)
     }
     hosts = hostlists.fold(hit.host for hit in hits)
@@ -104,6 +104,7 @@ def _parent(cause: causes.Cause, hits: list[Hit], incidents: Incidents, latest: 
         fix=cause.fix,
         imported=False,
         children=list(children),
+        codes=list(dict.fromkeys(hit.code for hit in hits)),
         # A critical fault stays in sight by itself.
         common_cause=causes.APPLICATION_BUG.id,
         last_evidence=end - quiet,

@@ -6,7 +6,7 @@ from duckdb import DuckDBPyConnection as Cursor
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from fleetview_analysis.episodes import FLEET
+from fleetview_analysis.episodes import FLEET, Episode
 from fleetview_analysis.history import Mended
 from fleetview_collector.jobs.job import Workbench
 from fleetview_collector.store.incidents import Incident
@@ -44,13 +44,23 @@ class Desk:
     def ack(self) -> tuple[list[Action], list[Incident]]:
         if not (chosen := self._incidents()):
             raise FleetviewError("There is no such open incident. `fleetview incidents` lists them.")
-        return self._recorded([self._on("ack", one, Detail(one.episode.severity)) for one in chosen]), chosen
+        return self._recorded([self._on("ack", one, _scope_of(one.episode)) for one in chosen]), chosen
 
     def resolve(self) -> tuple[list[Action], list[Incident]]:
         chosen = {one.id: one for one in self._incidents()}
         children = {child for one in chosen.values() for child in one.episode.children if one.id in self._named_ids()}
         chosen |= {one.id: one for one in self._bench.ledger.all_open() if one.id in children}
-        actions = [self._on("resolve", one, Detail(mended=self._mended(one))) for one in chosen.values()]
+        still_open = {one.id for one in self._bench.ledger.all_open()}
+        closing = {key for key, one in chosen.items() if self._can_be_resolved(one.episode)}
+        # A parent ends with its children.
+        closing |= {
+            key
+            for key, one in chosen.items()
+            if one.episode.children and closing.issuperset(still_open.intersection(one.episode.children))
+        }
+        actions = [
+            self._on("resolve", one, Detail(mended=self._mended(one))) for one in chosen.values() if one.id in closing
+        ]
         return self._recorded(actions), list(chosen.values())
 
     def silence(self) -> tuple[list[Action], list[Incident]]:
@@ -112,6 +122,12 @@ class Desk:
     def _on(self, kind: views.ActionKind, incident: Incident, detail: Detail) -> Action:
         action = self._action(kind, incident.episode.present_hosts)
         return replace(action, incident=incident.id, cause=incident.episode.cause, detail=detail)
+
+    def _can_be_resolved(self, episode: Episode) -> bool:
+        """Nothing is recorded of one that would stay open, or its history would say that it had been mended."""
+        if episode.imported or episode.last_evidence is not None:
+            return episode.imported or (episode.last_evidence or 0) <= self._now
+        return episode.only_logged
 
     def _mended(self, incident: Incident) -> Mended | None:
         episode = incident.episode
@@ -190,3 +206,8 @@ class Desk:
         if host.newest - self._bench.registry.newest[device.key] <= longest_gap(host.interval):
             raise FleetviewError(f"The driver still lists {device.gpu.name}. Take it out of the host first.")
         return device.gpu.id
+
+
+def _scope_of(episode: Episode) -> Detail:
+    gpus = frozenset(hit.gpu for hit in episode.present_impacts)
+    return Detail(episode.severity, None if episode.host == FLEET else gpus)

@@ -4,10 +4,10 @@ import logging
 from collections import deque
 from dataclasses import dataclass, field
 
-from fleetview_analysis import periods
+from fleetview_analysis import clocks, periods
 from fleetview_analysis.diagnosis import Diagnosis, diagnose
 from fleetview_analysis.history import Declared, History, Period
-from fleetview_collector import histories
+from fleetview_collector import histories, moves
 from fleetview_collector.store import availability, incidents, spans
 from fleetview_collector.store.configurations import Configurations
 from fleetview_collector.store.database import Database
@@ -43,6 +43,7 @@ class Verdict:
     unread: tuple[str, ...] = ()
     expected: int = 0
     first_seen: Micros = FOREVER
+    last_seen: Micros = 0
     look_again_at: Micros | None = None
     # Whether other hosts' late readings could show that it was silent.
     has_gaps: bool = False
@@ -81,6 +82,8 @@ class Analyst:
         self._uptime = Uptime(self._cursor, now)
         self._fleet_reported = spans.times_with_readings(self._cursor)
         self._previous_round: Micros = 0
+        # Some of their events count at another time than they are stored under, so no horizon holds for them.
+        self._with_strays: set[Host] = set()
         silent = (one.episode.host for one in ledger.all_open() if one.episode.cause == HOST_SILENT.id)
         self._verdicts = dict.fromkeys(silent, Verdict(is_dark=True, is_silent=True))
         self.configurations = Configurations(registry, self.present_gpus)
@@ -138,9 +141,13 @@ class Analyst:
 
     def _news_from(self, host: Host, news: News) -> Micros:
         # The rules or the settings may have changed since the last start, so the first diagnosis reads everything.
-        if not self.verdict(host).diagnosed or host.name in self.failures:
+        verdict, earliest = self.verdict(host), min(host.newest, news.earliest.get(host, FOREVER))
+        if not verdict.diagnosed or host.name in self.failures or host in self._with_strays:
             return 0
-        return min(host.newest, news.earliest.get(host, FOREVER))
+        # Only its whole history tells whether its earliest readings come from an unset clock.
+        if earliest < verdict.first_seen or clocks.may_be_stray(verdict.first_seen, verdict.last_seen, host.newest):
+            return 0
+        return earliest
 
     def _has_moved_on(self, host: Host) -> bool:
         """Whether readings like the ones before can have changed the answer."""
@@ -186,12 +193,18 @@ class Analyst:
         lagging = {host: self._lagging(host) for host in horizons}
         configs = self.configurations.of(self._cursor, list(horizons))
         loaded = histories.load(self._cursor, self._registry, horizons)
+        carried = moves.carried(self._cursor, self._registry, self._logbook, horizons)
         verdicts, episodes, intervals, cut_short = {}, [], {}, []
         for (host, horizon), config in zip(horizons.items(), configs, strict=True):
             own = loaded[host][0]
             own.drivers = config.timelines.get((HOST, "driver.version"), [])
             if host.live:
                 self._add_context(own, host, now)
+                if not horizon and (stray := clocks.stray_readings(own.spans, own.watched)):
+                    own.spans = [span for span in own.spans if span.first > stray[1]]
+                    own.events = clocks.by_arrival(own.events, stray)
+                    self._with_strays.add(host)
+                own.events = moves.with_carried(own.events, carried.get(host, []))
             try:
                 diagnoses = [diagnose(history, self._table) for history in loaded[host]]
             except Exception as error:
@@ -205,9 +218,15 @@ class Analyst:
                 continue
             episodes += [one for one in found if one.imported or one.opened >= horizon]
             intervals[host.name] = diagnoses[0].intervals
-            verdicts[host.name] = self._verdict_of(host, own, diagnoses[0], lagging[host], now)
+            verdicts[host.name] = self._verdict_of(host, own, diagnoses[0], lagging[host], horizon, now)
         since = {host.name: horizon for host, horizon in horizons.items() if host.name in verdicts}
+        revision = self._ledger.revision
         self._ledger.update(self._cursor, JOB, incidents.from_horizons(self._cursor, JOB, since), episodes)
+        if self._ledger.revision != revision:
+            with_codes = {one.host for one in episodes if one.codes}
+            self.requested.extend(
+                moves.successors(self._registry, [host for host in horizons if host.name in with_codes])
+            )
         self._verdicts.update(verdicts)
         availability.update(self._cursor, intervals, since)
         return cut_short
@@ -241,7 +260,7 @@ class Analyst:
         return any(one.gpu is None and one.until is None for one in self._logbook.on_host(host.name, "forget"))
 
     def _verdict_of(
-        self, host: Host, history: History, diagnosis: Diagnosis, lagging: frozenset[int], now: Micros
+        self, host: Host, history: History, diagnosis: Diagnosis, lagging: frozenset[int], horizon: Micros, now: Micros
     ) -> Verdict:
         known, before = {gpu.id for gpu in history.gpus}, self.verdict(host)
         return Verdict(
@@ -251,7 +270,10 @@ class Analyst:
             retired=frozenset(known - set(diagnosis.expected)),
             unread=tuple(gpu for gpu in diagnosis.expected if gpu not in known),
             expected=len(diagnosis.expected),
-            first_seen=min(before.first_seen, history.spans[0].first if history.spans else FOREVER),
+            first_seen=min(
+                before.first_seen if horizon else FOREVER, history.spans[0].first if history.spans else FOREVER
+            ),
+            last_seen=history.last_reading,
             look_again_at=diagnosis.look_again_at,
             has_gaps=before.has_gaps or bool(diagnosis.gaps),
             lagging=lagging,

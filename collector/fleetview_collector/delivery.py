@@ -40,6 +40,8 @@ class Delivery:
     fingerprint: str | None = None
     # The operator has said when these events happened, so that stored copies move to the new times.
     retime: bool = False
+    # Sent with a token that is good for this one host, so what it says of any other is not believed.
+    own_token: bool = False
 
     @property
     def size(self) -> int:
@@ -52,9 +54,13 @@ class Rejections:
 
     counts: dict[str, int] = field(default_factory=dict)
 
-    def add(self, reason: str, count: int = 1) -> None:
+    # By reason, where they are known.
+    hosts: dict[str, set[str]] = field(default_factory=dict)
+
+    def add(self, reason: str, count: int = 1, host: str | None = None) -> None:
         if count:
             self.counts[reason] = self.counts.get(reason, 0) + count
+            self.hosts.setdefault(reason, set()).update([host] if host else ())
 
     @property
     def total(self) -> int:

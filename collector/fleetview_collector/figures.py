@@ -27,6 +27,7 @@ def xid_rates_of(
 ) -> list[views.XidRate]:
     since, until, site = selection.since, min(selection.until, now), bench.settings.archive.site
     hits = xid_hits.read(cursor, selection.hosts, since - (until - since), selection.until)
+    hits = hits if bench.registry.counts_recordings(selection.hosts) else [hit for hit in hits if not hit.imported]
     configs = configs_of(cursor, bench, hits)
     intervals = stored.frame(cursor, selection.hosts, since - (until - since), until, site)
     # Among some hosts only, the others' Xids are not at hand to compare with.

@@ -6,6 +6,7 @@ from typing import Any
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_collector.jobs.job import Lookups
+from fleetview_collector.store import schema
 from fleetview_core.facts import MILESTONES, EventKind
 from fleetview_core.filters import HOST_FIELDS, Term
 
@@ -23,7 +24,9 @@ def for_incidents(cursor: Cursor, bench: Lookups, terms: list[Term], is_open: st
 
     def by_text(term: Term, name: str) -> Condition:
         if term.field == "code":
-            return _contains("(episode->>'summary')", name), {name: [f"xid {word}," for word in term.words]}
+            return f"list_has_any({schema.CODES}::VARCHAR[], ${name}::VARCHAR[])", {name: list(term.words)}
+        if term.field == "remedy":
+            return f"list_contains(${name}::VARCHAR[], {schema.REMEDY})", {name: list(term.words)}
         return _contains(texts[term.field], name), {name: list(term.words)}
 
     return _combined(cursor, bench, terms, "list_has_any(hosts, ${}::VARCHAR[])", by_text)
@@ -38,6 +41,7 @@ def for_events(cursor: Cursor, bench: Lookups, terms: list[Term]) -> Condition:
         fitting = []
         for key, (code, meaning) in meanings.items():
             fields = {"code": str(code), "cause": meaning.cause, "severity": meaning.severity, "owner": meaning.owner}
+            fields["remedy"] = meaning.action
             if term.is_in([fields.get(term.field)] if term.field else [key, meaning.name, meaning.cause]):
                 fitting.append(key)
         known = f"list_contains(${name}::VARCHAR[], concat(kind, ' ', code))"

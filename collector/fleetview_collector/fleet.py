@@ -15,6 +15,7 @@ from fleetview_collector.problems import worst_first
 from fleetview_collector.standing import HostNow, Standing, gpu_counts
 from fleetview_collector.store.logbook import Logbook
 from fleetview_core import filters, views
+from fleetview_core.causes import Action
 from fleetview_core.metrics import BY_KEY
 from fleetview_core.text import counted
 from fleetview_core.times import FOREVER, to_iso
@@ -32,6 +33,7 @@ def status(standing: Standing, logbook: Logbook, cause: str | None, errors: list
         for source in standing.blind_spots(now.host):
             blind[source].append(now.host.name)
     newest = max((min(now.last_seen, FOREVER if standing.is_past else now.host.arrived) for now in live), default=0)
+    remedies = Counter(now.remedy for now in live if now.incidents)
     listed = {now.host.name for now in standing.hosts}
     return views.Status(
         time=to_iso(standing.at),
@@ -50,6 +52,8 @@ def status(standing: Standing, logbook: Logbook, cause: str | None, errors: list
             imported=len(standing.hosts) - len(live),
         ),
         problems=problems.of(standing.incidents, logbook, {now.host.name for now in live}, cause, standing.at),
+        hosts_to_drain=sum(count for remedy, count in remedies.items() if remedy.drains),
+        remedies={remedy.value: remedies[remedy] for remedy in reversed(Action) if remedies[remedy] and remedy.rank},
         blind_spots=dict(blind),
         imported_incidents=sum(
             one.episode.imported and not listed.isdisjoint(one.episode.hosts) for one in standing.incidents
@@ -97,6 +101,8 @@ class HostList:
             silenced=now.host.name in self._silenced,
             gpu_counts=now.counts,
             causes=list(dict.fromkeys(incident.episode.cause for incident in now.incidents)),
+            remedy=now.remedy.value,
+            codes=now.codes,
             blind_spots=self._standing.blind_spots(now.host),
             utilization_percent=utilization,
             temperature_celsius=temperature,
@@ -127,6 +133,8 @@ class HostList:
             "cause": [episode.cause for episode in episodes],
             "severity": [episode.severity for episode in episodes],
             "owner": [episode.owner for episode in episodes],
+            "code": list(map(str, now.codes)),
+            "remedy": [now.remedy if episodes else None],
         }
 
     def _sort_key(self, order: views.HostOrder) -> Callable[[int], Any]:

@@ -2,6 +2,7 @@
 
 from duckdb import DuckDBPyConnection as Cursor
 
+from fleetview_analysis import clocks
 from fleetview_analysis.folding import FLAPPING
 from fleetview_analysis.history import History
 from fleetview_collector.store import records, spans
@@ -47,7 +48,8 @@ def load(cursor: Cursor, registry: Registry, since: dict[Host, Micros]) -> dict[
         recorded = History(host.name, gpus, recorded_spans, [e for e in events if e.source == IMPORTED], True)
         # Spans beyond its newest reading date from a clock that has since been put back.
         own_spans = [span for span in all_spans[host.name] if not span.imported and span.first <= host.newest]
-        own = History(host.name, gpus, own_spans, [event for event in events if event.source != IMPORTED])
+        own_events = clocks.not_after_arrival([event for event in events if event.source != IMPORTED], host.ahead)
+        own = History(host.name, gpus, own_spans, own_events)
         found[host] = [own] if host.live else []
         found[host] += [recorded] if recorded.spans or recorded.events or not host.live else []
         found[host][0].snapshots = [snapshot for device in listed for snapshot in software[device.key]]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fleetview_collector.archive import progress
 from fleetview_collector.pipeline import Pipeline
-from fleetview_collector.store import retention, sealed, sealing
+from fleetview_collector.store import inventory, layout, retention, sealed, sealing
 from fleetview_collector.store.database import Database, get_meta, scalar, set_meta
 from fleetview_core import times
 from fleetview_core.errors import FleetviewError, first_line
@@ -37,7 +37,7 @@ class Housekeeper:
         self._thread, self._stop, self._lock = ThreadPoolExecutor(1, "housekeeper"), threading.Event(), asyncio.Lock()
         # When each file was found to be no longer wanted. At a start nobody is reading.
         self._lingering: dict[Path, float] = dict.fromkeys(
-            retention.unlisted(self._cursor, self._data), -LINGER_SECONDS
+            retention.unlisted(self._cursor, self._data)[0], -LINGER_SECONDS
         )
         self._unchecked: list[sealed.File] = []
         stopped = int(get_meta(self._cursor, "aged_upto") or times.now())
@@ -101,13 +101,25 @@ class Housekeeper:
             what = "with the readings that are not yet archived" if is_archiving else "alone"
             complaints["budget"] = f"The database {what} exceeds retention.disk_gib ({kept.disk_gib:g}). Raise it."
         now = time.monotonic()
-        self._lingering = {
-            path: self._lingering.get(path, now) for path in retention.unlisted(self._cursor, self._data)
-        }
-        retention.remove({path for path, since in self._lingering.items() if now - since >= LINGER_SECONDS})
+        discarded, unknown = retention.unlisted(self._cursor, self._data)
+        self._lingering = {path: self._lingering.get(path, now) for path in discarded}
+        retention.set_aside(self._data, unknown)
+        retention.remove(
+            self._cursor, {path for path, since in self._lingering.items() if now - since >= LINGER_SECONDS}
+        )
         # Last, so that a full disk does not stop the steps that make room.
         set_meta(self._cursor, "aged_upto", self._aged[0])
+        # A folder from an earlier release has sealed files, and no copy of their names yet.
+        if not (self._data / layout.INVENTORY).exists() and scalar(self._cursor, "SELECT count(*) FROM sealed_file"):
+            inventory.save(self._cursor, self._data)
         self._check_some_files()
+        complaints.pop("unknown", None)
+        if strays := len(list(self._data.glob(f"{layout.UNKNOWN}/*/*"))):
+            complaints["unknown"] = (
+                f"Moved {counted(strays, 'sealed file')} that the database does not know to "
+                f"{self._data / layout.UNKNOWN}. To take their readings back, stop the collector and run "
+                "`fleetview collector --rebuild`."
+            )
         complaints.pop("damaged", None)
         if damaged := sorted(self._data.glob("damaged/*")):
             complaints["damaged"] = (

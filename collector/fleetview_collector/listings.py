@@ -7,14 +7,15 @@ from typing import Any
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis import changes, event_rules, timelines
+from fleetview_analysis.episodes import Episode
 from fleetview_collector import filter_sql
 from fleetview_collector.jobs.job import Lookups
 from fleetview_collector.store import incidents, records, schema
 from fleetview_collector.store.database import OF_HOSTS, scalar
 from fleetview_collector.store.incidents import Incident
-from fleetview_collector.store.logbook import Logbook
+from fleetview_collector.store.logbook import Action, Logbook
 from fleetview_core import causes, times, views
-from fleetview_core.facts import EventKind, Gpu
+from fleetview_core.facts import IMPORTED, EventKind, Gpu
 from fleetview_core.filters import Term
 from fleetview_core.times import FOREVER, Micros, to_iso
 from fleetview_core.xids import Meaning, XidClass, details
@@ -45,6 +46,9 @@ def event_page(
 ) -> views.Page[views.Event]:
     """Newest first."""
     condition, words = filter_sql.for_events(cursor, bench, selection.terms)
+    named = [one for one in selection.terms if one.field == "host" or one.hosts or one.words[0] in bench.registry.hosts]
+    if not bench.registry.counts_recordings(selection.hosts or named):
+        condition += f" AND source != '{IMPORTED}'"
     chosen = f"""FROM ({schema.RESOLVED_EVENTS}) WHERE {OF_HOSTS} AND last_ts >= $since AND ts <= $until
         AND ($code IS NULL OR code = $code) AND ($gpu IS NULL OR gpu = $gpu)
         AND kind NOT IN ({schema.MILESTONE_KINDS}) AND {condition}"""
@@ -150,8 +154,8 @@ def _view(
     incident: Incident, parent: str | None, changed: list[views.Change], logbook: Logbook, at: Micros
 ) -> views.Incident:
     episode = incident.episode
-    acks = (logbook.acknowledgement(key, episode.severity, at) for key in (incident.id, parent))
-    acknowledged, silenced = next(filter(None, acks), None), logbook.silence_of(episode, episode.closed or at)
+    acknowledged = logbook.acknowledgement((incident.id, parent), episode, at)
+    silenced = logbook.silence_of(episode, episode.closed or at)
     resolved = None if episode.closed is None else logbook.resolution(incident.id, at)
     return views.Incident(
         id=incident.id,
@@ -165,8 +169,13 @@ def _view(
         changes=changed,
         acknowledged=acknowledged.view() if acknowledged else None,
         silenced=silenced.view() if silenced else None,
-        resolved=resolved.view() if resolved and resolved.ts == episode.closed else None,
+        resolved=resolved.view() if resolved and _closed_by(resolved, episode) else None,
     )
+
+
+def _closed_by(action: Action, episode: Episode) -> bool:
+    """What a fast clock has stamped ahead of the operator's word closes at its own time."""
+    return action.ts == episode.closed or action.ts < min(episode.opened, episode.closed or 0)
 
 
 def _fix(meaning: Meaning, gpu: str | None) -> str:

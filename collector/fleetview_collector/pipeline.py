@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ from fleetview_collector.jobs.offenders import OffenderJob
 from fleetview_collector.jobs.reports import ReportJob
 from fleetview_collector.jobs.schedule import Schedule
 from fleetview_collector.jobs.xids import XidJob
+from fleetview_collector.refusals import Refusals
 from fleetview_collector.store import declarations
 from fleetview_collector.store.database import Database
 from fleetview_collector.store.incidents import Ledger
@@ -38,6 +40,7 @@ log = logging.getLogger(__name__)
 COMMIT_EVERY = 0.3
 MAX_WAITING_ROWS = 200_000
 IDLE_ROUND_EVERY = 1.0
+LONGEST_COMMIT_SECONDS = 300
 # Between rounds that no driver event calls for, analysis rests this many times as long as it worked.
 ROUND_REST = 12
 
@@ -90,19 +93,42 @@ class Pipeline:
         self._errors: dict[str, str] = {}
         # What else `status` should say is wrong, each under a key of its owner's choosing.
         self.complaints: dict[str, str] = {}
+        self.refusals = Refusals()
+        # By name: the background loops that have ended with an error.
+        self.dead_loops: dict[str, str] = {}
+        self._committing_since: float | None = None
 
     @property
     def errors(self) -> list[str]:
+        """All that `status` tells of the collector itself."""
+        return [*self.faults, *self.setbacks, *self.complaints.values(), *self.refusals.lines(times.now())]
+
+    @property
+    def faults(self) -> list[str]:
+        """What keeps the collector from noticing a broken GPU."""
+        return [*self.needs_restart, *self._errors.values()]
+
+    @property
+    def needs_restart(self) -> list[str]:
+        waited = time.monotonic() - (self._committing_since or math.inf)
+        stuck = [f"A commit has not finished in {LONGEST_COMMIT_SECONDS // 60} minutes"] * (
+            waited > LONGEST_COMMIT_SECONDS
+        )
+        return [*self.dead_loops.values(), *stuck]
+
+    @property
+    def setbacks(self) -> list[str]:
+        """The parts of analysis that fail while the rest goes on."""
         failures = list(self.analyst.failures.items())
         return [
-            *self._errors.values(),
-            *self.complaints.values(),
             *self.jobs.failures.values(),
             *(f"The diagnosis of {host} fails: {error}" for host, error in failures[:5]),
         ]
 
     async def store(self, deliveries: list[Delivery]) -> Commit:
         """Returns once the deliveries are durable."""
+        if "commit" in self.dead_loops:
+            raise NotStored(self.dead_loops["commit"])
         rows = sum(delivery.size for delivery in deliveries)
         if self._waiting_rows and self._waiting_rows + rows > MAX_WAITING_ROWS:
             raise Busy
@@ -157,7 +183,9 @@ class Pipeline:
             # An import is told how much of it was new, so it commits alone.
             live = [entry for entry in waiting if not entry[0][0].imported]
             for group in (live, *([entry] for entry in waiting if entry[0][0].imported)):
+                self._committing_since = time.monotonic()
                 await self._commit(group)
+            self._committing_since = None
             self._waiting_rows -= sum(delivery.size for deliveries, _ in waiting for delivery in deliveries)
             # Pausing gathers a larger group, which is worth it only where there are many senders.
             if len(live) > 1:

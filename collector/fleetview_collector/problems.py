@@ -22,16 +22,26 @@ def worst_first(incident: Incident) -> tuple[int, bool, bool, Micros]:
     return -episode.severity.rank, episode.owner == Owner.APPLICATION, episode.host != FLEET, -episode.opened
 
 
+def parents_of(incidents: list[Incident]) -> dict[str, Incident]:
+    """By child: its worst parent."""
+    parents = sorted((one for one in incidents if one.episode.children), key=worst_first, reverse=True)
+    return {child: parent for parent in parents for child in parent.episode.children}
+
+
+def is_spoken_for(incident: Incident, parents: dict[str, Incident]) -> bool:
+    """A child with another cause than its parent's has another fix, and counts by itself."""
+    return incident.id in parents and parents[incident.id].episode.common_cause == incident.episode.cause
+
+
 def of(
     incidents: list[Incident], logbook: Logbook, hosts: set[str], cause: str | None, at: Micros
 ) -> list[views.Problem]:
     """Worst first, and the silenced ones last."""
     ordered = sorted(incidents, key=worst_first)
-    parents = {child: parent for parent in reversed(ordered) for child in parent.episode.children}
+    parents = parents_of(incidents)
     groups: defaultdict[tuple[object, ...], list[Incident]] = defaultdict(list)
     for incident in ordered:
-        episode, parent = incident.episode, parents.get(incident.id)
-        spoken_for = parent is not None and parent.episode.common_cause == episode.cause
+        episode, spoken_for = incident.episode, is_spoken_for(incident, parents)
         wanted = episode.cause == cause if cause else not spoken_for and episode.severity != Severity.INFO
         if wanted and not episode.imported and not hosts.isdisjoint(episode.present_hosts):
             silenced = logbook.silence_of(episode, at) is not None
@@ -41,7 +51,7 @@ def of(
 
     def is_acknowledged(one: Incident) -> bool:
         ids = (one.id, parents[one.id].id) if one.id in parents else (one.id,)
-        return any(logbook.acknowledgement(key, one.episode.severity, at) for key in ids)
+        return logbook.acknowledgement(ids, one.episode, at) is not None
 
     found = [_problem(group, all(map(is_acknowledged, group)), bool(key[0])) for key, group in groups.items()]
     return sorted(found, key=lambda problem: problem["silenced"])
@@ -63,6 +73,7 @@ def _problem(incidents: list[Incident], acknowledged: bool, silenced: bool) -> v
         gpus=len(gpus),
         since=to_iso(min(episode.opened for episode in episodes)),
         summary=_shared([episode.summary for episode in episodes], _WHICH_GPUS) or CAUSES[first.cause].title,
+        remedy=max((episode.remedy for episode in episodes), key=lambda remedy: remedy.rank).value,
         fix=_shared([episode.fix for episode in episodes], _GPU_OPTION, " -i GPU") or _VARIES.format(first.cause),
     )
 

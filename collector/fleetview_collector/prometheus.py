@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from fleetview_analysis.usability import GPU_STATES
-from fleetview_collector import fleet
+from fleetview_collector import fleet, problems
 from fleetview_collector.pipeline import Pipeline
 from fleetview_collector.standing import HostNow, Standing
 from fleetview_core.causes import Severity
@@ -82,21 +82,21 @@ def _fleet(standing: Standing) -> Iterator[bytes]:
 def _incidents(standing: Standing, pipeline: Pipeline) -> Iterator[bytes]:
     logbook, at = pipeline.bench.logbook, standing.at
     live = [one for one in standing.incidents if not one.episode.imported]
-    parents = {child: one.id for one in live for child in one.episode.children}
+    parents = problems.parents_of(live)
     kinds = Counter[str]()
     for one in live:
         episode = one.episode
-        acknowledged = any(logbook.acknowledgement(key, episode.severity, at) for key in (one.id, parents.get(one.id)))
+        acknowledged = logbook.acknowledgement((one.id, parents[one.id].id if one.id in parents else None), episode, at)
         handling = "silenced" if logbook.silence_of(episode, at) else "acknowledged" if acknowledged else "none"
         child = "true" if one.id in parents else "false"
         kinds[
             _labels(cause=episode.cause, severity=episode.severity, owner=episode.owner, handling=handling, child=child)
         ] += 1
     yield _family("incidents", "Open incidents. A child is one that hangs under a parent.", kinds.items())
-    totals = Counter(one.episode.severity for one in live if one.id not in parents)
+    totals = Counter(one.episode.severity for one in live if not problems.is_spoken_for(one, parents))
     yield _family(
         "open_incidents",
-        "Open incidents, with a parent in place of its children.",
+        "Open incidents, with a parent in place of the children that share its cause.",
         [(_labels(severity=severity), totals[severity]) for severity in Severity],
     )
     yield _family("silences", "Silences in force.", [("", len(logbook.silences(at)))])

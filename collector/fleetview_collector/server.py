@@ -10,7 +10,8 @@ import re
 import signal
 import socket
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import duckdb
@@ -18,6 +19,7 @@ from aiohttp import web
 
 from fleetview_collector import runtime
 from fleetview_collector.alerts.notifier import Notifier
+from fleetview_collector.alerts.own_faults import Outage
 from fleetview_collector.api import http
 from fleetview_collector.api.archive_routes import ArchiveRoutes
 from fleetview_collector.api.drift_routes import DriftRoutes
@@ -34,7 +36,7 @@ from fleetview_collector.dcgm.scraper import Scraper
 from fleetview_collector.housekeeping import Housekeeper
 from fleetview_collector.pipeline import Pipeline
 from fleetview_collector.store import migrations
-from fleetview_collector.store.database import Database
+from fleetview_collector.store.database import Database, how_to_mend
 from fleetview_core import access, ownership
 from fleetview_core.errors import FleetviewError, first_line
 from fleetview_core.settings import CollectorSettings, Settings
@@ -45,6 +47,7 @@ log = logging.getLogger(__name__)
 # A small fleet is analysed before the first request is answered; a large one does not hold up its agents.
 FIRST_ANALYSIS_SECONDS = 5
 REOPEN_SECONDS = 3
+RESTART_AFTER_ALERT_SECONDS = 30
 IDLE_CONNECTION_SECONDS = 120
 
 
@@ -58,30 +61,40 @@ async def _until_signalled(settings: Settings) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
-    async def wait(*events: asyncio.Event, seconds: float = math.inf) -> None:
+    async def wait(*events: asyncio.Event, seconds: float = math.inf, pipeline: Pipeline | None = None) -> None:
         waits, end = [asyncio.create_task(event.wait()) for event in events], time.monotonic() + seconds
         while not any(event.is_set() for event in events) and (left := end - time.monotonic()) > 0:
-            systemd.alive()
-            await asyncio.wait(waits, timeout=min(left, systemd.seconds), return_when=asyncio.FIRST_COMPLETED)
+            if pipeline:
+                systemd.show("; ".join(pipeline.faults) or "Running")
+            # A restart does not mend a full disk, and would end the alerts about it.
+            if not (pipeline and pipeline.needs_restart):
+                systemd.alive()
+            await asyncio.wait(waits, timeout=min(left, systemd.seconds, 10), return_when=asyncio.FIRST_COMPLETED)
         await _cancel(waits)
 
-    has_served, problem = False, "The database failed"
+    has_served, outage = False, Outage(settings)
     while not stop.is_set():
-        is_down = asyncio.Event()
+        problem = "The database failed"
         try:
-            async with serving(settings, is_down) as url:
+            async with _running(settings) as (url, pipeline):
                 log.info("Listening on %s; data and tokens are in %s", url, settings.collector.data)
                 systemd.ready()
                 has_served = True
                 # The same port again, if it was left to chance.
                 settings.collector.listen = f"{settings.collector.listen.rpartition(':')[0]}:{url.rpartition(':')[2]}"
-                await wait(stop, is_down)
+                outage.end()
+                await wait(stop, pipeline.is_down, pipeline=pipeline)
+                problem = next(iter(pipeline.faults), problem)
         except (FleetviewError, duckdb.Error, OSError) as error:
+            problem = str(error) if isinstance(error, FleetviewError) else first_line(error)
+            if isinstance(error, duckdb.Error):
+                problem += f" {how_to_mend(Path(settings.collector.data))}"
             if not has_served:
-                raise FleetviewError(first_line(error)) from None
-            problem = first_line(error)
+                raise FleetviewError(problem) from None
+            outage.tell(problem)
         if not stop.is_set():
             log.error("%s. Opening the database again in %d s.", problem.rstrip("."), REOPEN_SECONDS)
+            systemd.show(problem)
             async with _apologising(settings.collector, problem):
                 await wait(stop, seconds=REOPEN_SECONDS)
     systemd.stopping()
@@ -103,8 +116,14 @@ async def _apologising(settings: CollectorSettings, problem: str) -> AsyncIterat
 
 
 @contextlib.asynccontextmanager
-async def serving(settings: Settings, is_down: asyncio.Event | None = None) -> AsyncIterator[str]:
+async def serving(settings: Settings) -> AsyncIterator[str]:
     """Gives the URL once requests are answered."""
+    async with _running(settings) as (url, _):
+        yield url
+
+
+@contextlib.asynccontextmanager
+async def _running(settings: Settings) -> AsyncIterator[tuple[str, Pipeline]]:
     data = Path(settings.collector.data)
     host, port = _parse_listen(settings.collector.listen)
     own = settings.collector
@@ -117,7 +136,6 @@ async def serving(settings: Settings, is_down: asyncio.Event | None = None) -> A
         tokens, database = Tokens(data), Database(data)
         cleanup.callback(database.close)
         pipeline = Pipeline(database, settings)
-        pipeline.is_down = is_down or pipeline.is_down
         cleanup.callback(pipeline.close)
         housekeeper = cleanup.enter_context(contextlib.closing(Housekeeper(database, pipeline)))
         uploader = None
@@ -127,15 +145,25 @@ async def serving(settings: Settings, is_down: asyncio.Event | None = None) -> A
             uploader = cleanup.enter_context(contextlib.closing(Uploader(database, pipeline)))
         notifier, scraper = Notifier(database, pipeline), Scraper(pipeline)
         first_analysis = asyncio.create_task(pipeline.diagnose())
-        loops = [pipeline.commit_forever(), pipeline.diagnose_forever(), pipeline.run_jobs_forever()]
-        loops += [housekeeper.run_forever(), notifier.run_forever(), scraper.run_forever()]
-        loops += [certificate.renew_forever(pipeline.complaints)] if certificate else []
-        loops += [uploader.run_forever()] if uploader else []
-        tasks = [first_analysis, *map(asyncio.create_task, loops)]
+        loops: dict[str, Callable[[], Awaitable[None]]] = {
+            "commit": pipeline.commit_forever,
+            "diagnosis": pipeline.diagnose_forever,
+            "analysis": pipeline.run_jobs_forever,
+            "housekeeping": housekeeper.run_forever,
+            "alerting": notifier.run_forever,
+            "scraping": scraper.run_forever,
+            **({"certificate": partial(certificate.renew_forever, pipeline.complaints)} if certificate else {}),
+            **({"archive": uploader.run_forever} if uploader else {}),
+        }
+        patience = settings.alerts.group_wait + RESTART_AFTER_ALERT_SECONDS
+        watched = (_watched(name, loop, pipeline, patience) for name, loop in loops.items())
+        tasks = [first_analysis, *map(asyncio.create_task, watched)]
         cleanup.push_async_callback(_cancel, tasks)
         await asyncio.wait([first_analysis], timeout=FIRST_ANALYSIS_SECONDS)
 
-        app = web.Application(middlewares=[http.guard(tokens)], client_max_size=http.MAX_BODY_BYTES + 1)
+        app = web.Application(
+            middlewares=[http.guard(tokens, pipeline.refusals)], client_max_size=http.MAX_BODY_BYTES + 1
+        )
         app.add_routes(OtlpRoutes(pipeline, database.store_id).table())
         for routes in (StoreRoutes, FleetRoutes, IncidentRoutes, DriftRoutes, ReportRoutes, PrometheusRoutes):
             app.add_routes(routes(database, pipeline).table())
@@ -164,7 +192,20 @@ async def serving(settings: Settings, is_down: asyncio.Event | None = None) -> A
                 "Give --tls-cert and --tls-key.",
                 own.listen,
             )
-        yield url
+        yield url, pipeline
+
+
+async def _watched(name: str, loop: Callable[[], Awaitable[None]], pipeline: Pipeline, patience: float) -> None:
+    """A loop that dies is told of, and then everything is started again."""
+    try:
+        await loop()
+    except Exception as error:
+        log.exception("The %s loop has died", name)
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        pipeline.dead_loops[name] = f"The collector's {name} loop has died: {first_line(error)}"
+        await asyncio.sleep(patience)
+        pipeline.is_down.set()
 
 
 async def _cancel(tasks: Sequence[asyncio.Task[object]]) -> None:

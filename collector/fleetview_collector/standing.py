@@ -15,8 +15,9 @@ from fleetview_collector.jobs.job import Workbench
 from fleetview_collector.problems import worst_first
 from fleetview_collector.store import availability, incidents, past_readings, records
 from fleetview_collector.store.incidents import Incident
-from fleetview_collector.store.registry import CLOCK_AHEAD, Host
+from fleetview_collector.store.registry import Host
 from fleetview_core import pci, views
+from fleetview_core.causes import Action
 from fleetview_core.facts import Gpu, longest_gap
 from fleetview_core.metrics import HOST
 from fleetview_core.nvml_codes import DriverState
@@ -42,6 +43,16 @@ class HostNow:
     incidents: list[Incident]
     state: views.HostState = "unknown"
     counts: views.GpuCounts = field(init=False)
+
+    @property
+    def remedy(self) -> Action:
+        """A host in maintenance is out of service already, and a recording has no present."""
+        remedies = (one.episode.remedy for one in self.incidents if self.host.live and not self.maintenance)
+        return max(remedies, key=lambda remedy: remedy.rank, default=Action.NONE)
+
+    @property
+    def codes(self) -> list[int]:
+        return list(dict.fromkeys(code for one in self.incidents for code in one.episode.codes))
 
 
 class Standing:
@@ -92,12 +103,13 @@ class Standing:
     def sources(self, host: Host) -> dict[str, str]:
         if self._past:
             return self._past.sources.get(host.devices[HOST].key, {}) if HOST in host.devices else {}
-        ahead, sources = host.newest - host.arrived, host.sources
+        ahead, sources = host.ahead, host.sources
         if note := self._bench.identities.get(host.name):
             sources = sources | {"identity": note}
-        if host.lag or ahead > CLOCK_AHEAD:
+        if host.lag or ahead:
             return sources | {"clock": f"{format_duration(host.lag or ahead)} {'behind' if host.lag else 'ahead'}"}
-        return sources
+        note, until = host.clock_note
+        return {"clock": note} | sources if self.at < until else sources
 
     def blind_spots(self, host: Host) -> list[str]:
         """Sources that fail. One that this host does not have hides nothing."""

@@ -21,7 +21,8 @@ _Wait = Annotated[float, Meta(ge=0, le=3600)]
 class AlertSettings(Struct, forbid_unknown_fields=True):
     group_wait: _Wait = 30.0
     group_interval: _Wait = 120.0
-    resolve_wait: _Wait = 60.0
+    # A state that is back within ten minutes is the same incident, and should not be a second page.
+    resolve_wait: _Wait = 600.0
     # Zero sends no reminders.
     repeat: Annotated[float, Meta(ge=0, le=30 * 86400)] = 0.0
     heartbeat_url: str | None = None

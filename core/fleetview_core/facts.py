@@ -76,6 +76,8 @@ class DriverEvent(Struct, omit_defaults=True, gc=False):
     gpu: str | None = None
     count: int = 1
     source: str = "kernel"
+    # When the collector last heard of it, by the collector's own clock. Set only on events that are read from a store.
+    arrived: Micros = 0
 
 
 class Topic(StrEnum):

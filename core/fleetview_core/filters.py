@@ -1,15 +1,19 @@
 """The filter language: `pool:train driver:580 gpu[001-064] !silent`. Every term must hold."""
 
 import contextlib
+import re
 import shlex
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from fleetview_core import hostlists
-from fleetview_core.errors import FleetviewError
+from fleetview_core.causes import Action
+from fleetview_core.errors import FleetviewError, suggestion
 
 HOST_FIELDS = ("host", "pool", "driver", "model")
-FIELDS = (*HOST_FIELDS, "state", "cause", "severity", "owner", "code")
+FIELDS = (*HOST_FIELDS, "state", "cause", "severity", "owner", "code", "remedy")
+# `remedy:drain` stands for every remedy that takes a host out of service.
+DRAIN = "drain"
 MAX_TERMS = 20
 
 
@@ -24,7 +28,7 @@ class Term(NamedTuple):
 
     def is_in(self, values: Iterable[str | None]) -> bool:
         known = [value.lower() for value in values if value]
-        if self.field in ("state", "code"):
+        if self.field in ("state", "code", "remedy"):
             return any(word in known for word in self.words)
         if self.field == "driver":
             return any(value.startswith(self.words) for value in known)
@@ -46,6 +50,14 @@ def parse(text: str) -> list[Term]:
     return [term for word in words if (term := _term(word)).words]
 
 
+def check_fields(terms: list[Term], any_text: bool) -> None:
+    """An empty answer to a mistyped field would read as an all-clear. `any_text` is for lists that hold log lines."""
+    for term in terms:
+        named = None if term.field else re.match(r"([a-z_-]{2,}):", term.words[0])
+        if named and ((hint := suggestion(named[1], FIELDS, cutoff=0.75)) or not any_text):
+            raise FleetviewError(f"{named[1]}: is not a field. The fields are {', '.join(FIELDS)}.{hint}")
+
+
 def matches(terms: list[Term], fields: Mapping[str, Collection[str | None]]) -> bool:
     return all(term.holds(fields) for term in terms)
 
@@ -59,4 +71,7 @@ def _term(word: str) -> Term:
         with contextlib.suppress(FleetviewError):
             hosts = hostlists.expand(value)
     alternatives = value.split(",") if field and field != "host" else [value]
-    return Term(field, tuple(one.lower() for one in alternatives if one), frozenset(hosts), negated)
+    words = [one.lower() for one in alternatives if one]
+    if field == "remedy" and DRAIN in words:
+        words += [remedy.value for remedy in Action if remedy.drains]
+    return Term(field, tuple(words), frozenset(hosts), negated)

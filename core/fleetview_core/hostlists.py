@@ -3,16 +3,19 @@
 import functools
 import math
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
+from ClusterShell.RangeSet import RangeSet
 
 from fleetview_core.errors import FleetviewError
 
 MAX_HOSTS = 200_000
 
 # Any other character is an operator to NodeSet.
-_PLAIN_NAME = re.compile(r"[A-Za-z0-9_./-]+")
+_PLAIN_NAME = re.compile(r"(?!.*\d{50})[A-Za-z0-9_./-]+")
+_MOST_DIMENSIONS = 3
 
 
 def expand(hostlist: str) -> list[str]:
@@ -44,11 +47,33 @@ def _folded(unique: frozenset[str]) -> str:
     if len(unique) == 1:
         return next(iter(unique))
     plain = {name for name in unique if _PLAIN_NAME.fullmatch(name)}
-    try:
-        folded = [str(NodeSet.fromlist(plain, resolver=RESOLVER_NOGROUP))] if plain else []
-    except NodeSetException:
-        folded = sorted(plain)
-    return ",".join(folded + sorted(unique - plain))
+    alike = defaultdict(list)
+    for name in plain:
+        parts = re.split(r"(\d+)", name)
+        alike[tuple(parts[::2])].append(tuple(parts[1::2]))
+    folded = (
+        "".join(text + number for text, number in zip(texts, (*numbers, ""), strict=True))
+        for texts in sorted(alike)
+        for numbers in _ranges(alike[texts])
+    )
+    return ",".join([*folded, *sorted(unique - plain)])
+
+
+def _ranges(rows: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """Takes the numbers in names that are otherwise alike. NodeSet searches long for a form that nobody can read."""
+    rows.sort(key=lambda row: [(len(number), number) for number in row])
+    varying = [place for place, column in enumerate(zip(*rows, strict=True)) if len(set(column)) > 1]
+    # Racks and slots fold both ways. The parts of an address, as in ip-10-1-2-3, fold only at the end.
+    for place in reversed(varying if len(rows[0]) <= _MOST_DIMENSIONS else varying[-1:]):
+        groups = defaultdict(list)
+        for row in rows:
+            groups[row[:place], row[place + 1 :]].append(row[place])
+        rows = [(*before, _range(numbers), *after) for (before, after), numbers in groups.items()]
+    return rows
+
+
+def _range(numbers: list[str]) -> str:
+    return numbers[0] if len(numbers) == 1 else f"[{RangeSet(','.join(numbers))}]"
 
 
 def _size(part: str) -> int:

@@ -24,6 +24,8 @@ class AvailabilityPart(views.Availability):
 
 
 class XidPart(TypedDict):
+    # The share of the period in which the GPUs were being watched.
+    observed: float
     by_code: list[views.XidRate]
     by_model: list[views.XidRate]
     by_driver: list[views.XidRate]

@@ -19,6 +19,10 @@ class ServiceManager:
     def alive(self) -> None:
         self._say("WATCHDOG=1")
 
+    def show(self, text: str) -> None:
+        """A line for `systemctl status`."""
+        self._say(f"STATUS={' '.join(text.split())}")
+
     def stopping(self) -> None:
         self._say("STOPPING=1")
 

@@ -34,6 +34,9 @@ class Finding(TypedDict):
     gpus: list[str]
     summary: str
     evidence: list[str]
+    # Its Xids and SXids, the first fault's first.
+    codes: list[int]
+    remedy: str
     fix: str
     verify: str
 
@@ -173,6 +176,9 @@ class HostSummary(TypedDict):
     silenced: bool
     gpu_counts: GpuCounts
     causes: list[str]
+    # Of its open incidents: the weightiest remedy, and their Xids and SXids.
+    remedy: str
+    codes: list[int]
     blind_spots: list[str]
     utilization_percent: float | None
     temperature_celsius: float | None
@@ -235,6 +241,8 @@ class Problem(TypedDict):
     gpus: int
     since: str
     summary: str
+    # The weightiest of theirs.
+    remedy: str
     fix: str
     site: NotRequired[str]
 
@@ -258,6 +266,9 @@ class Status(TypedDict):
     cuda_not_checked: int
     hosts: HostCounts
     problems: list[Problem]
+    # The hosts whose remedy takes them out of service, and the number of hosts by remedy.
+    hosts_to_drain: int
+    remedies: dict[str, int]
     blind_spots: dict[str, list[str]]
     imported_incidents: int
     collector_errors: list[str]
@@ -327,7 +338,9 @@ class AvailabilityFigures(TypedDict):
     availability: float | None
     usable: float | None
     gpu_hours_lost: float
+    # Each GPU's going out of service, and the same with those of one host that went together counted once.
     failures: int
+    host_outages: int
     mtbf_seconds: float | None
     mttr_seconds: float | None
 
@@ -346,6 +359,8 @@ class Availability(AvailabilityFigures):
     since: str
     until: str
     by: str
+    # The share of the period in which the GPUs were being watched.
+    observed: float
     groups: list[AvailabilityGroup]
     timeline: list[AvailabilityPoint]
 
@@ -426,3 +441,8 @@ class Imported(TypedDict):
     readings: int
     events: int
     snapshots: int
+
+
+def hosts_to_drain(status: Status) -> int:
+    """A collector from an earlier release does not say."""
+    return status.get("hosts_to_drain", status["hosts"]["critical"])

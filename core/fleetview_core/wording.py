@@ -3,6 +3,7 @@
 import math
 
 from fleetview_core import times, views
+from fleetview_core.text import counted
 
 NO_VALUE = "-"
 
@@ -33,13 +34,13 @@ def code_name(kind: str, code: int | None) -> str:
 
 def availability_table(by: str, groups: list[views.AvailabilityGroup]) -> list[list[str]]:
     """The headings, then a row for each group."""
-    rows = [[by.capitalize(), "Available", "Lost GPU-h", "Unseen GPU-h", "Failures", "MTBF", "MTTR"]] + [
+    rows = [[by.capitalize(), "Available", "Lost GPU-h", "Unseen GPU-h", "Outages", "MTBF", "MTTR"]] + [
         [
             group["group"] or "(none)",
             percent(group["availability"]),
             hours(group["unavailable_seconds"]),
             hours(group["unknown_seconds"]),
-            f"{group['failures']:,}",
+            f"{group.get('host_outages', group['failures']):,}",
             duration(group["mtbf_seconds"]),
             duration(group["mttr_seconds"]),
         ]
@@ -48,6 +49,35 @@ def availability_table(by: str, groups: list[views.AvailabilityGroup]) -> list[l
     if by != "cause":
         return rows
     return [[cell for column, cell in enumerate(row) if column not in (1, 5)] for row in rows]
+
+
+def outages(figures: views.AvailabilityFigures) -> str:
+    """One bad driver takes out all of a host's GPUs, and that is one outage."""
+    count, gpus = figures.get("host_outages", figures["failures"]), figures["failures"]
+    return counted(count, "outage") + (f", which hit {counted(gpus, 'GPU')}" if gpus != count else "")
+
+
+def was_observed(found: views.Availability) -> bool:
+    return bool(found["available_seconds"] or found["unavailable_seconds"] or found["maintenance_seconds"])
+
+
+def nothing_found(said: str, found: views.Availability) -> str:
+    """`said` is the answer where someone was looking."""
+    return f"{said} {observed(found)}" if was_observed(found) else f"No data. {observed(found)}"
+
+
+def observed(found: views.Availability) -> str:
+    """For any answer about a period: finding nothing means little if nobody was looking."""
+    length = times.format_duration(times.from_iso(found["until"]) - times.from_iso(found["since"]))
+    if not was_observed(found):
+        return "No live host was observed in this period."
+    # A collector from an earlier release does not say.
+    share = found.get("observed", found["usable"] or 0)
+    return f"The GPUs were observed for {share_observed(share)} of this period of {length}."
+
+
+def share_observed(share: float) -> str:
+    return "none" if not share else "under 1%" if share < 0.01 else f"{math.floor(share * 100 + 0.05)}%"
 
 
 def availability_notes(figures: views.AvailabilityFigures) -> list[str]:
@@ -79,4 +109,5 @@ def xid_table(by: str, rates: list[views.XidRate]) -> list[list[str]]:
 
 def xid_notes(rates: list[views.XidRate]) -> list[str]:
     notes = (f"{code_name(row['kind'], row['code'])}: {row['contrast']}." for row in rates if row["contrast"])
-    return list(dict.fromkeys(notes))
+    brief = any(row["gpu_days"] and row["occurrences"] and row["per_1000_gpu_days"] is None for row in rates)
+    return list(dict.fromkeys(notes)) + ["A rate is left out where too little was observed to give one."] * brief

@@ -13,7 +13,7 @@ from installer import SOURCE, InstallError, run
 
 CLONE = SOURCE.parent
 THIS_PYTHON = "{}.{}".format(*sys.version_info)
-_CONTENTS = ("installer", "systemd", "examples")
+_CONTENTS = ("installer", "systemd", "examples", "slurm", "node-problem-detector")
 # From manylinux2014 to RHEL 8, the oldest that the locked wheels all support.
 _GLIBC_MINORS = range(17, 29)
 

@@ -32,7 +32,7 @@ def drop(*hosts):
 
 class Listener:
     def __init__(self, route=None, **timing):
-        self.route, self.timing, self.now = route or Route(), AlertSettings(**timing), START
+        self.route, self.timing, self.now = route or Route(), AlertSettings(**{"resolve_wait": 60} | timing), START
         self.threads = Threads(self.route, self.timing, [])
         self.stored = b"[]"
 

@@ -6,7 +6,6 @@ from rich.text import Text
 
 from fleetview_core import hostlists, times, views, wording
 from fleetview_core.metrics import GPU_METRICS
-from fleetview_core.text import counted
 from fleetview_core.times import Micros
 from fleetview_tui import rendering
 from fleetview_tui.chart import Chart, Line
@@ -29,9 +28,7 @@ def figures_table(rows: list[list[str]], numbers_from: int) -> Table:
 
 def availability_headline(found: views.AvailabilityFigures) -> Text:
     line = plain(f"{wording.percent(found['availability'])} available", "bold")
-    more = (
-        f"; {wording.hours(found['unavailable_seconds'])} GPU-hours lost; {counted(found['failures'], 'GPU failure')}"
-    )
+    more = f"; {wording.hours(found['unavailable_seconds'])} GPU-hours lost; {wording.outages(found)}"
     line.append(more, "not bold")
     return line
 
@@ -40,19 +37,24 @@ def availability(found: views.Availability) -> RenderableType:
     period = f"{_local(found['since'])} to {_local(found['until'])}"
     if found["usable"] is None and not found["maintenance_seconds"]:
         return plain("No live host reported in this period. Imported recordings do not count towards availability.")
-    parts: list[RenderableType] = [Group(availability_headline(found), plain(period, "dim"))]
+    parts: list[RenderableType] = [
+        Group(availability_headline(found), plain(f"{period}. {wording.observed(found)}", "dim"))
+    ]
     parts += [figures_table(wording.availability_table(found["by"], found["groups"]), 1)] if found["groups"] else []
     notes = wording.availability_notes(found)
     return rendering.spaced([*parts, Group(*map(plain, notes))] if notes else parts)
 
 
-def usable_chart(found: views.Availability, height: int) -> RenderableType:
-    """The share of expected GPUs that were available, under a line that names it."""
+def usable_chart(found: views.Availability, height: int, present: views.GpuCounts | None = None) -> RenderableType:
+    """The share of expected GPUs that were available, under a line that names it. It ends at `present`."""
     points = found["timeline"]
     if len(points) < 2:
         return ""
     since, step = times.from_iso(points[0]["ts"]), times.from_iso(points[1]["ts"]) - times.from_iso(points[0]["ts"])
     usable = [None if point["usable"] is None else 100 * point["usable"] for point in points]
+    # A step is a mean over many minutes, in which an outage that has just begun would not show.
+    if present and (expected := present["total"] - present["maintenance"]):
+        usable[-1] = 100 * present["available"] / expected
     period = times.format_duration(times.from_iso(found["until"]) - since)
     title = Text.assemble(("% of GPUs usable", "bold"), (f"  over {period}", "dim"))
     return Group(

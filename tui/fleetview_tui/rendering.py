@@ -29,7 +29,7 @@ _SOURCES = {
     "kernel-log": "Cannot see the kernel log",
     "nvml": "Cannot read NVML",
     "nvml-events": "Cannot see NVML's events",
-    "cuda": "The CUDA check is failing",
+    "cuda": "The CUDA check gives no answer",
     "containers": "Cannot check containers",
     "environments": "Cannot read environments",
     "configuration": "Cannot read the configuration",
@@ -108,8 +108,8 @@ def headline(status: views.Status) -> Text:
     empty = "No host had reported by then" if status["past"] else "No host reports yet"
     line = marked(fleet_state(status), status["headline"] if hosts["total"] or "sites" in status else empty)
     line.stylize("bold")
-    if hosts["critical"]:
-        line.append(f"; {counted(hosts['critical'], 'host')} to drain", "not bold")
+    if to_drain := views.hosts_to_drain(status):
+        line.append(f"; {counted(to_drain, 'host')} to drain", "not bold")
     if gpus["unknown"]:
         line.append(f"; {counted(gpus['unknown'], 'GPU')} unknown", "not bold")
     if gpus["maintenance"]:

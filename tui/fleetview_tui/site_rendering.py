@@ -20,7 +20,7 @@ def cells(site: views.SiteStatus) -> list[tuple[str, str]]:
         return [mark("unknown", site["site"]), *[(NO_VALUE, "dim")] * 4, (f"{site['error']}: {site['url']}", "bold")]
     causes = dict.fromkeys(one["cause"] for one in status["problems"] if not one["silenced"])
     said = ["collector error"] * bool(status["collector_errors"]) + list(causes)
-    figures = (status["gpus"]["available"], status["gpus"]["total"], status["hosts"]["critical"])
+    figures = (status["gpus"]["available"], status["gpus"]["total"], views.hosts_to_drain(status))
     age = rendering.age(status["last_reading"], times.from_iso(status["time"]))
     return [
         mark(rendering.fleet_state(status), site["site"]),

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fleetview_analysis.alerts import wording
-from fleetview_analysis.alerts.routing import Concern, Concerns, Route, Stopwatches
+from fleetview_analysis.alerts.routing import REMEMBERED, Concern, Concerns, Route, Stopwatches, calm_needed
 from fleetview_core import hostlists, views
 from fleetview_core.alert_settings import AlertSettings
 from fleetview_core.text import printable
@@ -27,6 +27,9 @@ class Mirror:
     def __init__(self, route: Route, timing: AlertSettings, firing: dict[str, Alert]) -> None:
         self.firing, self._route, self._watches = firing, route, Stopwatches()
         self._group_wait, self._resolve_wait = timing.group_wait * SECOND, timing.resolve_wait * SECOND
+        # When each one's end was told, and those that have come back since.
+        self._ended: dict[str, Micros] = {}
+        self._flapping: set[str] = set()
 
     def step(self, concerns: Concerns, describe: Describe, now: Micros, refresh: bool) -> list[Alert]:
         """The alerts that begin or end now. `refresh` also brings the words of the others up to date."""
@@ -48,22 +51,31 @@ class Mirror:
         kept = [key for key in self.firing if refresh and key in wanted and key not in over]
         described = {one["id"]: one for one in describe([*due, *kept])}
         news = [_ended(self.firing.pop(key), reason, now) for key, reason in over.items()]
+        self._ended = {key: at for key, at in self._ended.items() if now - at <= REMEMBERED}
+        self._flapping = (self._flapping - over.keys()) | (self._ended.keys() & due)
+        self._ended |= {key: now for key in over if key not in concerns}
         for key in (key for key in kept if key in described):
             self.firing[key] = replace(self.firing[key], annotations=_annotations(described[key]))
         for key in (key for key in due if key in described):
-            starts = min(now, wanted[key].episode.opened)
-            self.firing[key] = Alert(_labels(wanted[key]), _annotations(described[key]), starts)
+            self.firing[key] = alert_of(wanted[key], described[key], now)
             news.append(self.firing[key])
         return news
 
     def _why_over(self, key: str, concern: Concern | None, wanted: bool) -> str | None:
         if concern is None:
-            return "no longer open" if self._watches.elapsed("gone", key) >= self._resolve_wait else None
+            calm = calm_needed(self._resolve_wait, key in self._flapping)
+            return "no longer open" if self._watches.elapsed("gone", key) >= calm else None
         if concern.silenced:
             return "still open, and silenced in fleetview"
         if concern.episode.severity != self.firing[key].labels["severity"]:
             return f"still open, now as {concern.episode.severity}"
+        if concern.outgrown not in (None, self.firing[key].labels.get("outgrew")) and not concern.acknowledged:
+            return "still open, and has spread since it was acknowledged"
         return None if wanted or concern.is_excused else "still open, and no longer routed here"
+
+
+def alert_of(concern: Concern, incident: views.Incident, now: Micros) -> Alert:
+    return Alert(_labels(concern), _annotations(incident), min(now, concern.episode.opened))
 
 
 def _ended(alert: Alert, reason: str, now: Micros) -> Alert:
@@ -74,6 +86,8 @@ def _labels(concern: Concern) -> dict[str, str]:
     episode = concern.episode
     labels = {"alertname": episode.cause, "severity": episode.severity.value, "owner": episode.owner.value}
     labels |= {"source": "fleetview", "incident": concern.id, "host": episode.host}
+    # Alertmanager tells nobody again unless the labels change.
+    labels["outgrew"] = concern.outgrown or ""
     labels["pool"] = min(concern.pools) if len(concern.pools) == 1 else ""
     return {name: wording.inert(printable(value)) for name, value in labels.items() if value}
 

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fleetview_analysis.episodes import Episode
-from fleetview_core.causes import Severity
+from fleetview_analysis.folding import FLAPPING
+from fleetview_core.causes import COLLECTOR_FAULT, Severity
 from fleetview_core.times import Micros
 
 # A host, a GPU of it or none, and the incident's topic.
 Place = tuple[str, str | None, str]
+# After its end was told, an incident that comes back within this time is no new page.
+REMEMBERED = 2 * FLAPPING
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class Concern:
     parents: tuple[str, ...] = ()
     silenced: bool = False
     acknowledged: bool = False
+    # The id of an acknowledgement that it has spread beyond.
+    outgrown: str | None = None
     # Known only from old readings, or caused by planned work.
     is_excused: bool = False
 
@@ -48,6 +53,9 @@ class Route:
 
     def takes(self, concern: Concern) -> bool:
         episode = concern.episode
+        # A blind collector misses whatever this route is waiting for.
+        if episode.cause == COLLECTOR_FAULT.id:
+            return episode.severity.rank >= self.severity.rank
         return (
             not concern.is_excused
             and episode.severity.rank >= self.severity.rank
@@ -60,6 +68,11 @@ class Route:
 def speaks_for(parent: Episode, child: Episode) -> bool:
     """A child with another cause than most has another fix, so it is told by itself."""
     return parent.common_cause in (None, child.cause)
+
+
+def calm_needed(resolve_wait: float, flapping: bool) -> float:
+    """How long an incident must stay away before its end is told. Once it has come back, it is given longer."""
+    return max(resolve_wait, FLAPPING) if flapping else resolve_wait
 
 
 class Stopwatches:

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from fleetview_analysis.alerts.routing import Concern, Concerns, Place, Route, Stopwatches
+from fleetview_analysis.alerts.routing import REMEMBERED, Concern, Concerns, Place, Route, Stopwatches, calm_needed
 from fleetview_core.alert_settings import AlertSettings
 from fleetview_core.causes import Severity
 from fleetview_core.facts import stable_id
 from fleetview_core.times import SECOND, Micros
 
-Status = Literal["firing", "worse", "recovering", "reminder", "resolved"]
+Status = Literal["firing", "worse", "flapping", "recovering", "reminder", "resolved"]
 
 
 class Member(Struct, array_like=True):
@@ -22,6 +23,9 @@ class Member(Struct, array_like=True):
     cause: str
     severity: Severity
     places: frozenset[Place]
+    # It has come back after its end was told.
+    flapping: bool = False
+    outgrown: str | None = None
 
 
 class Thread(Struct):
@@ -31,6 +35,8 @@ class Thread(Struct):
     members: dict[str, Member]
     # Each page that it must resolve. The last is the current one.
     keys: list[str]
+    # Those whose end was told, and when. One that comes back continues the thread.
+    ended: dict[str, tuple[Member, Micros]] = {}
 
 
 @dataclass(frozen=True)
@@ -60,11 +66,22 @@ class Threads:
         self._watches.begin_round(now)
         self.changed = False
         routed = {key: one for key, one in concerns.items() if self._route.takes(one)}
+        returned = {thread.id for thread in self.threads if self._take_back(thread, routed, now)}
         self._begin_those_due(concerns, routed, now)
-        notices = [self._follow(thread, concerns, now) for thread in self.threads if thread.members]
+        notices = [self._follow(one, concerns, one.id in returned, now) for one in self.threads if one.members]
         told = [notice for notice in notices if notice]
-        self.threads = [thread for thread in self.threads if thread.members]
+        self.threads = [thread for thread in self.threads if thread.members or thread.ended]
         return told
+
+    def _take_back(self, thread: Thread, routed: Concerns, now: Micros) -> bool:
+        """Whether a member has come back that someone should hear of."""
+        back = [key for key in thread.ended if key in routed]
+        for key in back:
+            thread.members[key] = replace(thread.ended[key][0], flapping=True)
+        kept = {key: one for key, one in thread.ended.items() if key not in back and 0 <= now - one[1] <= REMEMBERED}
+        self.changed |= len(kept) < len(thread.ended)
+        thread.ended = kept
+        return any(not routed[key].silenced for key in back)
 
     def _begin_those_due(self, concerns: Concerns, routed: Concerns, now: Micros) -> None:
         for cause, group in self._untold(concerns, routed).items():
@@ -107,17 +124,21 @@ class Threads:
             inherited += [] if old.members else old.keys
         self.threads.append(Thread(name, severity, 0, members, [*inherited, f"fleetview-{name}"]))
 
-    def _follow(self, thread: Thread, concerns: Concerns, now: Micros) -> Notice | None:
+    def _follow(self, thread: Thread, concerns: Concerns, returned: bool, now: Micros) -> Notice | None:
         present = [concerns[key] for key in thread.members if key in concerns]
         gone = [key for key in thread.members if key not in concerns]
-        ended = [key for key in gone if self._watches.elapsed("gone", key) >= self._resolve_wait]
-        status = self._news(thread, present, ended, now)
+        ended = [
+            key
+            for key in gone
+            if self._watches.elapsed("gone", key) >= calm_needed(self._resolve_wait, thread.members[key].flapping)
+        ]
+        status = "flapping" if returned else self._news(thread, present, ended, now)
         if status is None:
             return None
         if status in ("firing", "worse"):
             self._note_worsening(thread, present)
         for key in ended:
-            del thread.members[key]
+            thread.ended[key] = thread.members.pop(key), now
         thread.sent, self.changed = now, True
         if status == "recovering" and all(one.silenced for one in present):
             return None
@@ -132,6 +153,8 @@ class Threads:
         rested = not 0 <= now - thread.sent < self._interval
         rose = any(one.episode.severity.rank > thread.members[one.id].severity.rank for one in loud)
         spread = any(not one.places <= thread.members[one.id].places for one in loud)
+        # Whoever acknowledged it believes that it is in hand.
+        rose |= any(one.outgrown not in (None, thread.members[one.id].outgrown) for one in loud)
         if (rose or spread) and self._watches.elapsed("worse", thread.id) >= self._group_wait and (rose or rested):
             return "worse"
         if ended and rested:
@@ -140,18 +163,25 @@ class Threads:
         return "reminder" if critical and 0 < self._repeat <= now - thread.sent else None
 
     def _note_worsening(self, thread: Thread, present: list[Concern]) -> None:
+        outgrown = None
         for one in present:
             member = thread.members[one.id]
+            outgrown, member.outgrown = (
+                outgrown or (one.outgrown if one.outgrown != member.outgrown else None),
+                one.outgrown,
+            )
             member.severity, member.places = _worst([member.severity, one.episode.severity]), member.places | one.places
         severity = _worst(member.severity for member in thread.members.values())
         if severity.rank > thread.severity.rank:
             # A pager wakes nobody for a key that it already has.
             thread.severity = severity
             thread.keys.append(f"fleetview-{thread.id}-{severity}")
+        elif outgrown:
+            thread.keys.append(f"fleetview-{thread.id}-{outgrown}")
 
 
 def _member(concern: Concern) -> Member:
-    return Member(concern.episode.cause, concern.episode.severity, concern.places)
+    return Member(concern.episode.cause, concern.episode.severity, concern.places, outgrown=concern.outgrown)
 
 
 def _worst(severities: Iterable[Severity]) -> Severity:

@@ -6,13 +6,18 @@ from collections.abc import Sequence
 
 from fleetview_analysis.alerts.threads import Notice
 from fleetview_core import hostlists, views
-from fleetview_core.causes import CAUSES, Severity
+from fleetview_core.causes import CAUSES, COLLECTOR_FAULT, Severity
 from fleetview_core.text import counted, printable
 
 MOST_LINES = 3
 LINE_WIDTH = 400
 
-_HEADINGS = {"worse": "{}, getting worse", "reminder": "{}, still open", "recovering": "PARTLY RESOLVED"}
+_HEADINGS = {
+    "worse": "{}, getting worse",
+    "flapping": "{}, back again",
+    "reminder": "{}, still open",
+    "recovering": "PARTLY RESOLVED",
+}
 _WITHDRAWN = "later data showed that this was not what happened"
 _CHAT_COMMAND = re.compile(r"(@(?=[\w&!])|<(?=[!@#]|\w+:|at\b|users/)|\](?=\())")
 _GPU_OPTION = re.compile(r" -i [^ `]+")
@@ -89,7 +94,8 @@ def _description(incidents: Incidents) -> list[str]:
         *(f"Changed: {line}" for line in _first_few(changes(incidents)) or ["nothing on record just before"]),
         f"Since: {_time(min(one['opened'] for one in incidents))}",
         *(f"Evidence{whose}: {line}" for line in first["evidence"][:MOST_LINES] if line not in first["summary"]),
-        f"More: fleetview incidents --cause {first['cause']}",
+        "More: fleetview "
+        + ("status" if first["cause"] == COLLECTOR_FAULT.id else f"incidents --cause {first['cause']}"),
     ]
 
 

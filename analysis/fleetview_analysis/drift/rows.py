@@ -126,6 +126,19 @@ def _changes(member: Member, terms: Terms, at: Micros, now: Micros, since: Micro
             row = _described(member, track, at, step, found)
             row["since"] = to_iso(step.since)
             yield row
+        elif then and since is not None:
+            yield from _rolled_back(member, track, at, [one for one in steps if then.since < one.since <= at], has)
+
+
+def _rolled_back(member: Member, track: Track, at: Micros, steps: list[Step], has: list[str]) -> Iterator[Drift]:
+    """It ends as it began, but something else ran in between."""
+    passing = [(one.since, value) for one in steps for value, _ in one.values if value not in has]
+    if passing:
+        values = ", ".join(dict.fromkeys(value for _, value in passing))
+        row = _described(member, track, at, steps[-1], Departure("change", values, tuple(has)))
+        row["since"] = to_iso(steps[-1].since)
+        row["summary"] = f"{row['label']} went to {values}, and then back to {row['actual']}"
+        yield row
 
 
 def _row(member: Member, key: str, found: Departure, since: Micros, gpus: list[str]) -> Drift:

@@ -79,11 +79,11 @@ def _availability(part: AvailabilityPart) -> Iterator[Block]:
         [
             Figure(wording.percent(part["availability"]), "available, of the time observed"),
             Figure(wording.hours(part["unavailable_seconds"]), "GPU-hours lost"),
-            _count(part["failures"], "GPU failure"),
+            _count(part.get("host_outages", part["failures"]), "outage"),
             Figure(wording.duration(part["mttr_seconds"]), "mean time to repair"),
         ]
     )
-    yield from map(Paragraph, wording.availability_notes(part))
+    yield from map(Paragraph, [wording.observed(part), *wording.availability_notes(part)])
     yield Timeline(part["timeline"])
     if part["drops"]:
         yield Heading("Drops")
@@ -103,7 +103,8 @@ def _availability(part: AvailabilityPart) -> Iterator[Block]:
         yield Heading("Hosts that lost the most")
         yield from _table(wording.availability_table("host", worst), 1)
     yield Paragraph(
-        "MTBF is a GPU's available time for each failure. MTTR runs from a failure until it is usable again."
+        "An outage is one host losing GPUs, however many. MTBF is a GPU's available time for each failure. "
+        "MTTR runs from a failure until it is usable again."
     )
 
 
@@ -145,6 +146,9 @@ def _xids(part: XidPart) -> Iterator[Block]:
             _count(len(part["repeat_offenders"]), "repeat offender"),
         ]
     )
+    # A report that an earlier release kept does not say.
+    if "observed" in part:
+        yield Paragraph(f"Live GPUs were observed for {wording.share_observed(part['observed'])} of this period.")
     yield from map(Paragraph, wording.xid_notes(codes))
     if part["repeat_offenders"]:
         yield Heading("Repeat offenders")

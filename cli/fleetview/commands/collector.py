@@ -1,14 +1,19 @@
+import sys
+from pathlib import Path
+
 import click
 
 from fleetview.commands import options
+from fleetview_core.text import counted, printable
 
 
 @click.command("collector")
 @options.collector
 @options.setting("archive.url", "--archive", metavar="URL", help="Also copy the history to s3://... or file://...")
 @options.setting("site", "--site", metavar="NAME", help="This site's name in the archive.")
+@click.option("--rebuild", is_flag=True, help="Make a working store from what is left in the data folder, and exit.")
 @options.config
-def command() -> None:
+def command(rebuild: bool) -> None:
     """Store what agents report, analyse it, and serve the API.
 
     The first start writes the agent, viewer and operator tokens to DIR/tokens.
@@ -21,7 +26,40 @@ def command() -> None:
     if settings.archive.url:
         options.require_cluster()
     options.require_server()
+    if rebuild:
+        _rebuild(Path(settings.collector.data))
+        return
     from fleetview_collector import server
 
     options.log_to_stderr()
     server.run(settings)
+
+
+def _rebuild(data: Path) -> None:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from fleetview_collector.store.rebuild import UNNAMED_HOST, rebuild
+
+    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
+        task = progress.add_task("Reading the sealed files", total=None)
+        done = rebuild(data, lambda number, total: progress.update(task, completed=number, total=total))
+    readings = f"{counted(done.readings, 'reading')} in {counted(done.files, 'sealed file')}"
+    lines = [f"Rebuilt {data}: {counted(done.hosts, 'host')}, and {readings}."]
+    if done.lost_tables is None:
+        lines.append(
+            "No earlier database could be read, so driver events, configuration, operators' actions and the readings "
+            "that were not yet sealed are gone. Incidents and availability are worked out again from the readings."
+        )
+    elif done.lost_log:
+        lines.append(
+            "The database's log could not be read. What arrived after its last checkpoint and was not sealed is gone."
+        )
+    lines += [f"These tables could not be read: {', '.join(done.lost_tables)}."] if done.lost_tables else []
+    lines += [f"{counted(len(done.unreadable), 'sealed file')} could not be read."] if done.unreadable else []
+    if done.unnamed_devices:
+        lines.append(
+            f"The names of {counted(done.unnamed_devices, 'device')} are lost; they are on the hosts {UNNAMED_HOST}-N."
+        )
+    lines += [f"What it replaced is in {done.replaced}. Delete that once you are content."] if done.replaced else []
+    click.echo("\n".join(map(printable, [*lines, "Start the collector as usual."])))

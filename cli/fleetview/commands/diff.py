@@ -1,6 +1,6 @@
 import click
 
-from fleetview.commands import options, output
+from fleetview.commands import options, output, past
 from fleetview_core import times
 from fleetview_tui import drift_rendering, rendering
 
@@ -22,9 +22,11 @@ def command(host: str, other: str | None, since: str | None, as_json: bool) -> N
     """
     if (other is None) == (since is None):
         raise click.UsageError("Give either a second host or --since, such as --since 2d.")
-    found = options.client().diff(host, other, since=since)
+    client = options.client()
+    found = client.diff(host, other, since=since)
     if as_json:
         output.show_json(found)
     else:
         names = ("Then", "Now") if other is None else (host, other)
         output.show(rendering.spaced(drift_rendering.differences(found, names, times.now(), dated=other is None)))
+    past.say_observed(client, host, since, None)

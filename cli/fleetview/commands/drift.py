@@ -55,6 +55,7 @@ def command(
         rows = sites.with_full_names(rows)
         headline = drift_rendering.headline(rows, len(coverage["judged"]), risk)
         output.show(rendering.spaced([headline, *drift_rendering.drift(rows, times.now(), group_by)]))
+    past.say_observed(client, hosts, since, None)
     _note_blind_spots(coverage, baseline)
     if check and any(map(drift_views.is_drift, rows)):
         raise SystemExit(DRIFT_FOUND)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fleetview_collector.archive.reader import Archive
 
 ROWS_FOR_READING = 200
-_LOG = "kernel-log"
+_LOG, _NONE = "kernel-log", "No driver events."
 
 
 @click.command("events")
@@ -52,18 +52,28 @@ def command(
         ]
         if as_json:
             output.show_json(rates)
-        else:
+        elif rates:
             output.show(history_rendering.xid_rates(rates, group_by))
-    elif as_json:
-        output.show_json(client.events(hosts=hosts, since=since, until=until, code=code, limit=limit))
-    elif since and not (code or limit):
-        _explain(client, hosts, since, until)
+        empty = None if rates else "No Xids."
+    elif since and not (code or limit or as_json):
+        empty = None if _explain(client, hosts, since, until) else _NONE
     else:
-        _print(client.events(hosts=hosts, since=since, until=until, code=code, limit=limit or ROWS_FOR_READING), limit)
+        most = limit or (None if as_json else ROWS_FOR_READING)
+        events = client.events(hosts=hosts, since=since, until=until, code=code, limit=most)
+        if as_json:
+            output.show_json(events)
+        elif events:
+            _print(events, limit)
+        empty = None if events else _NONE
+    past.say_observed(client, hosts, since, until, empty)
     # Few events from a host whose log is unread would read as an all-clear.
-    if isinstance(client, Client) and not as_json and (blind := client.status(hosts=hosts)["blind_spots"].get(_LOG)):
-        said = f"{rendering.blind_spot(_LOG)} on {hostlists.abridged(blind)}, so events may be missing."
-        click.echo(printable(said), err=True)
+    if isinstance(client, Client) and not as_json:
+        status = client.status(hosts=hosts)
+        if blind := status["blind_spots"].get(_LOG):
+            said = f"{rendering.blind_spot(_LOG)} on {hostlists.abridged(blind)}, so events may be missing."
+            click.echo(printable(said), err=True)
+        if not hosts and status["hosts"]["total"] and status["imported_incidents"]:
+            click.echo("Imported recordings are left out unless --hosts names them.", err=True)
 
 
 def _print(events: list[views.Event], limit: int | None) -> None:
@@ -72,7 +82,8 @@ def _print(events: list[views.Event], limit: int | None) -> None:
         click.echo(f"These are the latest {len(events):,}. See --limit and --since.", err=True)
 
 
-def _explain(client: "Client | Archive", hosts: str | None, since: str, until: str | None) -> None:
+def _explain(client: "Client | Archive", hosts: str | None, since: str, until: str | None) -> bool:
+    """Whether there were any events."""
     now = times.now()
     incidents = sites.with_full_names(client.incidents(all=True, hosts=hosts, since=since, until=until))
     events = sites.with_full_names(client.events(hosts=hosts, since=since, until=until, limit=10 * PAGE_SIZE))
@@ -80,8 +91,10 @@ def _explain(client: "Client | Archive", hosts: str | None, since: str, until: s
         output.show(history_rendering.first_fault(fault, first_fault.jobs_hit(fault, events), now))
         click.echo()
     rows = event_rows.folded(events)
-    output.show(history_rendering.events(rows[:ROWS_FOR_READING], now), wrap=False)
+    if rows:
+        output.show(history_rendering.events(rows[:ROWS_FOR_READING], now), wrap=False)
     if len(rows) > ROWS_FOR_READING:
         click.echo(
             f"These are the first {ROWS_FOR_READING} of {len(rows):,}. Narrow the period, or use --json.", err=True
         )
+    return bool(rows)

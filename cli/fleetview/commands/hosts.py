@@ -1,11 +1,12 @@
 import shlex
+from collections.abc import Callable
 from typing import get_args
 
 import click
 
 from fleetview.commands import options, output
-from fleetview_core import filters, hostlists, views
-from fleetview_core.causes import CAUSES, Owner, Severity
+from fleetview_core import filters, hostlists, times, views
+from fleetview_core.causes import CAUSES, Action, Owner, Severity
 from fleetview_tui import rendering
 from fleetview_tui.rendering import marked, plain
 
@@ -14,6 +15,16 @@ _WORDS: dict[str | None, list[str]] = {
     "cause": [*CAUSES],
     "severity": [*Severity],
     "owner": [*Owner],
+    "remedy": [filters.DRAIN, *Action],
+}
+_FIGURES: dict[str, tuple[str, Callable[[views.HostSummary], float | str | None]]] = {
+    "utilization": ("Util %", lambda host: host["utilization_percent"]),
+    "temperature": ("Temp °C", lambda host: host["temperature_celsius"]),
+    "power": ("Power W", lambda host: host["power_watts"]),
+    "seen": (
+        "Last seen",
+        lambda host: host["last_seen"] and times.format_local(times.from_iso(host["last_seen"]), times.now()),
+    ),
 }
 
 
@@ -42,11 +53,14 @@ def command(
     \b
     fleetview hosts --problems
     fleetview hosts pool:train driver:580 --sort temperature
-    fleetview hosts state:critical --list
+    fleetview hosts remedy:drain --list
+    fleetview hosts code:79
     """
     terms += (f"pool:{pool}",) if pool else ()
     for term in filters.parse(shlex.join(terms)):
         # An empty answer to a mistyped word would read as an all-clear.
+        if term.field == "code" and not all(map(str.isdecimal, term.words)):
+            raise click.UsageError("code: takes the number of an Xid, such as code:79.")
         if term.field in _WORDS and not term.is_in(_WORDS[term.field]):
             raise click.UsageError(f"{term.field}: takes {', '.join(_WORDS[term.field])}.")
     found = options.client().hosts(hosts=hosts, filter=shlex.join(terms), sort=sort, problems=problems, at=at)
@@ -55,16 +69,19 @@ def command(
     elif as_list:
         output.show(plain(hostlists.fold(host["host"] for host in found)), wrap=False)
     elif found:
-        output.show(rendering.table(("Host", "State", "Usable", "Pool", "Problems"), map(_cells, found)), wrap=False)
+        headings = ("Host", "State", "Usable", *([_FIGURES[sort][0]] if sort in _FIGURES else []), "Pool", "Problems")
+        output.show(rendering.table(headings, (_cells(host, sort) for host in found)), wrap=False)
     else:
         click.echo("No host matches.")
 
 
-def _cells(host: views.HostSummary) -> rendering.Cells:
+def _cells(host: views.HostSummary, sort: str) -> rendering.Cells:
+    figures = [_FIGURES[sort][1](host)] if sort in _FIGURES else []
     return [
         plain(host["host"]),
         marked("recording" if host["imported"] else host["state"]),
         plain(None if host["imported"] else f"{host['gpu_counts']['available']}/{host['gpu_counts']['total']}"),
+        *(plain(f"{one:,.0f}" if isinstance(one, float) else one) for one in figures),
         plain(host["pool"]),
         plain(", ".join(host["causes"])),
     ]

@@ -2,9 +2,11 @@ import re
 
 import click
 
-from fleetview.commands import options, output
+from fleetview.commands import options, output, past
 from fleetview_core import times
 from fleetview_tui import rendering
+
+_NONE_OPEN = "No open incidents. Add --all for closed ones."
 
 
 @click.command("incidents")
@@ -48,8 +50,11 @@ def command(
     elif found:
         now = times.parse_moment(at or "now", times.now())
         output.show(rendering.spaced(rendering.incident(incident, now) for incident in found))
-    else:
-        click.echo("No incidents." if closed_too else "No open incidents. Add --all for closed ones.")
+    empty = None if found or as_json else "No incidents." if closed_too else _NONE_OPEN
+    if since or until:
+        past.say_observed(client, hosts, since, until or at, empty)
+    elif empty:
+        click.echo(empty)
 
 
 def _show_one(incident_id: str, at: str | None, as_json: bool) -> None:

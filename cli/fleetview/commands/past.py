@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING
 import click
 
 from fleetview.commands import options
-from fleetview_core import sites, times
+from fleetview_core import sites, times, wording
 from fleetview_core.client import Client
 from fleetview_core.text import printable
 
 if TYPE_CHECKING:
     from fleetview_collector.archive.reader import Archive
     from fleetview_collector.archive.workers import Progress
+
+# Beside JSON, the share that was observed is told only when it is less than this.
+MOSTLY = 0.95
 
 # Only the flag counts here. As a setting, `archive.url` says where a collector writes.
 from_archive = options.combined(
@@ -84,3 +87,18 @@ def _progress_bar() -> Iterator["Progress"]:
     finally:
         if sys.stderr.isatty():
             bar.stop()
+
+
+def say_observed(
+    source: "Client | Archive", hosts: str | None, since: str | None, until: str | None, empty: str | None = None
+) -> None:
+    """Ends an answer about a period. Where nothing was found, `empty` says so and this is the whole answer."""
+    if not (since or until or empty):
+        return
+    found = source.availability(by="pool", hosts=hosts, since=since, until=until)
+    if not click.get_current_context().params.get("as_json"):
+        # Recordings are never observed, and an answer about all of them is whole.
+        is_whole = not (since or until or wording.was_observed(found)) and source.hosts(hosts=hosts, limit=1)
+        click.echo(empty if is_whole else wording.nothing_found(empty, found) if empty else wording.observed(found))
+    elif (since or until) and found.get("observed", 1) < MOSTLY:
+        click.echo(wording.observed(found), err=True)

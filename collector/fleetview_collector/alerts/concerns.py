@@ -34,13 +34,17 @@ def current(bench: Workbench, now: Micros) -> Concerns:
     found = {}
     for key, episode in live.items():
         hosts = [host for name in episode.present_hosts if (host := bench.registry.hosts.get(name))]
+        acknowledged = bench.logbook.acknowledgement((key, *parents[key]), episode, now) is not None
         found[key] = Concern(
             key,
             episode,
             pools=frozenset(host.pool for host in hosts if host.pool),
             parents=tuple(parents[key]),
             silenced=bench.logbook.silence_of(episode, now) is not None,
-            acknowledged=any(bench.logbook.acknowledgement(one, episode.severity, now) for one in (key, *parents[key])),
+            acknowledged=acknowledged,
+            outgrown=next(
+                (one.id for one in bench.logbook.acknowledgements([key], now) if not one.covers(episode)), None
+            ),
             # Neither begins an alert, and neither ends one.
             is_excused=all(
                 _is_replayed(host, episode, now) or _is_planned_work(bench.registry, host, episode, now)

@@ -50,5 +50,4 @@ class Heartbeat:
             await pipeline.diagnose(thorough=False)
         except Exception:
             return "analysis fails"
-        faults = set(pipeline.errors) - set(pipeline.complaints.values())
-        return "the collector cannot store or analyse all its data" if faults else None
+        return "the collector cannot store or analyse all its data" if pipeline.faults or pipeline.setbacks else None

@@ -3,18 +3,18 @@
 import asyncio
 import logging
 import time
-from functools import partial
+from collections.abc import Sequence
 
 from aiohttp import web
 
-from fleetview_collector.alerts import concerns, destinations, outbox
+from fleetview_collector.alerts import concerns, destinations, outbox, own_faults
 from fleetview_collector.alerts.courier import Courier
 from fleetview_collector.alerts.heartbeat import Heartbeat
 from fleetview_collector.alerts.planner import Planner
 from fleetview_collector.api.http import Refusal, json_response
 from fleetview_collector.pipeline import Pipeline
 from fleetview_collector.store.database import Database
-from fleetview_core import times
+from fleetview_core import times, views
 from fleetview_core.errors import FleetviewError, first_line, suggestion
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ class Notifier:
         found, beat = destinations.from_settings(pipeline.bench.settings), destinations.heartbeat(self._timing)
         self._heartbeat = beat and Heartbeat(beat, self._timing.heartbeat_interval, pipeline, self._obstacle)
         self._wants_reports, self._planned = any(one.reports for one in found), time.monotonic()
+        self._own_fault = own_faults.OwnFault()
         self._planners: list[Planner] = []
         self._couriers: list[Courier] = []
         shelf = pipeline.reports.shelf
@@ -60,8 +61,8 @@ class Notifier:
         shortest, longest = ROUND_SECONDS
         while True:
             started = time.monotonic()
-            # After a start, the stored incidents are not trusted until they have been diagnosed again.
-            if self._pipeline.analyst.settled is not None:
+            # After a start, the stored incidents are not trusted until they have been diagnosed again, if they can be.
+            if self._pipeline.analyst.settled is not None or self._pipeline.faults:
                 await self._round()
             self._planned = time.monotonic()
             pause = min(longest, max(shortest, self._timing.group_wait / 4))
@@ -88,14 +89,21 @@ class Notifier:
 
     def _plan(self) -> None:
         bench, now, failures = self._pipeline.bench, times.now(), []
-        current = concerns.current(bench, now)
+        current, pipeline = dict(concerns.current(bench, now)), self._pipeline
+        setbacks = [*pipeline.setbacks, *filter(None, [pipeline.complaints.get("sealing")])]
+        if own := self._own_fault.concern(pipeline.faults, setbacks, now):
+            current[own.id] = own
         try:
             kept = self._pipeline.reports.shelf.listing() if self._wants_reports else []
         except FileNotFoundError:
             # An old report was deleted during the listing.
             kept = []
         with self._database.cursor() as cursor:
-            describe = partial(concerns.described, cursor, bench, current, now=now)
+
+            def describe(ids: Sequence[str]) -> list[views.Incident]:
+                stored = concerns.described(cursor, bench, current, [key for key in ids if key != own_faults.ID], now)
+                return [self._own_fault.view()] * (own_faults.ID in ids) + stored
+
             for planner, courier in zip(self._planners, self._couriers, strict=True):
                 try:
                     if lost := planner.plan(current, describe, kept, now):

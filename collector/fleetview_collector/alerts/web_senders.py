@@ -11,6 +11,7 @@ from yarl import URL
 
 from fleetview_analysis.alerts import wording
 from fleetview_analysis.alerts.mirror import Alert
+from fleetview_collector.alerts import sizes
 from fleetview_collector.alerts.messages import Message, NotSent
 from fleetview_core import times
 from fleetview_core.retry_after import seconds_to_wait
@@ -19,7 +20,6 @@ from fleetview_core.times import HOUR, Micros, to_iso
 REQUEST_SECONDS = 15
 LONGEST_RETRY_AFTER = 900
 ALERTS_PATH = "/api/v2/alerts"
-ALERTS_PER_REQUEST = 500
 # Long, so that a collector's restart does not look like a recovery.
 ALERT_LIFETIME = 6 * HOUR
 
@@ -32,6 +32,10 @@ _CERTIFICATE_FAULTS = {
     64: "is for another address",
 }
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
+
+
+class TooLarge(NotSent):
+    """A smaller message may get through."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,7 +61,7 @@ class Endpoint:
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise NotSent(_reason(error)) from None
         if not 200 <= status < 300:
-            raise NotSent(
+            raise (TooLarge if status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE else NotSent)(
                 f"it answered {status} {_PHRASES.get(status, '')}".strip(),
                 final=status in _ABOUT_THE_MESSAGE,
                 retry_after=seconds_to_wait(wait, LONGEST_RETRY_AFTER),
@@ -94,10 +98,14 @@ class WebhookSender:
             "text": wording.inert(f"{message.title}\n{message.text}"),
             # A test or a report has the same fields as news.
             **{"keys": message.keys, "hosts": [], "incidents": [], "incidents_left_out": 0} | message.details,
+            "hosts_left_out": 0,
+            "shortened": False,
+            **({"report": {**message.report, "content": report}} if message.report else {}),
         }
-        await self._endpoint.call(
-            document | ({"report": {**message.report, "content": report}} if message.report else {})
-        )
+        try:
+            await self._endpoint.call(sizes.fitted(document))
+        except TooLarge:
+            await self._endpoint.call(sizes.smallest(document))
 
 
 class AlertmanagerSender:
@@ -113,8 +121,17 @@ class AlertmanagerSender:
             labels = {"alertname": "fleetview-test", "severity": message.severity, "source": "fleetview"}
             alerts = [Alert(labels, {"summary": message.title, "description": message.text}, now, now + HOUR // 12)]
         # With no alerts, the request still shows whether Alertmanager is there.
-        for start in range(0, len(alerts) or 1, ALERTS_PER_REQUEST):
-            await self._endpoint.call([_postable(alert, now) for alert in alerts[start : start + ALERTS_PER_REQUEST]])
+        for batch in sizes.batches([_postable(alert, now) for alert in alerts]):
+            await self._post(batch)
+
+    async def _post(self, alerts: list[dict[str, object]]) -> None:
+        try:
+            await self._endpoint.call(alerts)
+        except TooLarge:
+            if len(alerts) < 2:
+                raise
+            await self._post(alerts[: len(alerts) // 2])
+            await self._post(alerts[len(alerts) // 2 :])
 
 
 def _postable(alert: Alert, now: Micros) -> dict[str, object]:

@@ -12,7 +12,8 @@ from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
 
 from fleetview_collector.api.tokens import Bearer, Tokens
 from fleetview_collector.pipeline import Busy, NotStored
-from fleetview_core import wire
+from fleetview_collector.refusals import Refusals
+from fleetview_core import times, wire
 from fleetview_core.access import Role
 from fleetview_core.errors import FleetviewError
 
@@ -79,7 +80,7 @@ def json_response(content: object) -> web.Response:
     return web.Response(body=msgspec.json.encode(content), content_type=JSON)
 
 
-def guard(tokens: Tokens) -> Middleware:
+def guard(tokens: Tokens, refusals: Refusals) -> Middleware:
     arrivals = _Arrivals()
 
     @web.middleware
@@ -90,6 +91,8 @@ def guard(tokens: Tokens) -> Middleware:
                 request[BEARER] = _authorise(request, tokens)
             return await handler(request)
         except Refusal as refusal:
+            if request.path in (wire.METRICS_PATH, wire.LOGS_PATH) and request.method == "POST":
+                refusals.note(str(refusal), [sender_of(request)], times.now())
             return error_response(request, refusal.status, str(refusal))
         except FleetviewError as error:
             return error_response(request, 400, str(error))
@@ -109,6 +112,11 @@ def guard(tokens: Tokens) -> Middleware:
             )
 
     return middleware
+
+
+def sender_of(request: web.Request) -> str:
+    """For a request whose content does not say."""
+    return (BEARER in request and request[BEARER].host) or request.remote or "an unknown address"
 
 
 async def read_body(request: web.Request) -> bytes:

@@ -15,7 +15,7 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
 )
 
 from fleetview_collector import quota
-from fleetview_collector.api.http import BEARER, JSON, Refusal, read_body
+from fleetview_collector.api.http import BEARER, JSON, Refusal, read_body, sender_of
 from fleetview_collector.delivery import Delivery, Rejections
 from fleetview_collector.otlp import logs, metrics, protobuf
 from fleetview_collector.otlp.batches import Batcher
@@ -91,7 +91,13 @@ class OtlpRoutes:
             own = request[BEARER].host
             if other := next((one.facts.host for one in deliveries if own not in (None, one.facts.host)), None):
                 raise Refusal(403, f"This token may report only {own}, and the request is of {other}.")
-            if deliveries := quota.within(deliveries, self._pipeline.registry.hosts, rejections):
+            for delivery in deliveries if own else ():
+                delivery.own_token = True
+            deliveries = quota.within(deliveries, self._pipeline.registry, rejections)
+            for reason, hosts in rejections.hosts.items():
+                senders = hosts or {one.facts.host for one in deliveries} or {sender_of(request)}
+                self._pipeline.refusals.note(reason, senders, times.now())
+            if deliveries:
                 await self._pipeline.store(deliveries)
         except DecodeError as error:
             raise Refusal(400, f"The body is not an OTLP request: {error}") from None

@@ -58,6 +58,8 @@ class Routes:
             raise FleetviewError(f"since ({times.to_iso(since)[:19]}Z) is after until ({times.to_iso(until)[:19]}Z).")
         limit = DEFAULT_PAGE_SIZE if limit is None else min(limit, PAGE_SIZE)
         terms, offset = filters.parse(query.get("filter", "")), number(request, "offset") or 0
+        typed = [term for term in terms if term.words[0] not in self._registry.hosts]
+        filters.check_fields(typed, any_text=request.path != "/api/v1/hosts")
         return Selection(self._named_hosts(request), since, until, offset, limit, terms, past_moment(request))
 
     async def _read(self, read: Callable[[Cursor], Result]) -> Result:

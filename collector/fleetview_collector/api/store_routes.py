@@ -41,7 +41,14 @@ class StoreRoutes(Routes):
         ]
 
     async def _health(self, request: web.Request) -> web.Response:
-        return json_response({"status": "ok"})
+        """It needs no token, so it says that something is wrong and leaves the details to `status`."""
+        if not self._pipeline.faults:
+            return json_response({"status": "ok"})
+        response = json_response(
+            {"status": "failing", "message": "The collector cannot store or analyse data. `fleetview status` says why."}
+        )
+        response.set_status(503)
+        return response
 
     async def _query(self, request: web.Request) -> web.Response:
         return web.Response(body=await self._queries.run((await routes.body(request, _Query)).sql), content_type=JSON)
@@ -54,7 +61,7 @@ class StoreRoutes(Routes):
     async def _import(self, request: web.Request) -> web.Response:
         body = await routes.body(request, _Import)
         made = await asyncio.to_thread(delivery.from_import, body.facts, body.fingerprint, body.retime, times.now())
-        quota.check([made], self._registry.hosts)
+        quota.check([made], self._registry)
         # Loading a forgotten recording again brings it back.
         logbook, name = self._bench.logbook, body.facts.host
         forgotten = [replace(one, until=times.now()) for one in logbook.on_host(name, "forget") if one.until is None]

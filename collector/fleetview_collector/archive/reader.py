@@ -123,7 +123,7 @@ class Archive:
             sites=self.ends,
         )
         drop, offender = causes.AVAILABILITY_DROP.id, causes.REPEAT_OFFENDER.id
-        notable = [] if kind == "drift" else self._incidents(asked, [drop, offender])
+        notable = [] if kind == "drift" else self._incidents(asked, [drop, offender], for_figures=True)
         if kind in ("availability", "all"):
             whole, *others = self._availability(asked, ["pool", "cause", "host", "site"], TIMELINE_POINTS)
             by_cause, by_host, by_site = (one["groups"] for one in others)
@@ -139,7 +139,13 @@ class Archive:
         if kind in ("xid", "all"):
             by_code, by_model, by_driver = self._xids(asked, ["code", "model", "driver"])
             offenders = [one for one in notable if one["cause"] == offender]
-            report["xid"] = XidPart(by_code=by_code, by_model=by_model, by_driver=by_driver, repeat_offenders=offenders)
+            report["xid"] = XidPart(
+                observed=self._availability(asked, ["pool"], 0)[0]["observed"],
+                by_code=by_code,
+                by_model=by_model,
+                by_driver=by_driver,
+                repeat_offenders=offenders,
+            )
         text = formats.render(report, format, min(max(width or 80, 40), 400))
         return json.loads(text) if format == "json" else text
 
@@ -232,9 +238,12 @@ class Archive:
                 said.setdefault(code, []).append(f"at {source.manifest.site}, {sentence}")
         return {code: "; ".join(sentences) for code, sentences in said.items()}
 
-    def _incidents(self, asked: Selection, wanted: Sequence[str | None]) -> list[views.Incident]:
+    def _incidents(
+        self, asked: Selection, wanted: Sequence[str | None], for_figures: bool = False
+    ) -> list[views.Incident]:
         """Newest first."""
-        found = self._run("Incidents", [partial(tasks.incidents, one, own, wanted) for one, own in self._each(asked)])
+        work = [partial(tasks.incidents, one, own, wanted, for_figures) for one, own in self._each(asked)]
+        found = self._run("Incidents", work)
         return sorted(_once(found), key=lambda one: one["opened"], reverse=True)
 
     def _drift(

@@ -72,8 +72,10 @@ def hits(
     next_month = min((other.since for other in parts if other.since > part.since), default=FOREVER)
     with replica.opened(source, ["config"] * ("driver" in groupings), events=parts) as cursor:
         found = xid_hits.read(cursor, hosts, max(since, near[0]), until)
-        found = [hit for hit in found if part.since <= hit.at < next_month]
-        configs = figures.configs_of(cursor, replica.lookups(cursor, source.manifest), found)
+        lookups = replica.lookups(cursor, source.manifest)
+        recordings = lookups.registry.counts_recordings(hosts)
+        found = [hit for hit in found if part.since <= hit.at < next_month and (recordings or not hit.imported)]
+        configs = figures.configs_of(cursor, lookups, found)
     named = ((hit, hit._replace(host=sites.full_name(site, hit.host))) for hit in found)
     return [(hit, [xid_rates.group_of(hit, configs[own.host], site, by) for by in groupings]) for own, hit in named]
 
@@ -93,12 +95,16 @@ def events(source: Source, part: Part, selection: Selection, code: int | None) -
     return page
 
 
-def incidents(source: Source, selection: Selection, causes: Sequence[str | None]) -> list[views.Incident]:
+def incidents(
+    source: Source, selection: Selection, causes: Sequence[str | None], for_figures: bool
+) -> list[views.Incident]:
     parts = source.manifest.parts("incidents", selection.since, selection.until).values()
     with replica.opened(source, ["config", "restarts", "actions"], incidents=parts) as cursor:
         lookups, everything = replica.lookups(cursor, source.manifest), replace(selection, limit=_count(cursor))
         pages = [listings.incident_page(cursor, lookups, everything, cause, closed_too=True) for cause in causes]
-    return [{**one, "site": source.manifest.site} for page in pages for one in page["items"]]
+    recordings = not for_figures or lookups.registry.counts_recordings(selection.hosts)
+    found = (one for page in pages for one in page["items"] if recordings or not one["imported"])
+    return [{**one, "site": source.manifest.site} for one in found]
 
 
 def drift(
@@ -109,6 +115,8 @@ def drift(
     with replica.opened(source, ["config"]) as cursor:
         lookups = replica.lookups(cursor, manifest)
         members = [Member(config, lookups.departures[config.host]) for config in lookups.configurations.of(cursor)]
+    if not lookups.registry.counts_recordings(None):
+        members = [one for one in members if not one.config.imported or one.host in (chosen or ())]
     declared = baselines.parse(manifest.baseline if baseline is None else baseline)
     found: list[list[Drift]] = []
     for at in moments:

@@ -121,7 +121,7 @@ class Scraper:
 
     async def _store(self, found: list[Delivery]) -> None:
         """It waits for the store, since the next scrape would not show this one's Xid as a change."""
-        quota.check(found, self._pipeline.registry.hosts)
+        quota.check(found, self._pipeline.registry)
         while found:
             try:
                 await self._pipeline.store(found)

@@ -59,7 +59,7 @@ class DriftJob:
     ) -> list[Drift]:
         """Riskiest first, as the fleet stood `at`; any thread may ask. `baseline` stands in for the collector's."""
         now = times.now()
-        members = self._current_members(cursor, now)
+        members = self._counted(cursor, hosts, now)
         declared = self._own_baseline(members) if baseline is None else _given_baseline(baseline, members)
         # A dashboard asks again and again, and the answer ages only as rollouts stall.
         question = (members, declared, at, since, now // MINUTE)
@@ -76,10 +76,10 @@ class DriftJob:
         return self._file[0]
 
     def coverage(self, cursor: Cursor, hosts: list[str] | None = None) -> Coverage:
-        return coverage(self._current_members(cursor, times.now()), hosts)
+        return coverage(self._counted(cursor, hosts, times.now()), hosts)
 
     def run(self, cursor: Cursor, upto: Micros, now: Micros) -> None:
-        members = self._current_members(cursor, now)
+        members = self._counted(cursor, None, now)
         baseline = self._own_baseline(members)
         # Put back only after success, so that a run which fails half way is followed by a whole one.
         watch, self._watch = self._watch, None
@@ -108,6 +108,12 @@ class DriftJob:
         if excusing:
             episodes += _excused(still_open, episodes, now)
         self._bench.ledger.update(cursor, self.name, stored, episodes)
+
+    def _counted(self, cursor: Cursor, hosts: list[str] | None, now: Micros) -> list[Member]:
+        members, named = self._current_members(cursor, now), set(hosts or ())
+        if self._bench.registry.counts_recordings(None):
+            return members
+        return [member for member in members if not member.config.imported or member.host in named]
 
     def _current_members(self, cursor: Cursor, now: Micros) -> list[Member]:
         hosts = list(self._bench.registry.hosts.values())

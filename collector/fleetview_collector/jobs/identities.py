@@ -75,6 +75,14 @@ class IdentityJob:
             noted = any(action.ts == ended for action in bench.logbook.on_host(host.name, "forget"))
             # A verdict can be older than the readings: a host that has only just reported still looks dark.
             follows = successor is not host and host.newest < began < FOREVER
-            if is_same and follows and not (others or noted) and all(is_real_uuid(gpu.id) for gpu in gpus):
+            # Anyone with a host's own token could otherwise make a silent host vanish.
+            is_believed = not successor.own_token
+            if (
+                is_same
+                and follows
+                and is_believed
+                and not (others or noted)
+                and all(is_real_uuid(gpu.id) for gpu in gpus)
+            ):
                 bench.logbook.record(cursor, [Action("forget", ended, AUTHOR, _RENAMED + successor.name, [host.name])])
                 bench.analyst.requested.append(host)

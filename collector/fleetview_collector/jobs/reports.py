@@ -114,11 +114,12 @@ class ReportJob:
                 cursor, hosts=selection.hosts, at=selection.until if selection.until < now else None
             )
             before = [row for row in (last and last.drift) or [] if named is None or row["host"] in named]
-            configured = sum(bool(config.timelines) for config in bench.configurations.of(cursor, hosts))
+            configured = len(self._drift.coverage(cursor, selection.hosts)["judged"])
             compared_with = to_iso(last.at) if last and last.drift is not None else None
             report["drift"] = content.compare_drift(drift, before, compared_with, configured)
         if kind in ("xid", "all"):
             report["xid"] = XidPart(
+                observed=figures.availability_of(cursor, bench, selection, "pool", 0, now)["observed"],
                 by_code=figures.xid_rates_of(cursor, bench, selection, "code", now),
                 by_model=figures.xid_rates_of(cursor, bench, selection, "model", now),
                 by_driver=figures.xid_rates_of(cursor, bench, selection, "driver", now),
@@ -137,7 +138,8 @@ class ReportJob:
 
     def _incidents(self, cursor: Cursor, selection: Selection, cause: causes.Cause) -> list[views.Incident]:
         everything = replace(selection, offset=0, limit=Selection.limit, terms=[], at=None)
-        return listings.incident_page(cursor, self._bench, everything, cause.id, closed_too=True)["items"]
+        found = listings.incident_page(cursor, self._bench, everything, cause.id, closed_too=True)["items"]
+        return [one for one in found if not one["imported"] or self._bench.registry.counts_recordings(selection.hosts)]
 
     def _awaits_backlogs(self, now: Micros) -> bool:
         return now - self._started < CATCH_UP_WAIT and any(host.is_stale(now) for host in self._bench.live_hosts())

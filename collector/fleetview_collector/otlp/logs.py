@@ -47,7 +47,7 @@ def _decoded(messages: Iterable[ResourceLogs], now: Micros) -> tuple[list[Delive
             try:
                 _add(record, facts, now)
             except Unusable as why:
-                rejections.add(str(why))
+                rejections.add(str(why), host=facts.host)
         if facts.gpus or facts.events or facts.snapshots:
             deliveries.append(Delivery(facts))
     return deliveries, rejections

@@ -141,8 +141,9 @@ def _cell(wire_name: str, point: otlp.NumberDataPoint, described: dict[str, Gpu]
 
 def fill(plan: Plan, nanoseconds: Integers, raw: Floats, now: Micros, rejections: Rejections) -> Delivery | None:
     """`nanoseconds` and `raw` are of the plan's points."""
+    host = plan.facts.host if plan.facts else None
     for reason, count in plan.rejected.items():
-        rejections.add(reason, count)
+        rejections.add(reason, count, host)
     gpu_index, columns, times = plan.gpu_index, plan.columns, nanoseconds // 1000
     if not len(times):
         return None
@@ -151,10 +152,10 @@ def fill(plan: Plan, nanoseconds: Integers, raw: Floats, now: Micros, rejections
     if not (is_one_reading and 0 < times.item(0) <= now + MAX_CLOCK_LEAD and np.count_nonzero(sane) == len(sane)):
         timely = _timely(times, now)
         usable, is_one_reading = sane & timely, False
-        rejections.add("no time, or a time over a day ahead of the collector's clock", int((~timely).sum()))
+        rejections.add("no time, or a time over a day ahead of the collector's clock", int((~timely).sum()), host)
         for column in np.unique(columns[timely & ~sane]):
             count = int((timely & ~sane & (columns == column)).sum())
-            rejections.add(f"{METRICS[column].wire_name} is out of range or not a number", count)
+            rejections.add(f"{METRICS[column].wire_name} is out of range or not a number", count, host)
         gpu_index, columns, times, values = gpu_index[usable], columns[usable], times[usable], values[usable]
     if not len(times):
         return None

@@ -9,7 +9,8 @@ from pathlib import Path
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_collector.store import migrations, sealed
-from fleetview_collector.store.database import FILE_NAME, quoted, transaction
+from fleetview_collector.store.database import quoted, transaction
+from fleetview_collector.store.layout import FILE_NAME
 from fleetview_core import ownership
 from fleetview_core.errors import FleetviewError
 

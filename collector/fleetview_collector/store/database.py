@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,10 +15,9 @@ import numpy as np
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_collector.delivery import Floats
-from fleetview_collector.store import migrations, schema
-from fleetview_core.errors import FleetviewError
-
-FILE_NAME = "fleetview.duckdb"
+from fleetview_collector.store import layout, migrations, schema
+from fleetview_collector.store.layout import FILE_NAME
+from fleetview_core.errors import FleetviewError, first_line
 
 # A condition on the parameter $hosts, in which None stands for all.
 OF_HOSTS = "($hosts IS NULL OR host IN (SELECT unnest($hosts::VARCHAR[])))"
@@ -26,8 +26,12 @@ OF_HOSTS = "($hosts IS NULL OR host IN (SELECT unnest($hosts::VARCHAR[])))"
 class Database:
     """Each thread takes its own cursor."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, name: str = FILE_NAME) -> None:
+        """Under any other name than its own, it may be new beside older history."""
         self.folder, self.scratch = folder, folder.resolve() / "scratch"
+        path, has_history = folder / name, name == FILE_NAME and bool(layout.sealed_files(folder))
+        if not path.exists() and (has_history or (name == FILE_NAME and (folder / layout.WAL_NAME).exists())):
+            raise _damaged(path, "it is missing, and the folder holds history")
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir(exist_ok=True)
         config: dict[str, Any] = {
@@ -42,7 +46,10 @@ class Database:
             "enable_external_file_cache": False,
         }
         try:
-            self._connection = duckdb.connect(folder / FILE_NAME, config=config)
+            self._connection = duckdb.connect(path, config=config)
+            if has_history and migrations.is_new(self._connection):
+                self._connection.close()
+                raise _damaged(path, "it is empty, and the folder holds history")
             self._connection.execute("SET GLOBAL TimeZone = 'UTC'")
             with transaction(self._connection):
                 migrations.migrate(self._connection)
@@ -53,7 +60,9 @@ class Database:
             self.store_id = get_meta(self._connection, "store_id") or secrets.token_hex(8)
             set_meta(self._connection, "store_id", self.store_id)
         except duckdb.Error as error:
-            raise FleetviewError(f"Cannot open {folder / FILE_NAME}: {str(error).splitlines()[0]}") from None
+            if re.search("No space left|Permission denied|Read-only file system|Could not set lock", str(error)):
+                raise FleetviewError(f"Cannot open {path}: {first_line(error)}") from None
+            raise _damaged(path, first_line(error)) from None
 
     def cursor(self) -> Cursor:
         return self._connection.cursor()
@@ -61,6 +70,17 @@ class Database:
     def close(self) -> None:
         with contextlib.suppress(duckdb.Error):
             self._connection.close()
+
+
+def _damaged(path: Path, why: str) -> FleetviewError:
+    return FleetviewError(f"Cannot open {path}: {why[:150].rstrip('.')}. {how_to_mend(path.parent)}")
+
+
+def how_to_mend(data: Path) -> str:
+    return (
+        f"Nothing was deleted. `fleetview collector --rebuild --data {data}` makes a working store from the sealed "
+        "files and whatever else can be read; `fleetview restore` brings back a backup."
+    )
 
 
 @contextlib.contextmanager

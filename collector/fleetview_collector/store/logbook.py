@@ -3,6 +3,7 @@
 import secrets
 import threading
 from collections import defaultdict
+from collections.abc import Iterable
 
 import msgspec
 from duckdb import DuckDBPyConnection as Cursor
@@ -20,6 +21,8 @@ class Detail(Struct, frozen=True, omit_defaults=True):
     """The incident as it was when it was acted on."""
 
     severity: Severity | None = None
+    # Of an incident on one host. The action's own hosts are the scope of any other.
+    gpus: frozenset[str | None] | None = None
     mended: Mended | None = None
     # Closed whatever the evidence says, because its host or GPU was forgotten.
     outright: bool = False
@@ -42,6 +45,14 @@ class Action(Struct, frozen=True):
 
     def holds(self, at: Micros) -> bool:
         return self.ts <= at < (self.until or FOREVER)
+
+    def covers(self, episode: Episode) -> bool:
+        hosts, gpus = set(self.hosts), self.detail.gpus
+        since_then = (hit for hit in episode.present_impacts if hit.until is None or hit.until > self.ts)
+        return (self.detail.severity or episode.severity).rank >= episode.severity.rank and all(
+            (hit.host or episode.host) in hosts and (gpus is None or hit.gpu in gpus or None in gpus or not hit.gpu)
+            for hit in since_then
+        )
 
     def view(self) -> views.Action:
         return views.Action(
@@ -97,10 +108,14 @@ class Logbook:
     def maintenance(self, host: str) -> tuple[Period, ...]:
         return tuple((one.ts, one.until or FOREVER) for one in self.on_host(host, "silence") if one.maintenance)
 
-    def acknowledgement(self, incident: str | None, severity: Severity, at: Micros) -> Action | None:
-        """One lapses when the incident gets worse."""
-        acks = (one for one in reversed(self.on_incident(incident or "")) if one.kind == "ack" and one.ts <= at)
-        return next((one for one in acks if (one.detail.severity or severity).rank >= severity.rank), None)
+    def acknowledgement(self, incidents: Iterable[str | None], episode: Episode, at: Micros) -> Action | None:
+        """Given to the incident or to a parent. One lapses when the incident gets worse or spreads."""
+        return next((one for one in self.acknowledgements(incidents, at) if one.covers(episode)), None)
+
+    def acknowledgements(self, incidents: Iterable[str | None], at: Micros) -> list[Action]:
+        """Each incident's, latest first."""
+        actions = (one for key in incidents if key for one in reversed(self.on_incident(key)))
+        return [one for one in actions if one.kind == "ack" and one.ts <= at]
 
     def resolution(self, incident: str, at: Micros = FOREVER) -> Action | None:
         return next(

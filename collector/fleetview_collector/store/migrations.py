@@ -15,11 +15,15 @@ def format_version() -> int:
     return 1 + len(STEPS)
 
 
+def is_new(cursor: Cursor) -> bool:
+    return not cursor.execute("SELECT 1 FROM duckdb_tables() WHERE table_name = 'meta'").fetchall()
+
+
 def migrate(cursor: Cursor) -> None:
     """The caller holds a transaction, so a crash leaves the earlier format whole."""
-    is_new = not cursor.execute("SELECT 1 FROM duckdb_tables() WHERE table_name = 'meta'").fetchall()
-    stored = [] if is_new else cursor.execute("SELECT value FROM meta WHERE key = 'format'").fetchall()
-    version = format_version() if is_new else int(stored[0][0]) if stored else 1
+    new = is_new(cursor)
+    stored = [] if new else cursor.execute("SELECT value FROM meta WHERE key = 'format'").fetchall()
+    version = format_version() if new else int(stored[0][0]) if stored else 1
     if version > format_version():
         raise FleetviewError(
             f"The database is in format {version}, which is newer than this release. Upgrade fleetview."

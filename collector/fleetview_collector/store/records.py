@@ -8,8 +8,9 @@ import msgspec
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.changes import Milestone
+from fleetview_analysis.clocks import CLOCK_AHEAD
 from fleetview_collector.store.database import OF_HOSTS, as_parameter, horizons_of, rows_of, scalar
-from fleetview_collector.store.schema import MILESTONE_KINDS
+from fleetview_collector.store.schema import MILESTONE_KINDS, RESOLVED_EVENTS
 from fleetview_core.facts import IMPORTED, SOFTWARE_TOPICS, DriverEvent, EventKind, Snapshot, Topic
 from fleetview_core.times import FOREVER, MINUTE, SECOND, Micros
 from fleetview_core.xid_registers import NVLINK_4, NVLINK_5
@@ -89,6 +90,7 @@ def events_by_host(cursor: Cursor, horizons: dict[str, Micros]) -> dict[str, lis
                 CASE WHEN code = {VERDICT_XID} OR kind IN ({MILESTONE_KINDS}) THEN id END,
                 CASE WHEN code IN {(NVLINK_4, *NVLINK_5)} THEN regexp_extract(message, '[(] *0x[^)]*') END,
                 CASE WHEN kind = '{EventKind.INIT_FAILED}' THEN regexp_replace(message, '[(].*', '') END,
+                CASE WHEN last_ts > arrived + {CLOCK_AHEAD} THEN arrived // {MINUTE} END,
                 regexp_extract_all(message, '(?i)non-?fatal|fatal|severity .|previous Xid [0-9]+')
             ) AS alike
             FROM driver_event JOIN {joined} USING (host) WHERE last_ts >= horizon OR source = '{IMPORTED}'
@@ -99,13 +101,30 @@ def events_by_host(cursor: Cursor, horizons: dict[str, Micros]) -> dict[str, lis
             SELECT *, count(*) FILTER (starts) OVER (PARTITION BY alike ORDER BY ts, position) AS burst FROM marked
         )
         SELECT host, min(id), min(ts), max(last_ts), kind, arg_min(message, (ts, position)), code, pci, gpu, sum(count),
-            min(source)
+            min(source), max(arrived)
         FROM numbered GROUP BY host, kind, code, pci, gpu, alike, burst ORDER BY min(ts), min(position)""",
         parameters,
     )
     for host, event_id, at, last, kind, *rest in cursor.fetchall():
         found[host].append(DriverEvent(event_id, at, last, EventKind(kind), *rest))
     return found
+
+
+def latest_of_card(
+    cursor: Cursor, hosts: list[str], gpu: str, codes: set[int], until: Micros
+) -> list[tuple[str, DriverEvent]]:
+    """Its last live line of each of these Xids, with the host that logged it."""
+    cursor.execute(
+        f"""SELECT host, id, ts, last_ts, message, code, count, source, arrived FROM ({RESOLVED_EVENTS})
+        WHERE {OF_HOSTS} AND gpu = $gpu AND kind = '{EventKind.XID}' AND list_contains($codes, code) AND ts <= $until
+            AND source != '{IMPORTED}'
+        QUALIFY row_number() OVER (PARTITION BY code ORDER BY ts DESC) = 1 ORDER BY ts""",
+        {"hosts": hosts, "gpu": gpu, "codes": sorted(codes), "until": until},
+    )
+    return [
+        (host, DriverEvent(key, at, last, EventKind.XID, message, code, None, gpu, *rest))
+        for host, key, at, last, message, code, *rest in cursor.fetchall()
+    ]
 
 
 def software_by_device(cursor: Cursor, horizons: dict[int, Micros]) -> dict[int, list[Snapshot]]:

@@ -7,16 +7,19 @@ import msgspec
 import numpy as np
 from duckdb import DuckDBPyConnection as Cursor
 
+from fleetview_analysis.clocks import CLOCK_AHEAD
 from fleetview_collector.delivery import Delivery, Floats, Integers
 from fleetview_collector.store.database import fetch_floats, replace_rows
 from fleetview_collector.store.schema import UNSEALED
 from fleetview_core import times
 from fleetview_core.facts import DEFAULT_INTERVAL, Gpu, Snapshot, is_real_uuid, longest_gap
 from fleetview_core.metrics import HOST, METRICS
-from fleetview_core.times import FOREVER, MINUTE, Micros
+from fleetview_core.times import FOREVER, HOUR, Micros
 
-# A reading further ahead than this gives way to one with the right time.
-CLOCK_AHEAD = MINUTE
+# How long `status` tells of a wrong time that a host has sent.
+CLOCK_NOTED_FOR = HOUR
+# Of a card that has been in more hosts than this, the earlier ones are not looked at.
+MOST_PLACES = 8
 
 
 @dataclass(eq=False)
@@ -36,6 +39,8 @@ class Host:
     simulated: bool = False
     # When the settings first named it, if that was before any reading.
     declared: Micros | None = None
+    # It has reported with a token of its own, which gives it no say about other hosts.
+    own_token: bool = False
     # By GPU id. These are replaced, never changed, so that other threads can read them.
     devices: dict[str, Device] = field(default_factory=dict)
     gpus: list[Device] = field(default_factory=list)
@@ -47,6 +52,8 @@ class Host:
     arrived: Micros = 0
     # How far behind its clock is, when that is enough to pass for silence.
     lag: Micros = 0
+    # What else was lately wrong with its clock, and until when that is told.
+    clock_note: tuple[str, Micros] = ("", 0)
     sources: dict[str, str] = field(default_factory=dict)
     sources_at: Micros = 0
     # Rises once a configuration snapshot is committed.
@@ -63,6 +70,14 @@ class Host:
     def was_prompt(self) -> bool:
         """Whether its newest reading was current when it arrived, rather than replayed history."""
         return self.arrived - self.lag - self.newest <= longest_gap(max(self.interval, DEFAULT_INTERVAL))
+
+    @property
+    def ahead(self) -> Micros:
+        """How far ahead its clock is, if that is notable."""
+        return self.newest - self.arrived if self.newest - self.arrived > CLOCK_AHEAD else 0
+
+    def note_clock(self, problem: str, now: Micros) -> None:
+        self.clock_note = problem, now + CLOCK_NOTED_FOR
 
     def is_stale(self, now: Micros) -> bool:
         # A clock that runs ahead must not keep a dead host fresh.
@@ -92,8 +107,15 @@ class Registry:
         # No stored reading is later than this, even one from a wrong clock.
         self.highest: Integers = np.zeros(0, np.int64)
         self._unsaved: set[Host] = set()
+        self._next_key = 0
+        # By UUID: the card's device on each host that has had it. The tuples are replaced, never changed.
+        self.places: dict[str, tuple[Device, ...]] = {}
         self._pools: dict[str, str] = {}
         self._load(cursor)
+
+    def counts_recordings(self, named: object) -> bool:
+        """Beside live hosts, only where hosts are named. One ticket must not change a fleet's figures."""
+        return bool(named) or not any(host.live for host in list(self.hosts.values()))
 
     def admit(self, delivery: Delivery) -> tuple[Host, dict[str, Device]]:
         """The delivery's host, and the device for each GPU id that it uses."""
@@ -108,6 +130,9 @@ class Registry:
             if host.machine_id not in (None, described[1]):
                 host.machine_changed = times.now(), host.machine_changed[0]
             host.pool, host.machine_id, host.live, host.simulated = *described, *status
+            self._unsaved.add(host)
+        if delivery.own_token and not host.own_token:
+            host.own_token = True
             self._unsaved.add(host)
         devices = {gpu.id: self._described(host, gpu, delivery.imported) for gpu in facts.gpus}
         for gpu in (*(delivery.rows.gpus if delivery.rows else ()), *(snapshot.gpu for snapshot in facts.snapshots)):
@@ -145,6 +170,7 @@ class Registry:
                 "live": host.live,
                 "simulated": host.simulated,
                 "declared": host.declared,
+                "own_token": host.own_token,
             }
             for host in self._unsaved
         ]
@@ -190,6 +216,7 @@ class Registry:
         )
         if merged != known:
             device.gpu = merged
+            self._place(device)
             host.hold(host.devices.values())
             self._unsaved.add(host)
         return device
@@ -209,20 +236,27 @@ class Registry:
         return None
 
     def _add(self, host: Host, gpu: Gpu, key: int | None = None) -> Device:
-        device = Device(len(self.devices) if key is None else key, host, gpu)
+        device = Device(self._next_key if key is None else key, host, gpu)
+        self._next_key = max(self._next_key, device.key + 1)
         if device.key >= len(self.newest):
             more = device.key + 64
             self.latest = np.vstack([self.latest, np.full((more, len(METRICS)), np.nan)])
             self.newest = np.concatenate([self.newest, np.zeros(more, np.int64)])
             self.highest = np.concatenate([self.highest, np.zeros(more, np.int64)])
         self.devices[device.key] = device
+        self._place(device)
         host.hold([*host.devices.values(), device])
         self._unsaved.add(host)
         return device
 
+    def _place(self, device: Device) -> None:
+        known = self.places.get(device.gpu.id, ())
+        if device not in known and is_real_uuid(device.gpu.id):
+            self.places[device.gpu.id] = (*known, device)[-MOST_PLACES:]
+
     def _load(self, cursor: Cursor) -> None:
         for name, *rest in cursor.execute(
-            "SELECT host, pool, machine_id, live, simulated, declared FROM host"
+            "SELECT host, pool, machine_id, live, simulated, declared, coalesce(own_token, false) FROM host"
         ).fetchall():
             self.hosts[name] = Host(name, *rest)
         devices = "SELECT gpu_key, host, gpu, model, pci, gpu_index, serial, described FROM device ORDER BY gpu_key"

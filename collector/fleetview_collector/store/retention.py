@@ -6,7 +6,8 @@ from pathlib import Path
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_collector.store import sealed
-from fleetview_collector.store.database import FILE_NAME, transaction
+from fleetview_collector.store.database import transaction
+from fleetview_collector.store.layout import FILE_NAME, UNKNOWN, move
 from fleetview_core.settings import RetentionSettings
 from fleetview_core.times import MINUTE, SECOND, Micros
 
@@ -37,6 +38,8 @@ def expire(cursor: Cursor, data: Path, kept: RetentionSettings, now: Micros, is_
             over -= size
     if thinned or dropped:
         with transaction(cursor):
+            sealed.discard(cursor, dropped)
+            sealed.discard(cursor, thinned, rollups=[False])
             cursor.execute("DELETE FROM sealed_file WHERE name IN (SELECT unnest(?::VARCHAR[]))", [dropped])
             cursor.execute("UPDATE sealed_file SET raw = false WHERE name IN (SELECT unnest(?::VARCHAR[]))", [thinned])
         _expire_what_goes_with_readings(cursor, raw_before)
@@ -59,15 +62,29 @@ def _expire_what_goes_with_readings(cursor: Cursor, before: Micros) -> None:
     )
 
 
-def unlisted(cursor: Cursor, data: Path) -> set[Path]:
-    """Files that have expired, been rewritten, or been left by a crash."""
+def unlisted(cursor: Cursor, data: Path) -> tuple[set[Path], set[Path]]:
+    """The files that have expired, been rewritten or been left by a crash; and those that nothing accounts for."""
     wanted = {file.path for rollups in (False, True) for file in sealed.listed(cursor, rollups=rollups)}
-    return set(data.glob("sealed/*/*.parquet")) - wanted
+    discarded = {data / "sealed" / path for (path,) in cursor.execute("FROM discarded_file").fetchall()}
+    return discarded - wanted, set(data.glob("sealed/*/*.parquet")) - wanted - discarded
 
 
-def remove(paths: set[Path]) -> None:
+def remove(cursor: Cursor, paths: set[Path]) -> None:
     for path in paths:
         path.unlink(missing_ok=True)
+    _remove_empty_folders(paths)
+    if paths:
+        gone = [f"{path.parent.name}/{path.name}" for path in paths]
+        cursor.execute("DELETE FROM discarded_file WHERE path IN (SELECT unnest(?::VARCHAR[]))", [gone])
+
+
+def set_aside(data: Path, paths: set[Path]) -> None:
+    for path in paths:
+        move(path, data / UNKNOWN / path.parent.name / path.name)
+    _remove_empty_folders(paths)
+
+
+def _remove_empty_folders(paths: set[Path]) -> None:
     for folder in {path.parent for path in paths}:
         with contextlib.suppress(OSError):
             folder.rmdir()

@@ -5,6 +5,7 @@ from duckdb import DuckDBPyConnection
 from fleetview_analysis.history import AT_FIRST, SIGNALS
 from fleetview_collector.alerts import tables as alert_tables
 from fleetview_collector.store import anomaly_tables
+from fleetview_core.causes import CAUSES, Action, Severity
 from fleetview_core.facts import MILESTONES
 from fleetview_core.metrics import GPU_METRICS, METRICS
 from fleetview_core.times import FOREVER
@@ -29,6 +30,7 @@ TABLES = {
         "live": "BOOLEAN",
         "simulated": "BOOLEAN",
         "declared": "BIGINT",
+        "own_token": "BOOLEAN",
     },
     "device": {
         "gpu_key": "INTEGER",
@@ -45,6 +47,8 @@ TABLES = {
         **dict.fromkeys(("bytes", "crc", "rollup_bytes", "rollup_crc"), "BIGINT"),
         "raw": "BOOLEAN",
     },
+    # The only sealed files that may be deleted: expired, rewritten, or still being written. Paths start at the day.
+    "discarded_file": {"path": "VARCHAR"},
     # Sealed files that the archive has, and those that were rewritten and so must leave it.
     **{table: {"name": "VARCHAR"} for table in ("archived_file", "replaced_file")},
     "span": {
@@ -87,13 +91,20 @@ UNSEALED = "(FROM reading UNION ALL BY NAME FROM frozen_reading)"
 
 MILESTONE_KINDS = ", ".join(f"'{kind}'" for kind in MILESTONES)
 
-# Each event with its GPU, which a kernel line names by address alone.
-RESOLVED_EVENTS = """
+# Each event with its GPU. A kernel line gives only an address, which means the card that was there at the time.
+RESOLVED_EVENTS = f"""
     SELECT e.* REPLACE (coalesce(named.gpu, slot.gpu, e.gpu) AS gpu, coalesce(e.pci, named.pci) AS pci)
     FROM driver_event e
     LEFT JOIN device named ON named.host = e.host AND named.gpu = e.gpu
-    LEFT JOIN (SELECT host, pci, arg_max(gpu, described) AS gpu FROM device GROUP BY ALL) slot
-        ON slot.host = e.host AND slot.pci = e.pci
+    LEFT JOIN (
+        SELECT host, pci, gpu, CASE WHEN row_number() OVER by_arrival = 1 THEN 0 ELSE fitted END AS since,
+            coalesce(lead(fitted) OVER by_arrival, {FOREVER}) AS until
+        FROM (
+            SELECT host, pci, gpu, coalesce(first_read, described) AS fitted
+            FROM device SEMI JOIN driver_event USING (host, pci)
+            LEFT JOIN (SELECT gpu_key, min(since) AS first_read FROM span GROUP BY gpu_key) USING (gpu_key)
+        ) WINDOW by_arrival AS (PARTITION BY host, pci ORDER BY fitted, gpu)
+    ) slot ON slot.host = e.host AND slot.pci = e.pci AND e.ts >= slot.since AND e.ts < slot.until
 """
 
 # Each incident with the id of the one that it hangs under.
@@ -104,6 +115,19 @@ INCIDENTS_WITH_PARENT = """
         GROUP BY child
     ) link ON link.child = incident.id
 """
+
+
+def _case(subject: str, values: dict[str, str]) -> str:
+    branches = " ".join(f"WHEN {key!r} THEN {value!r}" for key, value in values.items())
+    return f"CASE {subject} {branches} END"
+
+
+# An incident's fields, as `Episode` gives them. One that an earlier release stored has its cause's usual remedy.
+CODES = "coalesce((episode->'codes')::INTEGER[], [])"
+_USUAL = _case("cause", {key: one.remedy.value for key, one in CAUSES.items()})
+_GIVEN = f"coalesce(episode->>'remedy_given', {_USUAL})"
+_LATER = _case(_GIVEN, {one.value: one.at(Severity.WARNING).value for one in Action})
+REMEDY = f"(CASE WHEN severity = 'critical' THEN {_GIVEN} ELSE {_LATER} END)"
 
 
 def timestamp(column: str) -> str:
@@ -167,7 +191,8 @@ VIEWS = {
         SELECT id, cause, severity, episode->>'owner' AS owner, episode->>'confidence' AS confidence, state, parent,
             {timestamp("opened")} AS opened, {timestamp("closed")} AS closed, nullif(host, '') AS host, hosts,
             list_sort(list_distinct(episode->>'$.impacts[*].gpu')) AS gpus, episode->>'summary' AS summary,
-            episode->>'$.evidence[*]' AS evidence, episode->>'fix' AS fix, imported
+            episode->>'$.evidence[*]' AS evidence, episode->>'fix' AS fix, imported, {REMEDY} AS remedy,
+            {CODES} AS codes
         FROM ({INCIDENTS_WITH_PARENT}) WHERE state != 'retracted'
     """,
 }

@@ -61,6 +61,19 @@ def path_of(data: Path, name: str, rollup: bool) -> Path:
     return data / "sealed" / f"{name}{'.rollup' * rollup}.parquet"
 
 
+def discard(cursor: Cursor, names: Iterable[str], rollups: Iterable[bool] = (False, True)) -> None:
+    """Allows these files to be deleted whenever they are not listed."""
+    paths = [f"{name}{'.rollup' * rollup}.parquet" for name in names for rollup in rollups]
+    cursor.execute("INSERT INTO discarded_file SELECT unnest(?::VARCHAR[])", [paths])
+
+
+def keep(cursor: Cursor, names: Iterable[str]) -> None:
+    """Takes that back."""
+    cursor.execute(
+        "DELETE FROM discarded_file WHERE split_part(path, '.', 1) IN (SELECT unnest(?::VARCHAR[]))", [list(names)]
+    )
+
+
 def listed(cursor: Cursor, condition: str = "true", rollups: bool = False) -> list[File]:
     figures = "rollup_bytes, rollup_crc" if rollups else "bytes, crc"
     kept = "rollup_bytes > 0" if rollups else "raw"

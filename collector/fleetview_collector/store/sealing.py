@@ -10,7 +10,7 @@ from typing import Any
 
 from duckdb import DuckDBPyConnection as Cursor
 
-from fleetview_collector.store import schema, sealed
+from fleetview_collector.store import inventory, schema, sealed
 from fleetview_collector.store.database import quoted, replace_rows, scalar, transaction
 from fleetview_collector.store.sealed import COLUMNS, ROLLED_UP, ROLLUP_STEP, SHARD_KEYS
 from fleetview_core import times
@@ -40,6 +40,7 @@ def seal(cursor: Cursor, data: Path, stop: threading.Event) -> None:
     count, arrived = cursor.execute("SELECT count(*), max(arrived) FROM frozen_reading").fetchall()[0]
     if not count:
         return
+    inventory.save(cursor, data)
     scratch = data / "scratch" / "sealing"
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(parents=True)
@@ -51,13 +52,14 @@ def seal(cursor: Cursor, data: Path, stop: threading.Event) -> None:
             source = sealed.parquet(spilled[shard], alike=True) if spilled else "frozen_reading"
             of_shard = f"gpu_key BETWEEN {shard * SHARD_KEYS} AND {(shard + 1) * SHARD_KEYS - 1}"
             rows = f"SELECT {COLUMNS} FROM {source} WHERE {of_shard} AND ts BETWEEN {since} AND {until}"
-            written.append(_write(cursor, data, rows, shard, since) | {"arrived": arrived})
+            written.append(write(cursor, data, rows, shard, since) | {"arrived": arrived})
         rewritten, replaced = _without_replaced_rows(cursor, data)
         with transaction(cursor):
             cursor.execute("DELETE FROM sealed_file WHERE list_contains(?::VARCHAR[], name)", [replaced])
             cursor.execute("INSERT INTO replaced_file SELECT unnest(?::VARCHAR[])", [replaced])
-            replace_rows(cursor, "sealed_file", "name", [one for one in written + rewritten if one["readings"]])
-            _keep_last_readings(cursor)
+            sealed.discard(cursor, replaced)
+            list_files(cursor, written + rewritten)
+            keep_last_readings(cursor, "frozen_reading")
             cursor.execute("DROP TABLE frozen_reading")
             schema.create_table(cursor, "frozen_reading")
     finally:
@@ -110,14 +112,23 @@ def _without_replaced_rows(cursor: Cursor, data: Path) -> tuple[list[dict[str, A
             file.set_aside()
             continue
         rows = f"FROM {sealed.parquet([file.path])} ANTI JOIN (FROM frozen_reading WHERE replaces) USING (gpu_key, ts)"
-        copies.append(_write(cursor, data, rows, shard, since) | {"arrived": arrived})
+        copies.append(write(cursor, data, rows, shard, since) | {"arrived": arrived})
         names.append(name)
     return copies, names
 
 
-def _write(cursor: Cursor, data: Path, rows: str, shard: int, start: Micros) -> dict[str, Any]:
+def list_files(cursor: Cursor, files: list[dict[str, Any]]) -> None:
+    """Takes what `write` returned."""
+    filled = [one for one in files if one["readings"]]
+    replace_rows(cursor, "sealed_file", "name", filled)
+    sealed.keep(cursor, [one["name"] for one in filled])
+
+
+def write(cursor: Cursor, data: Path, rows: str, shard: int, start: Micros) -> dict[str, Any]:
     name = f"{times.to_datetime(start):%Y-%m-%d/%Y-%m-%dT%H%M}-{shard}-{secrets.token_hex(4)}"
     raw, rollup = (sealed.path_of(data, name, rollup) for rollup in (False, True))
+    # First, so that what a crash leaves behind is known to be litter.
+    sealed.discard(cursor, [name])
     raw.parent.mkdir(parents=True, exist_ok=True)
     cursor.execute(f"COPY (FROM ({rows}) ORDER BY gpu_key, ts) TO {quoted(raw)} ({_LASTING})")
     totals = ", ".join(f"sum({key})::BIGINT AS {key}, count({key}) AS {key}_count" for key in ROLLED_UP)
@@ -130,20 +141,27 @@ def _write(cursor: Cursor, data: Path, rows: str, shard: int, start: Micros) -> 
     [(since, until, count)] = cursor.execute(
         f"SELECT min(ts), max(ts), count(*) FROM {sealed.parquet([raw])}"
     ).fetchall()
-    return (
-        {"name": name, "shard": shard, "since": since, "until": until, "readings": count, "raw": True}
-        | {"bytes": raw.stat().st_size, "crc": sealed.crc_of(raw)}
-        | {"rollup_bytes": rollup.stat().st_size, "rollup_crc": sealed.crc_of(rollup)}
-    )
+    entry = {"name": name, "shard": shard, "since": since, "until": until, "readings": count, "raw": True}
+    return entry | sizes(raw, rollup)
 
 
-def _keep_last_readings(cursor: Cursor) -> None:
+def sizes(raw: Path | None, rollup: Path | None) -> dict[str, int]:
+    figures: dict[str, int] = {}
+    for prefix, path in (("", raw), ("rollup_", rollup)):
+        figures |= {
+            f"{prefix}bytes": path.stat().st_size if path else 0,
+            f"{prefix}crc": sealed.crc_of(path) if path else 0,
+        }
+    return figures
+
+
+def keep_last_readings(cursor: Cursor, readings: str) -> None:
     cursor.execute(
-        """CREATE OR REPLACE TEMP TABLE newest AS
-        FROM (SELECT gpu_key, max(ts) AS ts FROM frozen_reading GROUP BY ALL) new
+        f"""CREATE OR REPLACE TEMP TABLE newest AS
+        FROM (SELECT gpu_key, max(ts) AS ts FROM {readings} GROUP BY ALL) new
         WHERE NOT EXISTS (FROM last_reading old WHERE old.gpu_key = new.gpu_key AND old.ts > new.ts);
         DELETE FROM last_reading WHERE gpu_key IN (SELECT gpu_key FROM newest);
-        INSERT INTO last_reading BY NAME FROM frozen_reading SEMI JOIN newest USING (gpu_key, ts)"""
+        INSERT INTO last_reading BY NAME FROM {readings} SEMI JOIN newest USING (gpu_key, ts)"""
     )
 
 

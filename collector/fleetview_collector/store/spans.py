@@ -1,6 +1,7 @@
 """Keeps the span table equal to `history.spans_of` over all readings, in whatever order those arrive."""
 
 from collections import defaultdict
+from pathlib import Path
 
 from duckdb import DuckDBPyConnection as Cursor
 
@@ -49,11 +50,14 @@ _CARRIED_ON = f"""
 """
 
 # For each other GPU with new readings, the window to derive again: far enough to reach a neighbour on either side.
-_WINDOWS = f"""
+_WINDOWS_OF = """
     CREATE OR REPLACE TEMP TABLE dirty AS
     SELECT gpu_key, min(ts) - max(step) * 7 // 2 - 1 AS low, max(ts) + max(step) * 7 // 2 + 1 AS high
-    FROM {UNSEALED} ANTI JOIN carried USING (gpu_key) WHERE arrived > $after AND arrived <= $upto GROUP BY ALL
+    FROM {readings} GROUP BY ALL
 """
+_WINDOWS = _WINDOWS_OF.format(
+    readings=f"{UNSEALED} ANTI JOIN carried USING (gpu_key) WHERE arrived > $after AND arrived <= $upto"
+)
 
 # Every reading in the windows as a span of its own, plus the parts of old spans that stick out of them; then
 # neighbours that agree are joined.
@@ -98,25 +102,37 @@ def update(cursor: Cursor, upto: Micros) -> tuple[list[int], list[Period]]:
     if upto <= after:
         return [], []
     with transaction(cursor):
-        started, reported = [], _carry_on(cursor, after, upto)
+        reported = _carry_on(cursor, after, upto)
         cursor.execute(_WINDOWS, {"after": after, "upto": upto})
-        low, high = cursor.execute("SELECT min(low), max(high) FROM dirty").fetchall()[0]
-        if low is not None:
-            shards = scalar(cursor, f"SELECT list(DISTINCT gpu_key // {SHARD_KEYS} * {SHARD_KEYS}) FROM dirty")
-            with sealed.between(cursor, low, high, shards) as source:
-                cursor.execute(_REBUILD.format(readings=source), {"low": low, "high": high})
-            started = scalar(
-                cursor,
-                f"""SELECT list(DISTINCT gpu_key) FROM rebuilt
-                ANTI JOIN (SELECT gpu_key, since FROM span JOIN dirty USING (gpu_key) WHERE {_NEAR})
-                USING (gpu_key, since)""",
-                {"low": low},
-            )
-            cursor.execute(f"DELETE FROM span USING dirty WHERE span.gpu_key = dirty.gpu_key AND {_NEAR}", {"low": low})
-            cursor.execute("INSERT INTO span BY NAME FROM rebuilt")
+        if (started := _derive_dirty(cursor)) is not None:
             reported = periods.union(reported + times_with_readings(cursor, "rebuilt"))
         set_meta(cursor, "spans_upto", upto)
     return started or [], reported
+
+
+def add_sealed(cursor: Cursor, path: Path) -> None:
+    """Takes in a listed file's readings, which have no time of arrival."""
+    cursor.execute(_WINDOWS_OF.format(readings=sealed.parquet([path])))
+    _derive_dirty(cursor)
+
+
+def _derive_dirty(cursor: Cursor) -> list[int] | None:
+    """The keys of the devices that have a new span; None if no window was dirty."""
+    low, high = cursor.execute("SELECT min(low), max(high) FROM dirty").fetchall()[0]
+    if low is None:
+        return None
+    shards = scalar(cursor, f"SELECT list(DISTINCT gpu_key // {SHARD_KEYS} * {SHARD_KEYS}) FROM dirty")
+    with sealed.between(cursor, low, high, shards) as source:
+        cursor.execute(_REBUILD.format(readings=source), {"low": low, "high": high})
+    started = scalar(
+        cursor,
+        f"""SELECT list(DISTINCT gpu_key) FROM rebuilt
+        ANTI JOIN (SELECT gpu_key, since FROM span JOIN dirty USING (gpu_key) WHERE {_NEAR}) USING (gpu_key, since)""",
+        {"low": low},
+    )
+    cursor.execute(f"DELETE FROM span USING dirty WHERE span.gpu_key = dirty.gpu_key AND {_NEAR}", {"low": low})
+    cursor.execute("INSERT INTO span BY NAME FROM rebuilt")
+    return started or []
 
 
 def _carry_on(cursor: Cursor, after: Micros, upto: Micros) -> list[Period]:
@@ -155,6 +171,17 @@ def by_host(cursor: Cursor, registry: Registry, horizons: dict[int, Micros]) -> 
             span.best_before = {name: value or 0 for name, value in zip(HIGH_WATER_SIGNALS, best, strict=True)}
         found[device.host.name].append(span)
     return found
+
+
+def first_after(cursor: Cursor, moments: dict[int, Micros]) -> dict[int, Micros]:
+    """By device key: its first live reading after that moment, unless it was being read at the moment itself."""
+    joined, parameters = horizons_of("gpu_key", moments)
+    cursor.execute(
+        f"""SELECT gpu_key, min(since) FROM span JOIN {joined} USING (gpu_key) WHERE until >= horizon AND NOT imported
+        GROUP BY gpu_key HAVING min(since) > min(horizon)""",
+        parameters,
+    )
+    return dict(cursor.fetchall())
 
 
 def times_with_readings(cursor: Cursor, table: str = "span") -> list[Period]:

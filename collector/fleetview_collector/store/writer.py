@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fleetview_collector.delivery import Delivery
-from fleetview_collector.store import readings, records
+from fleetview_collector.store import inventory, readings, records
 from fleetview_collector.store.database import Database, get_meta, scalar, transaction
+from fleetview_collector.store.host_clocks import HostClocks
 from fleetview_collector.store.readings import KEY, TIME, Table
 from fleetview_collector.store.registry import Device, Host, Registry
 from fleetview_core import times, views
@@ -41,7 +42,8 @@ class Writer:
 
     def __init__(self, database: Database) -> None:
         self.cursor, self._folder = database.cursor(), database.folder
-        self.registry = Registry(self.cursor)
+        inventory.catch_up(self.cursor, database.folder)
+        self.registry, self._clocks = Registry(self.cursor), HostClocks()
         self.last_arrival: Micros = max(
             scalar(self.cursor, f"SELECT max(arrived) FROM {table}") or 0
             for table in ("reading", "frozen_reading", "sealed_file", "driver_event", "snapshot")
@@ -58,6 +60,12 @@ class Writer:
             changed = self.registry.save(self.cursor)
             # A GPU that has gained its UUID has a new name in all of its past.
             earliest = dict.fromkeys(changed, 0)
+            retimed = {
+                host: at
+                for delivery, host, _ in admitted
+                if not delivery.imported and (at := self._clocks.correct(self.cursor, host, delivery, arrived))
+            }
+            earliest, changed = retimed | earliest, changed | retimed.keys()
             incoming = _table(admitted)
             written = readings.write(self.cursor, incoming, self.registry.highest, arrived) if incoming else None
             events = self._write_events(admitted, arrived)

@@ -29,9 +29,9 @@ spec:
           args: [collector]
           ports:
             - {name: http, containerPort: 4318}
-          # Opening a large store takes minutes.
+          # Opening a large store takes minutes, and it listens only after that.
           startupProbe:
-            httpGet: {path: /healthz, port: http}
+            tcpSocket: {port: http}
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 360

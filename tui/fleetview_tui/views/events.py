@@ -51,9 +51,10 @@ class EventsView(ListView):
         found = client.events(hosts=self._host, filter=self.filter, until=at, limit=self.limit * _EVENTS_PER_ROW)
         rows = {_key(row[0]): row for row in reversed(event_rows.folded(found))}
         now = times.from_iso(status["time"])
-        return _Content(
-            found, rows, Sheet(_COLUMNS, {key: _cells(row, now) for key, row in rows.items()}, "No driver events.")
-        )
+        empty = "No driver events."
+        if not found and status["hosts"]["total"] and not self.filter:
+            empty += f" {wording.observed(client.availability(hosts=self._host, until=at))}"
+        return _Content(found, rows, Sheet(_COLUMNS, {key: _cells(row, now) for key, row in rows.items()}, empty))
 
     def show(self, content: _Content) -> None:
         self._folded, found = content.rows, content.found

@@ -79,7 +79,7 @@ class FleetView(Acting):
                 since=times.to_iso(max(0, now - DAY)), until=status["time"], points=max(2, width)
             )
             known = self._availability = asked, time.monotonic(), found
-        chart = self._chart.lay_out(history_rendering.usable_chart(known[2], height))
+        chart = self._chart.lay_out(history_rendering.usable_chart(known[2], height, status["gpus"]))
         found_map = client.fleet_map(cells=self._map.cells, metric=metric, at=at)
         return _Content(status, problems, Sheet(_COLUMNS, rows, empty), (found_map, metric), chart)
 

@@ -1,0 +1,67 @@
+"""Corrects a live host's history for a clock that was wrong. What arrived when is known, whatever it was stamped."""
+
+from msgspec.structs import replace
+
+from fleetview_analysis import periods
+from fleetview_analysis.history import Period, Span
+from fleetview_core.facts import RESTARTS, DriverEvent, longest_gap
+from fleetview_core.times import DAY, HOUR, MINUTE, Micros
+
+# Clocks that differ by less are taken to agree.
+CLOCK_AHEAD = MINUTE
+# A clock is usually set right within this time of a boot.
+_BRIEF = 10 * MINUTE
+_QUARTER, _YEAR = 90 * DAY, 365 * DAY
+
+
+def not_after_arrival(events: list[DriverEvent], ahead: Micros) -> list[DriverEvent]:
+    """Nothing happened after it was heard of, nor after a restart that was heard of later.
+
+    `ahead` is how far the host's readings now run ahead. Events that run ahead with them need no correction.
+    """
+
+    def is_early(event: DriverEvent) -> bool:
+        return event.arrived > 0 and event.last > event.arrived + ahead + CLOCK_AHEAD
+
+    restarts = [event for event in events if event.kind in RESTARTS and not is_early(event)]
+
+    def corrected(event: DriverEvent) -> DriverEvent:
+        before = max((one.at for one in restarts if one.arrived <= event.arrived), default=0)
+        later = (one.at - 10_000 for one in restarts if one.arrived > event.arrived and one.at > before)
+        # The last term, which is under 10 ms, keeps the order of those that arrived together.
+        at = min([event.arrived + ahead, *later]) + (event.last - event.arrived) // 10**7
+        return replace(event, at=min(event.at, at), last=at)
+
+    return sorted((corrected(event) if is_early(event) else event for event in events), key=lambda event: event.at)
+
+
+def may_be_stray(first: Micros, last: Micros, following: Micros) -> bool:
+    """Of a host's earliest readings, given when its next came."""
+    return following - last > (_QUARTER if last - first < _BRIEF else _YEAR)
+
+
+def stray_readings(spans: list[Span], watched: list[Period]) -> Period | None:
+    """A host's earliest readings, where they lie so far from its others that they come from an unset clock."""
+    found = None
+    first, last = (spans[0].first, spans[0].last) if spans else (0, 0)
+    for span in spans:
+        if span.first - last > max(DAY, longest_gap(span.interval)):
+            # If anyone else was reporting just afterwards, the time was real and the host fell silent.
+            after = last + 2 * span.interval
+            is_alone = span.first - last > _YEAR or not periods.within(watched, after, after + HOUR)
+            if not (may_be_stray(first, last, span.first) and is_alone):
+                break
+            found, first = (spans[0].first, last), span.first
+        last = max(last, span.last)
+    return found
+
+
+def by_arrival(events: list[DriverEvent], stray: Period) -> list[DriverEvent]:
+    """Faults that were stamped by the same unset clock are real all the same."""
+    moved = (
+        replace(event, at=event.arrived, last=event.arrived)
+        if event.kind not in RESTARTS and event.arrived and stray[0] - HOUR <= event.at <= stray[1] + HOUR
+        else event
+        for event in events
+    )
+    return sorted(moved, key=lambda event: event.at)

@@ -1,0 +1,195 @@
+"""Makes a working store from the sealed files, and from whatever can still be read of the database. Deletes nothing."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import duckdb
+from duckdb import DuckDBPyConnection as Cursor
+
+from fleetview_collector.store import inventory, layout, migrations, schema, sealed, sealing, spans
+from fleetview_collector.store.database import Database, quoted, replace_rows, scalar, transaction
+from fleetview_collector.store.layout import FILE_NAME, WAL_NAME
+from fleetview_collector.store.sealed import SHARD_KEYS
+from fleetview_core import ownership, times
+from fleetview_core.errors import FleetviewError, first_line
+from fleetview_core.folders import sync
+
+# For the readings of a device whose name was lost with the database.
+UNNAMED_HOST = "unnamed"
+
+_DRAFT = "rebuilding.duckdb"
+_SEALED_NAME = re.compile(r"(\d{4}-\d\d-\d\d)T\d{4}-(\d+)-[0-9a-f]{8}")
+
+
+@dataclass
+class Outcome:
+    files: int = 0
+    readings: int = 0
+    hosts: int = 0
+    unnamed_devices: int = 0
+    # The tables that could not be read from the old database; None if it could not be opened at all.
+    lost_tables: list[str] | None = None
+    lost_log: bool = False
+    # Where the old database and any unreadable or repeated files now are.
+    replaced: Path | None = None
+    unreadable: list[str] = field(default_factory=list)
+
+
+def rebuild(data: Path, progress: Callable[[int, int], None]) -> Outcome:
+    if not (layout.sealed_files(data) or (data / FILE_NAME).exists() or (data / WAL_NAME).exists()):
+        raise FleetviewError(f"{data} holds no database and no sealed files, so there is nothing to rebuild.")
+    data, outcome = data.resolve(), Outcome()
+    aside = data / layout.REPLACED / f"{times.to_datetime(times.now()):%Y-%m-%dT%H%M%S}"
+    with ownership.claim(data, "collector", migrations.format_version()):
+        # An earlier try's draft holds nothing of its own.
+        for name in (_DRAFT, f"{_DRAFT}.wal"):
+            (data / name).unlink(missing_ok=True)
+        try:
+            with contextlib.closing(Database(data, _DRAFT)) as database, database.cursor() as cursor:
+                _salvage(cursor, database, outcome)
+                inventory.catch_up(cursor, data)
+                _Files(cursor, data, aside, outcome).list_all(progress)
+                _tidy(cursor, outcome)
+                inventory.save(cursor, data)
+                cursor.execute("CHECKPOINT")
+            for name in (name for name in (WAL_NAME, FILE_NAME) if (data / name).exists()):
+                layout.move(data / name, aside / name)
+            (data / _DRAFT).rename(data / FILE_NAME)
+            sync(data)
+        except (duckdb.Error, OSError) as error:
+            raise FleetviewError(f"The rebuild failed, and can be run again: {first_line(error)}") from None
+        finally:
+            # Root may run the command, and the collector's own user must use the result.
+            for path in data.rglob("*") if os.geteuid() == 0 else ():
+                os.chown(path, data.stat().st_uid, data.stat().st_gid, follow_symlinks=False)
+    outcome.replaced = aside if aside.exists() else None
+    return outcome
+
+
+def _salvage(cursor: Cursor, database: Database, outcome: Outcome) -> None:
+    old, without_log = database.folder / FILE_NAME, database.scratch / "old.duckdb"
+    if not old.exists():
+        return
+    without_log.hardlink_to(old)
+    for path in (old, without_log):
+        with contextlib.suppress(duckdb.Error):
+            cursor.execute(f"ATTACH {quoted(path)} AS old (READ_ONLY)")
+            outcome.lost_tables, outcome.lost_log = [], path == without_log
+            break
+    without_log.unlink()
+    if outcome.lost_tables is None:
+        return
+    known = {
+        name
+        for (name,) in cursor.execute("SELECT table_name FROM duckdb_tables() WHERE database_name = 'old'").fetchall()
+    }
+    # With a new id, agents describe themselves again and repeat this boot's events.
+    unless = {"meta": "WHERE key NOT IN ('store_id', 'format')"}
+    for table in (table for table in schema.TABLES if table in known):
+        try:
+            cursor.execute(f"INSERT INTO {table} BY NAME FROM old.{table} {unless.get(table, '')}")
+        except duckdb.Error:
+            outcome.lost_tables.append(table)
+    outcome.lost_tables = outcome.lost_tables if known else None
+    cursor.execute("DETACH old")
+
+
+class _Files:
+    def __init__(self, cursor: Cursor, data: Path, aside: Path, outcome: Outcome) -> None:
+        self._cursor, self._data, self._aside, self._outcome = cursor, data, aside, outcome
+
+    def list_all(self, progress: Callable[[int, int], None]) -> None:
+        cursor, data = self._cursor, self._data
+        for path in data.glob(f"{layout.UNKNOWN}/*/*.parquet"):
+            layout.move(path, data / "sealed" / path.parent.name / path.name)
+        arrivals = dict(cursor.execute("SELECT name, arrived FROM sealed_file").fetchall())
+        has_spans = "span" not in (self._outcome.lost_tables or ())
+        cursor.execute("DELETE FROM sealed_file; DELETE FROM discarded_file; CREATE TEMP TABLE seen (gpu_key INTEGER)")
+        # Newest first: a file that was written again has gained values.
+        paths = sorted(data.glob("sealed/*/*.parquet"), key=lambda path: -path.stat().st_mtime_ns)
+        names = list(dict.fromkeys(f"{path.parent.name}/{path.name.partition('.')[0]}" for path in paths))
+        fresh = []
+        for number, name in enumerate(names):
+            progress(number, len(names))
+            listed = self._list(name, arrivals.get(name))
+            fresh += [listed] if listed and not (listed in arrivals and has_spans) else []
+        for table in ("reading", "frozen_reading"):
+            self._drop_sealed_rows(table)
+        for name in sorted(fresh):
+            if (path := sealed.path_of(data, name, rollup=False)).exists():
+                spans.add_sealed(cursor, path)
+                sealing.keep_last_readings(cursor, f"(SELECT *, ts AS arrived FROM {sealed.parquet([path])})")
+
+    def _list(self, name: str, arrived: int | None) -> str | None:
+        """The name under which its readings are now listed."""
+        cursor, spelled = self._cursor, _SEALED_NAME.fullmatch(name.partition("/")[2])
+        if not spelled:
+            return None
+        raw, rollup = (self._readable(sealed.path_of(self._data, name, rollup)) for rollup in (False, True))
+        if not (path := raw or rollup):
+            return None
+        rows, shard = sealed.parquet([path]), int(spelled[2])
+        since, until, count = cursor.execute(f"SELECT min(ts), max(ts), count(*) FROM {rows}").fetchall()[0]
+        entry: dict[str, Any] = {"name": name, "shard": shard, "since": since, "until": until, "readings": count}
+        entry |= {"raw": bool(raw), **sealing.sizes(raw, rollup)}
+        arrived = arrived or min(times.now(), path.stat().st_mtime_ns // 1000)
+        others = sealed.files(cursor, since, until, [shard * SHARD_KEYS]) if raw and count else []
+        new = f"FROM {rows} ANTI JOIN {sealed.parquet(one.path for one in others)} USING (gpu_key, ts)"
+        cursor.execute(f"INSERT INTO seen SELECT DISTINCT gpu_key FROM {rows} ANTI JOIN seen USING (gpu_key)")
+        if others and scalar(cursor, f"SELECT count(*) {new}") < count:
+            entry = sealing.write(cursor, self._data, new, shard, since)
+            for repeated in filter(None, (raw, rollup)):
+                layout.move(repeated, self._aside / repeated.name)
+        sealing.list_files(cursor, [entry | {"arrived": arrived}])
+        return entry["name"] if entry["readings"] else None
+
+    def _readable(self, path: Path) -> Path | None:
+        if not path.exists():
+            return None
+        try:
+            self._cursor.execute(f"SELECT max(gpu_key), max(ts), max(hash(one)) FROM {sealed.parquet([path])} one")
+        except (duckdb.Error, UnicodeDecodeError):
+            self._outcome.unreadable.append(path.name)
+            layout.move(path, self._aside / path.name)
+            return None
+        return path
+
+    def _drop_sealed_rows(self, table: str) -> None:
+        """A database that has lost its log may still hold what was sealed afterwards."""
+        since, until = self._cursor.execute(f"SELECT min(ts), max(ts) FROM {table}").fetchall()[0]
+        for file in sealed.files(self._cursor, since, until, None) if since is not None else ():
+            self._cursor.execute(
+                f"""DELETE FROM {table} old USING {sealed.parquet([file.path])} one
+                WHERE old.gpu_key = one.gpu_key AND old.ts = one.ts AND NOT old.replaces"""
+            )
+
+
+def _tidy(cursor: Cursor, outcome: Outcome) -> None:
+    """Gives every reading a device, and every device a host."""
+    keys = (
+        f"SELECT gpu_key FROM seen UNION SELECT gpu_key FROM {schema.UNSEALED} UNION SELECT gpu_key FROM last_reading"
+    )
+    unnamed = [key for (key,) in cursor.execute(f"FROM ({keys}) ANTI JOIN device USING (gpu_key)").fetchall()]
+    rows = [
+        {"gpu_key": key, "host": f"{UNNAMED_HOST}-{key // SHARD_KEYS}", "gpu": f"device-{key}", "described": 0}
+        for key in unnamed
+    ]
+    with transaction(cursor):
+        replace_rows(cursor, "device", "gpu_key", rows)
+        cursor.execute(
+            f"""INSERT INTO host BY NAME SELECT DISTINCT host, NOT starts_with(host, '{UNNAMED_HOST}-') AS live,
+                false AS simulated
+            FROM device ANTI JOIN host USING (host)"""
+        )
+        for table in ("span", "snapshot"):
+            cursor.execute(f"DELETE FROM {table} WHERE gpu_key NOT IN (SELECT gpu_key FROM device)")
+        if "span" in (outcome.lost_tables or ()):
+            cursor.execute("DELETE FROM meta WHERE key = 'spans_upto'")
+    outcome.unnamed_devices, outcome.hosts = len(unnamed), scalar(cursor, "SELECT count(*) FROM host")
+    totals = "SELECT count(*), coalesce(sum(readings), 0) FROM sealed_file WHERE raw"
+    outcome.files, outcome.readings = cursor.execute(totals).fetchall()[0]
