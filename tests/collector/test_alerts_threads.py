@@ -1,6 +1,7 @@
 """Who is told what and when, on a clock of the test's own. Times are seconds."""
 
 import msgspec
+import pytest
 
 from fleetview_analysis.alerts.mirror import Mirror
 from fleetview_analysis.alerts.routing import Concern, Route
@@ -146,3 +147,23 @@ def test_alertmanagers_labels_change_only_with_severity_and_the_old_alert_ends()
     assert step(concern("a")) == [("warning", "still open, now as critical"), ("critical", None)]
     assert step(concern("a", silenced=True)) == [("critical", "still open, and silenced in fleetview")]
     assert step(concern("a")) == [("critical", None)]
+
+
+@pytest.mark.parametrize("away", [90, 300, 590])
+def test_a_fault_that_keeps_coming_back_is_one_page(away):
+    listener, told = Listener(resolve_wait=AlertSettings().resolve_wait), []
+    for _ in range(6):
+        told += listener.during(60, concern("a")) + listener.during(away)
+    assert [status for status, *_ in told + listener.during(700)] == ["firing", "resolved"]
+
+
+def test_with_a_short_wait_its_return_continues_the_thread_and_is_then_held_open():
+    listener, notices = Listener(), []
+    for _ in range(6):
+        for seconds, concerns in ((60, [concern("a")]), (120, [])):
+            listener.during(seconds, *concerns)
+            notices += listener.notices
+            listener.restart()
+    listener.during(700)
+    assert [one.status for one in notices + listener.notices] == ["firing", "resolved", "flapping", "resolved"]
+    assert len({tuple(one.keys) for one in notices}) == 1

@@ -48,6 +48,7 @@ class Hook(_Running, ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _HookHandler)
         self.status, self.open, self.requests, self.refused = 200, threading.Event(), [], []
+        self.most_bytes, self.headers = 2**20, {}
         self.open.set()
 
     @property
@@ -63,13 +64,16 @@ class Hook(_Running, ThreadingHTTPServer):
 
 class _HookHandler(BaseHTTPRequestHandler):
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+        size = int(self.headers.get("Content-Length", 0))
+        body = json.loads(self.rfile.read(size) or "null")
         self.server.open.wait(60)
-        status = self.server.status
+        status = 413 if size > self.server.most_bytes else self.server.status
         (self.server.requests if status == 200 else self.server.refused).append((self.path, self.headers, body))
         answer = b'{"requestId": "1"}'
         self.send_response(status)
         self.send_header("Content-Length", str(len(answer)))
+        for name, value in self.server.headers.items():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(answer)
 

@@ -78,7 +78,7 @@ class Served:
         for path, body in ((wire.LOGS_PATH, encoder.logs(facts)), (wire.METRICS_PATH, metrics)):
             if body:
                 response = self.request("POST", path, body)
-                assert (response.status, response.body) == (200, b"")
+                assert (response.status, response.body) == (200, b""), response.body
 
     def incidents(self, **filters):
         self.client.analyze()

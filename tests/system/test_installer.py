@@ -2,6 +2,8 @@
 
 import base64
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -61,6 +63,14 @@ def version(root):
 
 def settings_in(root):
     return tomllib.loads((root / "etc/fleetview/fleetview.toml").read_text())
+
+
+def test_the_bundle_holds_the_scheduler_hooks_and_the_docs_give_the_installed_path(install, bundle, root):
+    assert os.access(bundle / "slurm/fleetview-health-check", os.X_OK)
+    assert (bundle / "node-problem-detector/fleetview-gpu.json").exists()
+    install(bundle, *AGENT)
+    folder = re.search("PATH=/([^:]+)", (ROOT / "docs/schedulers.md").read_text())[1]
+    assert (root / folder / "fleetview").exists()
 
 
 def test_install_again_upgrade_and_uninstall(install, bundle, root, tmp_path):

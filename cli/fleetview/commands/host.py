@@ -2,7 +2,7 @@ import contextlib
 
 import click
 
-from fleetview.commands import options, output
+from fleetview.commands import options, output, past
 from fleetview_core.client import Refused
 from fleetview_core.drift_views import Drift
 from fleetview_tui import host_rendering
@@ -31,3 +31,4 @@ def command(name: str, since: str | None, at: str | None, as_json: bool) -> None
     with contextlib.suppress(Refused):
         drift = client.drift(hosts=name, at=at)
     output.show(host_rendering.host(host, drift))
+    past.say_observed(client, name, since, at if since else None)

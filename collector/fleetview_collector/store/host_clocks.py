@@ -73,7 +73,7 @@ class HostClocks:
         cursor.execute(
             f"""UPDATE driver_event SET ts = ts + $by, last_ts = last_ts + $by, arrived = $now
             WHERE host = $host AND source != '{IMPORTED}' AND arrived >= $since AND abs(ts + $by - arrived) <= $near
-            RETURNING ts - $by""",
+            RETURNING ts""",
             {"by": before.by, "now": now, "host": host.name, "since": before.since, "near": longest_gap(interval)},
         )
-        return min((at for (at,) in cursor.fetchall()), default=None)
+        return min((at - before.by for (at,) in cursor.fetchall()), default=None)

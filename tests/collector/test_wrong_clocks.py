@@ -1,0 +1,82 @@
+"""What a host's wrong clock must not do to its faults, or to the fleet's figures."""
+
+import time
+
+import pytest
+
+from fleetview_agent.clock import Clock
+from fleetview_core import times
+from fleetview_core.facts import Reading
+from fleetview_core.times import DAY, HOUR, MINUTE, SECOND, from_iso, now
+from tests.rig.facts import gpus, logged, readings, uuid, xid
+from tests.rig.fleets import card, send_host
+
+
+def causes(served):
+    return [one["cause"] for one in served.incidents()]
+
+
+@pytest.mark.parametrize("end", ["reboot", "resolve"])
+def test_an_xid_from_the_future_is_open_now_and_can_be_ended(served, end):
+    start = now() - MINUTE
+    served.send(
+        gpus=gpus(2), readings=readings([0, 1], 0, 60, start=start), events=[xid(8 * 3600, 0, 119, start=start)]
+    )
+    assert causes(served) == ["gsp-timeout"]
+    assert served.client.status()["blind_spots"] == {"clock": ["gpu001"]}
+    if end == "reboot":
+        served.send(
+            events=[logged(0, "Linux version 6.8.0 (b@x)", now())], readings=readings([0, 1], 1, 2, start=now())
+        )
+    else:
+        assert served.command("resolve", "gpu001").exit_code == 0
+    assert causes(served) == []
+    served.restart()
+    assert causes(served) == []
+
+
+def test_an_xid_from_a_clock_that_was_set_back_is_open(served):
+    def report(behind, **more):
+        values = [Reading(uuid(0), now() - behind, {"temperature": 50})]
+        served.send(interval=SECOND, gpus=gpus(1), readings=values, **more)
+
+    report(0, events=[logged(-600, "Linux version 6.8.0 (b@x)", now())])
+    report(2 * HOUR, events=[xid(0, 0, 119, start=now() - 2 * HOUR)])
+    for _ in range(2):
+        time.sleep(0.6)
+        report(2 * HOUR)
+    assert causes(served) == ["gsp-timeout"]
+    assert "behind" in served.client.host("gpu001")["sources"]["clock"]
+    assert "The clock is wrong on gpu001" in served.command("status").output
+
+
+@pytest.mark.parametrize("comes_first", [False, True])
+@pytest.mark.parametrize("dated", ["2000-01-01", "1970-01-02"])
+def test_one_reading_from_an_unset_clock_leaves_the_figures_alone(served, comes_first, dated):
+    stray = [Reading(card("e", gpu), from_iso(f"{dated}T00:00:00Z"), {"cuda_available": 1}) for gpu in (0, 1)]
+    served.send("e", readings=stray * comes_first)
+    for host in "abcd":
+        send_host(served, host, 30 * 24 * 60 + 1, step=360, start=now() - 30 * DAY)
+    send_host(served, "e", 61, start=now() - HOUR)
+    served.send("e", interval=MINUTE, readings=stray * (not comes_first))
+    assert served.incidents(all=True) == []
+    found = served.client.availability(since="30d")
+    assert (found["availability"], found["usable"]) == (1, 1)
+    assert served.client.status()["blind_spots"] == {"clock": ["e"]}
+
+
+def test_the_agent_follows_a_step_only_towards_the_collectors_time(monkeypatch):
+    real, error = times.now, [0]
+    monkeypatch.setattr(times, "now", lambda: real() + error[0])
+
+    def off_by(clock):
+        return round((clock.now() - real()) / MINUTE)
+
+    right = Clock()
+    right.compare(0, time.monotonic())
+    error[0] = -2 * HOUR
+    wrong = Clock()
+    wrong.compare(-2 * HOUR, time.monotonic())
+    assert (off_by(right), off_by(wrong)) == (0, -120)
+    error[0] = 0
+    assert (off_by(right), off_by(wrong), right.resisted) == (0, 0, 0)

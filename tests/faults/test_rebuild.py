@@ -1,0 +1,123 @@
+"""A data folder whose database is lost, damaged, or older than its sealed files."""
+
+import shutil
+
+import pytest
+
+from fleetview import FleetviewError
+from fleetview_core.settings import RetentionSettings
+from fleetview_core.times import MINUTE, now
+from tests.faults.test_formats import assert_all_there, extract
+from tests.rig.fleets import send_host, xid_at
+from tests.rig.programs import eventually
+from tests.rig.served import Served
+
+SAMPLES = "SELECT host, gpu, ts, cuda_available FROM samples ORDER BY ALL"
+
+
+@pytest.fixture
+def stopped(tmp_path):
+    """Two hosts' sealed readings, in which CUDA has failed on one."""
+    with Served(tmp_path / "data") as served:
+        served.start = now() - 30 * MINUTE
+        send_host(served, "a", 20, start=served.start, events=[xid_at(3, 0, 31, start=served.start)])
+        send_host(served, "b", 20, start=served.start, fails=[(5, 10)])
+        served.client.seal()
+        served.samples = served.client.query(SAMPLES)
+    return served
+
+
+def sealed(data):
+    return {path.name: path.read_bytes() for path in data.rglob("*.parquet")}
+
+
+def rebuild(served):
+    done = served.command("collector", "--rebuild", "--data", served.data)
+    assert done.exit_code == 0, done.output
+    return done.output
+
+
+@pytest.mark.parametrize("content", [None, b"", b"not a database" * 1000], ids=["missing", "empty", "garbled"])
+def test_a_lost_database_is_refused_and_rebuilt_from_the_sealed_files(stopped, content):
+    database, files = stopped.data / "fleetview.duckdb", sealed(stopped.data)
+    database.unlink() if content is None else database.write_bytes(content)
+    with pytest.raises(FleetviewError, match="fleetview collector --rebuild"):
+        stopped.__enter__()
+    assert sealed(stopped.data) == files
+    assert "2 hosts, and 80 readings" in rebuild(stopped)
+    with stopped as served:
+        assert served.client.query(SAMPLES) == served.samples
+        assert [one["hosts"] for one in served.incidents(all=True, cause="cuda-unavailable")] == [["b"]]
+        assert served.client.availability(hosts="b")["unavailable_seconds"] == 2 * 5 * 60
+        send_host(served, "c", 2, start=served.start)
+        assert len(served.client.query(SAMPLES)) == 84
+    assert sealed(stopped.data).items() >= files.items()
+
+
+def test_files_that_the_database_does_not_know_are_moved_aside_and_taken_back(stopped, tmp_path):
+    """As when a damaged log is removed: the database falls back to its last checkpoint."""
+    database = stopped.data / "fleetview.duckdb"
+    shutil.copy(database, tmp_path / "earlier")
+    with stopped as served:
+        send_host(served, "late", 20, start=served.start, gpus=1)
+        served.client.seal()
+        samples, files = served.client.query(SAMPLES), sealed(served.data)
+    shutil.copy(tmp_path / "earlier", database)
+    with stopped as served:
+        # It must not be given the keys of the host that was lost.
+        send_host(served, "later", 1, start=served.start, gpus=1)
+        served.client.seal()
+        eventually(lambda: "--rebuild" in str(served.client.status()["collector_errors"]))
+    assert sealed(stopped.data).items() >= files.items()
+    rebuild(stopped)
+    with stopped as served:
+        assert [row for row in served.client.query(SAMPLES) if row["host"] != "later"] == samples
+        assert [one["code"] for one in served.client.events()] == [31]
+        assert served.client.status()["collector_errors"] == []
+
+
+def test_an_unreadable_file_costs_only_itself_and_a_second_rebuild_changes_nothing(stopped):
+    day = next(stopped.data.glob("sealed/*/*.parquet")).parent
+    (day / f"{day.name}T0000-0-0123abcd.parquet").write_bytes(b"PAR1 cut short")
+    assert "1 sealed file could not be read" in rebuild(stopped)
+    assert "80 readings" in rebuild(stopped)
+    assert b"PAR1 cut short" in sealed(stopped.data).values()
+    with stopped as served:
+        assert served.client.query(SAMPLES) == served.samples
+
+
+def test_a_rebuild_needs_history_and_a_stopped_collector(served, tmp_path):
+    for folder, complaint in ((tmp_path / "none", "nothing to rebuild"), (served.data, "Another collector is using")):
+        done = served.command("collector", "--rebuild", "--data", folder)
+        assert done.exit_code == 1 and complaint in done.output
+
+
+def test_the_first_releases_files_are_rebuilt_even_without_their_names(tmp_path):
+    served = Served(tmp_path, retention=RetentionSettings(samples=36500 * 86400))
+    extract(1, tmp_path)
+    with served:
+        total = served.client.query("SELECT count(*) AS n FROM samples")
+    shutil.rmtree(tmp_path / "sealed")
+    extract(1, tmp_path)
+    for path in tmp_path.glob("fleetview.duckdb*"):
+        path.unlink()
+    assert "they are on the hosts unnamed-N" in rebuild(served)
+    with served:
+        ((host, count),) = [
+            row.values() for row in served.client.query("SELECT host, count(*) FROM samples GROUP BY 1")
+        ]
+        assert host == "unnamed-0" and 0 < count < total[0]["n"]
+        assert served.client.status()["hosts"]["total"] == 0
+
+
+@pytest.mark.system
+def test_a_damaged_log_names_the_rebuild_which_keeps_what_was_checkpointed(site):
+    extract(1, site.data)
+    site.environment["FLEETVIEW_RETENTION_SAMPLES"] = "36500d"
+    site.start_collector().collector.stop()
+    (site.data / "fleetview.duckdb.wal").write_bytes(bytes(range(256)) * 40)
+    attempt = site.start("collector", "--data", site.data, "--listen", "127.0.0.1:0")
+    attempt.wait_for("collector --rebuild|Listening on")
+    attempt.stop()
+    assert site.run("collector", "--rebuild", "--data", site.data).returncode == 0
+    assert_all_there(site.start_collector())
