@@ -7,6 +7,9 @@ BIN := .venv/bin
 run: .venv/.run
 	@$(BIN)/fleetview up --or-demo
 
+# Tests start hundreds of processes, which would each compile the source where Python is told to keep no bytecode.
+test test-system: export PYTHONDONTWRITEBYTECODE =
+
 test: .venv/.dev
 	$(BIN)/pytest -q -n 4 --dist worksteal
 

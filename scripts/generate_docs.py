@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from fleetview_core import hostlists
-from fleetview_core.causes import CAUSES
+from fleetview_core.causes import CAUSES, Action
 from fleetview_core.metrics import GPU_METRICS
 from fleetview_core.xids import SXIDS, XIDS
 
@@ -20,12 +20,21 @@ def table(headings, rows):
 
 def causes():
     sections = [
-        f"## `{cause.id}`\n\n{cause.title}. Owner: {cause.owner}. Usually {cause.severity}.\n\n"
+        f"## `{cause.id}`\n\n{cause.title}. Owner: {cause.owner}. Usually {cause.severity}, "
+        f"with the remedy `{cause.remedy.at(cause.severity)}`.\n\n"
         f"**Fix.** {cause.fix.replace('{gpus}', 'GPU')}\n\n**Verify.** {cause.verify}\n\n**Clears.** {cause.clears}"
         for cause in CAUSES.values()
     ]
     intro = "Critical means that a GPU cannot be trusted with a job. [Incidents](incidents.md) gives the rules."
-    return "\n\n".join(["# Causes", NOTICE, intro, *sections])
+    remedies = table(
+        ("Remedy", "Counts as a host to drain", "Means"),
+        [(f"`{one}`", "yes" if one.drains else "no", one.fix.replace("{gpus}", "GPU")) for one in Action],
+    )
+    about = (
+        "Each incident has a *remedy*: one word for the work that it calls for. The evidence can make it differ from "
+        "its cause's usual one. A host's remedy is the last in this table that any of its open incidents has."
+    )
+    return "\n\n".join(["# Causes", NOTICE, intro, about, remedies, *sections])
 
 
 def metrics():

@@ -11,7 +11,7 @@ from fleetview_core.times import DAY, HOUR, MINUTE, Micros
 CLOCK_AHEAD = MINUTE
 # A clock is usually set right within this time of a boot.
 _BRIEF = 10 * MINUTE
-_QUARTER, _YEAR = 90 * DAY, 365 * DAY
+_QUARTER, _AGES = 90 * DAY, 5 * 365 * DAY
 
 
 def not_after_arrival(events: list[DriverEvent], ahead: Micros) -> list[DriverEvent]:
@@ -37,19 +37,20 @@ def not_after_arrival(events: list[DriverEvent], ahead: Micros) -> list[DriverEv
 
 def may_be_stray(first: Micros, last: Micros, following: Micros) -> bool:
     """Of a host's earliest readings, given when its next came."""
-    return following - last > (_QUARTER if last - first < _BRIEF else _YEAR)
+    return following - last > (DAY if last - first < _BRIEF else _AGES)
 
 
-def stray_readings(spans: list[Span], watched: list[Period]) -> Period | None:
-    """A host's earliest readings, where they lie so far from its others that they come from an unset clock."""
+def stray_readings(spans: list[Span], first_sent: Micros, listening: list[Period]) -> Period | None:
+    """A host's earliest readings, where they lie so far from its others that they come from an unset clock.
+
+    `first_sent` is the time on the first reading that the collector had from it, and `listening` is when it ran.
+    """
     found = None
     first, last = (spans[0].first, spans[0].last) if spans else (0, 0)
     for span in spans:
         if span.first - last > max(DAY, longest_gap(span.interval)):
-            # If anyone else was reporting just afterwards, the time was real and the host fell silent.
-            after = last + 2 * span.interval
-            is_alone = span.first - last > _YEAR or not periods.within(watched, after, after + HOUR)
-            if not (may_be_stray(first, last, span.first) and is_alone):
+            is_remote = span.first - last > _QUARTER and not periods.within(listening, first, last + 1)
+            if not (may_be_stray(first, last, span.first) and (is_remote or last + DAY < first_sent)):
                 break
             found, first = (spans[0].first, last), span.first
         last = max(last, span.last)
@@ -57,7 +58,12 @@ def stray_readings(spans: list[Span], watched: list[Period]) -> Period | None:
 
 
 def by_arrival(events: list[DriverEvent], stray: Period) -> list[DriverEvent]:
-    """Faults that were stamped by the same unset clock are real all the same."""
+    """Faults that were stamped by the same unset clock are real all the same, unless a restart has followed."""
+    if any(
+        event.kind in RESTARTS and event.at > stray[1] + HOUR and event.arrived > _arrival(events, stray)
+        for event in events
+    ):
+        return events
     moved = (
         replace(event, at=event.arrived, last=event.arrived)
         if event.kind not in RESTARTS and event.arrived and stray[0] - HOUR <= event.at <= stray[1] + HOUR
@@ -65,3 +71,7 @@ def by_arrival(events: list[DriverEvent], stray: Period) -> list[DriverEvent]:
         for event in events
     )
     return sorted(moved, key=lambda event: event.at)
+
+
+def _arrival(events: list[DriverEvent], stray: Period) -> Micros:
+    return max((event.arrived for event in events if event.at <= stray[1] + HOUR), default=0)

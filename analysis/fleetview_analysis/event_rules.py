@@ -155,17 +155,19 @@ def _summary(kind: EventKind, code: int | None, meaning: Meaning, said: Details)
     return f"{_label(kind, code)}, {meaning.name}{process}"
 
 
+def _in_slot_at(at: Micros, cards: list[str], history: History) -> str:
+    """Of cards that have had one address: the last to be read before then, else the first afterwards."""
+    starts = [(span.first, gpu) for gpu in cards for span in history.spans_by_gpu.get(gpu, ())]
+    return max(starts, key=lambda start: (start[0] <= at, -abs(start[0] - at)), default=(0, cards[0]))[1]
+
+
 def _gpu_of(event: DriverEvent, history: History) -> str | None:
     if event.kind in (EventKind.SXID, EventKind.API_MISMATCH):
         return None
     if any(gpu.id == event.gpu for gpu in history.gpus):
         return event.gpu
     if in_slot := [gpu.id for gpu in history.gpus if gpu.pci and gpu.pci == event.pci]:
-        # A card that replaced another has the same address.
-        arrived = {gpu: spans[0].first for gpu in in_slot if (spans := history.spans_by_gpu.get(gpu))}
-        return max(
-            arrived, key=lambda gpu: (arrived[gpu] <= event.at, -abs(arrived[gpu] - event.at)), default=in_slot[0]
-        )
+        return in_slot[0] if len(in_slot) == 1 else _in_slot_at(event.at, in_slot, history)
     if event.kind == EventKind.INIT_FAILED and not event.pci:
         unlisted = (span for span in history.spans if span.signals.get("nvml_error") == NvmlError.NOT_FOUND)
         if found := next((span.gpu for span in unlisted if span.last >= event.at), None):

@@ -19,7 +19,7 @@ from fleetview_core.causes import HOST_SILENT
 from fleetview_core.facts import Gpu, longest_gap
 from fleetview_core.metrics import HOST
 from fleetview_core.settings import PoolSettings, Settings
-from fleetview_core.times import FOREVER, SECOND, Micros
+from fleetview_core.times import FOREVER, SECOND, Micros, to_iso
 from fleetview_core.xids import XidTable
 
 log = logging.getLogger(__name__)
@@ -200,10 +200,8 @@ class Analyst:
             own.drivers = config.timelines.get((HOST, "driver.version"), [])
             if host.live:
                 self._add_context(own, host, now)
-                if not horizon and (stray := clocks.stray_readings(own.spans, own.watched)):
-                    own.spans = [span for span in own.spans if span.first > stray[1]]
-                    own.events = clocks.by_arrival(own.events, stray)
-                    self._with_strays.add(host)
+                if not horizon:
+                    self._leave_out_strays(own, host, now)
                 own.events = moves.with_carried(own.events, carried.get(host, []))
             try:
                 diagnoses = [diagnose(history, self._table) for history in loaded[host]]
@@ -233,6 +231,14 @@ class Analyst:
 
     def _pool(self, host: Host) -> PoolSettings:
         return self._pools.get(host.pool or "") or PoolSettings()
+
+    def _leave_out_strays(self, history: History, host: Host, now: Micros) -> None:
+        if stray := clocks.stray_readings(history.spans, host.first_sent, self._uptime.periods):
+            history.spans = [span for span in history.spans if span.first > stray[1]]
+            history.events = clocks.by_arrival(history.events, stray)
+            if host not in self._with_strays and self.verdict(host).diagnosed:
+                host.note_clock(f"it sent a reading dated {to_iso(stray[0])[:10]}", now)
+            self._with_strays.add(host)
 
     def _add_context(self, history: History, host: Host, now: Micros) -> None:
         pool, listening = self._pool(host), self._uptime.periods

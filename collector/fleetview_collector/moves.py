@@ -7,6 +7,7 @@ from typing import NamedTuple
 from duckdb import DuckDBPyConnection as Cursor
 from msgspec.structs import replace
 
+from fleetview_analysis.clocks import CLOCK_AHEAD
 from fleetview_collector.store import incidents, records, spans
 from fleetview_collector.store.logbook import Logbook
 from fleetview_collector.store.registry import Device, Host, Registry
@@ -51,6 +52,9 @@ def carried(
         if codes := set(_open_codes(cursor, logbook, other, left[device.key])):
             names = [one.host.name for one in registry.places[device.gpu.id] if one.host.live]
             for host, event in records.latest_of_card(cursor, names, device.gpu.id, codes, arrivals[device.key]):
+                # Such a sender could otherwise backdate a fault to take another host's card out of service.
+                if registry.hosts[host].own_token and event.arrived > arrivals[device.key] + CLOCK_AHEAD:
+                    continue
                 message = f"{event.message} (logged on {host} at {to_iso(event.last)[:19]}Z)"
                 at = arrivals[device.key]
                 found[device.host].append(

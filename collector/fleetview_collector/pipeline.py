@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -40,7 +39,9 @@ log = logging.getLogger(__name__)
 COMMIT_EVERY = 0.3
 MAX_WAITING_ROWS = 200_000
 IDLE_ROUND_EVERY = 1.0
-LONGEST_COMMIT_SECONDS = 300
+LONGEST_COMMIT_SECONDS, LONGEST_ROUND_SECONDS = 300, 1800
+# The name of that loop, and the key of its complaint.
+ALERTING = "alerting"
 # Between rounds that no driver event calls for, analysis rests this many times as long as it worked.
 ROUND_REST = 12
 
@@ -97,6 +98,7 @@ class Pipeline:
         # By name: the background loops that have ended with an error.
         self.dead_loops: dict[str, str] = {}
         self._committing_since: float | None = None
+        self._diagnosing_since: float | None = None
 
     @property
     def errors(self) -> list[str]:
@@ -106,15 +108,23 @@ class Pipeline:
     @property
     def faults(self) -> list[str]:
         """What keeps the collector from noticing a broken GPU."""
-        return [*self.needs_restart, *self._errors.values()]
+        failing, is_stuck = len(self.analyst.failures), _since(self._diagnosing_since) > LONGEST_ROUND_SECONDS
+        return [
+            *self.needs_restart,
+            *self._errors.values(),
+            *[f"The diagnosis of {failing:,} hosts fails"] * (failing > 1 and 2 * failing >= len(self.registry.hosts)),
+            *[f"A diagnosis has not finished in {LONGEST_ROUND_SECONDS // 60} minutes"] * is_stuck,
+        ]
+
+    @property
+    def cannot_alert(self) -> str | None:
+        return self.dead_loops.get(ALERTING) or self.complaints.get(ALERTING)
 
     @property
     def needs_restart(self) -> list[str]:
-        waited = time.monotonic() - (self._committing_since or math.inf)
-        stuck = [f"A commit has not finished in {LONGEST_COMMIT_SECONDS // 60} minutes"] * (
-            waited > LONGEST_COMMIT_SECONDS
-        )
-        return [*self.dead_loops.values(), *stuck]
+        is_stuck = _since(self._committing_since) > LONGEST_COMMIT_SECONDS
+        stuck = f"A commit has not finished in {LONGEST_COMMIT_SECONDS // 60} minutes"
+        return [*self.dead_loops.values(), *[stuck] * is_stuck]
 
     @property
     def setbacks(self) -> list[str]:
@@ -162,6 +172,7 @@ class Pipeline:
             now = times.now()
             news, self._news = self._news, News(self._news.upto)
             self.analyst.with_events.clear()
+            self._diagnosing_since = time.monotonic()
             try:
                 run = asyncio.get_running_loop().run_in_executor(
                     self._analysis_thread, self.analyst.run, news, now, thorough
@@ -172,6 +183,8 @@ class Pipeline:
                 self._news.reaches_back(news.earliest)
                 self._failed("analysis", f"Analysis fails: {first_line(error)}", error)
                 raise
+            finally:
+                self._diagnosing_since = None
             self._errors.pop("analysis", None)
             return diagnosed
 
@@ -259,6 +272,10 @@ class Pipeline:
         if self._errors.get(job) != message:
             log.error("%s", message, exc_info=None if isinstance(error, duckdb.Error | OSError | SetAside) else error)
         self._errors[job] = message
+
+
+def _since(started: float | None) -> float:
+    return 0 if started is None else time.monotonic() - started
 
 
 def _answer(group: list[_Waiting], outcome: Commit | Exception) -> None:

@@ -34,7 +34,7 @@ from fleetview_collector.api.tls import Certificate
 from fleetview_collector.api.tokens import Tokens
 from fleetview_collector.dcgm.scraper import Scraper
 from fleetview_collector.housekeeping import Housekeeper
-from fleetview_collector.pipeline import Pipeline
+from fleetview_collector.pipeline import ALERTING, Pipeline
 from fleetview_collector.store import migrations
 from fleetview_collector.store.database import Database, how_to_mend
 from fleetview_core import access, ownership
@@ -65,7 +65,8 @@ async def _until_signalled(settings: Settings) -> None:
         waits, end = [asyncio.create_task(event.wait()) for event in events], time.monotonic() + seconds
         while not any(event.is_set() for event in events) and (left := end - time.monotonic()) > 0:
             if pipeline:
-                systemd.show("; ".join(pipeline.faults) or "Running")
+                systemd.show("; ".join(pipeline.faults) or pipeline.cannot_alert or "Running")
+                outage.tell(pipeline.cannot_alert) if pipeline.cannot_alert else outage.end()
             # A restart does not mend a full disk, and would end the alerts about it.
             if not (pipeline and pipeline.needs_restart):
                 systemd.alive()
@@ -82,7 +83,6 @@ async def _until_signalled(settings: Settings) -> None:
                 has_served = True
                 # The same port again, if it was left to chance.
                 settings.collector.listen = f"{settings.collector.listen.rpartition(':')[0]}:{url.rpartition(':')[2]}"
-                outage.end()
                 await wait(stop, pipeline.is_down, pipeline=pipeline)
                 problem = next(iter(pipeline.faults), problem)
         except (FleetviewError, duckdb.Error, OSError) as error:
@@ -150,7 +150,7 @@ async def _running(settings: Settings) -> AsyncIterator[tuple[str, Pipeline]]:
             "diagnosis": pipeline.diagnose_forever,
             "analysis": pipeline.run_jobs_forever,
             "housekeeping": housekeeper.run_forever,
-            "alerting": notifier.run_forever,
+            ALERTING: notifier.run_forever,
             "scraping": scraper.run_forever,
             **({"certificate": partial(certificate.renew_forever, pipeline.complaints)} if certificate else {}),
             **({"archive": uploader.run_forever} if uploader else {}),

@@ -131,6 +131,8 @@ class Standing:
             self.hosts.append(now)
             # While the driver cannot be read, the last values are not the present ones.
             blind = now.stale or now.driver_state not in _READABLE
+            # A host that cannot be diagnosed may have any fault.
+            blind |= not self._past and host.name in self._bench.analyst.failures
             oldest_fresh.append(FOREVER if blind else now.last_seen - longest_gap(host.interval))
             if own:
                 out = {hit.gpu for one in own for hit in one.episode.present_impacts if hit.critical}

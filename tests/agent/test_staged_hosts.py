@@ -41,3 +41,8 @@ def test_a_host_without_libcuda_is_unknown(machine, watch, served):
     served.client.analyze()
     states = served.client.query("SELECT DISTINCT state, cause FROM availability WHERE until IS NULL")
     assert states == [{"state": "unknown", "cause": "cuda-not-checked"}]
+
+
+def test_a_driver_that_never_starts_is_hung_at_the_second_try(machine, watch):
+    machine.script({"nvmlInit.delay": 60_000})
+    assert watch(start_timeout=0.3, interval=0.2)(causes("driver-hung"))["state"] == "critical"

@@ -148,7 +148,7 @@ def test_a_slowdown_gives_its_reason_temperature_and_clock(served):
 
 
 def test_the_chart_falls_when_every_gpu_is_unknown(served):
-    send_host(served, "a", 24 * 60 - 4, start=now() - DAY)
+    send_host(served, "a", 24 * 60 - 60, step=10, start=now() - DAY)
     served.client.analyze()
     present = served.client.status()["gpus"]
     assert present["unknown"] == present["total"]

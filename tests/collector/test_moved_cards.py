@@ -20,6 +20,13 @@ def facts(start, slots, first, last, **more):
     return {"gpus": cards, "readings": readings(slots, first, last, start=start), **more}
 
 
+def send_with_own_token(served, sent):
+    served.command("token", "host", sent.host, "--data", served.data)
+    encoder = Encoder(sent, 1)
+    for path, body in ((wire.LOGS_PATH, encoder.logs(sent)), (wire.METRICS_PATH, encoder.metrics(sent.readings))):
+        assert served.request("POST", path, body, role=f"hosts/{sent.host}").status == 200
+
+
 def faults(served):
     return [(one["hosts"], one["gpus"], one["codes"]) for one in served.incidents() if one["codes"]]
 
@@ -68,12 +75,32 @@ def test_an_xid_without_a_uuid_stays_with_the_card_that_was_in_the_slot(served, 
 
 def test_a_hosts_own_token_cannot_retire_another_host(served, start):
     served.send("silent", **facts(start, [0, 1], 0, 200))
-    served.command("token", "host", "other", "--data", served.data)
-    claimed = HostFacts("other", **facts(start, [0, 1], 300, 610))
-    encoder = Encoder(claimed, 1)
-    for path, body in ((wire.LOGS_PATH, encoder.logs(claimed)), (wire.METRICS_PATH, encoder.metrics(claimed.readings))):
-        assert served.request("POST", path, body, role="hosts/other").status == 200
+    send_with_own_token(served, HostFacts("other", **facts(start, [0, 1], 300, 610)))
     for _ in range(2):
         assert [(one["cause"], one["hosts"]) for one in served.incidents()] == [("host-silent", ["silent"])]
         assert served.client.status()["hosts"]["total"] == 2
         served.restart()
+
+
+def test_a_card_that_is_put_back_gets_its_own_xid(served, start):
+    for turn, gpu in enumerate((0, 5, 0)):
+        served.send("a", **facts(start, [gpu], turn * 200, turn * 200 + 190 + 20 * (turn == 2)))
+    served.send("a", events=[xid(300, 0, 31, start=start), xid(590, 0, 119, start=start)])
+    assert (["a"], [uuid(0)], [119]) in faults(served)
+    assert [one["gpu"] for one in served.client.events()] == [uuid(5), uuid(0)]
+
+
+def test_cards_that_swap_slots_keep_their_xids(served, start):
+    served.send("a", **facts(start, [0, 1], 0, 200, events=[xid(100, 0, 119, start=start)]))
+    served.send("a", **facts(start, [1, 0], 400, 610, events=[xid(500, 0, 31, start=start)]))
+    assert {one["codes"][0]: one["gpus"] for one in served.incidents(all=True) if one["codes"]} == {
+        119: [uuid(0)],
+        31: [uuid(1)],
+    }
+    assert [(one["code"], one["gpu"]) for one in served.client.events()] == [(119, uuid(0)), (31, uuid(1))]
+
+
+def test_a_hosts_own_token_cannot_backdate_a_fault_onto_anothers_card(served, start):
+    served.send("healthy", **facts(start, [0], 300, 610))
+    send_with_own_token(served, HostFacts("other", **facts(start, [0], 0, 200, events=[xid(100, 0, 119, start=start)])))
+    assert [hosts for hosts, *_ in faults(served)] == [["other"]]

@@ -8,8 +8,8 @@ from email.utils import formatdate
 import pytest
 from yarl import URL
 
-from fleetview_collector import server
-from fleetview_collector.alerts import destinations, sizes
+from fleetview_collector import analyst, server
+from fleetview_collector.alerts import destinations, sizes, web_senders
 from fleetview_collector.alerts.messages import Message, NotSent
 from fleetview_collector.alerts.web_senders import Endpoint, WebhookSender
 from fleetview_collector.housekeeping import Housekeeper
@@ -91,7 +91,6 @@ async def test_retry_after_is_honoured_in_both_its_forms(hook, as_date):
 @pytest.mark.parametrize(
     "url",
     [
-        "https://prod-1.westus.logic.azure.com:443/workflows/0a1b/triggers/manual/paths/invoke?api-version=1&sig=c2ln",
         f"https://discord.com/api/webhooks/{'1' * 18}/{'a' * 64}",
         "https://chat.googleapis.com/v1/spaces/AAAA/messages?key=k&token=t",
     ],
@@ -99,6 +98,26 @@ async def test_retry_after_is_honoured_in_both_its_forms(hook, as_date):
 def test_a_chat_service_gets_its_own_format_unless_told_otherwise(url):
     settings = Settings(notify={"chat": NotifySettings(url=url), "raw": NotifySettings(url=url, kind="webhook")})
     assert [one.kind for one in destinations.from_settings(settings)] == ["apprise", "webhook"]
+
+
+async def test_a_teams_workflow_gets_a_card_beside_the_usual_fields(hook, monkeypatch):
+    monkeypatch.setattr(web_senders, "_WORKFLOW_HOSTS", (*web_senders._WORKFLOW_HOSTS, "127.0.0.1"))
+    await WebhookSender(Endpoint(URL(hook.url))).send(
+        Message("firing", now(), "title", "a\nb", "critical", "k", []), None
+    )
+    (body,) = hook.bodies()
+    assert [block["text"] for block in body["attachments"][0]["content"]["body"]] == ["title", "a", "b"]
+    assert (body["type"], body["status"]) == ("message", "firing")
+
+
+def test_hosts_that_cannot_be_diagnosed_are_unknown_and_page(tmp_path, hook, monkeypatch):
+    monkeypatch.setattr(analyst, "diagnose", lambda *_: 1 / 0)
+    with collector(tmp_path, pager={"url": hook.url, "severity": "critical"}) as served:
+        Outage(served, "a", "b")
+        assert "The diagnosis of 2 hosts fails" in hook.wait(1)[0]["text"]
+        send_host(served, "a", 1, start=now())
+        assert served.client.status()["gpus"]["available"] == 0
+        assert served.request("GET", "/healthz", role=None).status == 503
 
 
 def test_a_dead_loop_is_told_to_every_route_and_fails_the_health_check(tmp_path, hook, monkeypatch):

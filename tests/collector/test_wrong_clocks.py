@@ -65,6 +65,21 @@ def test_one_reading_from_an_unset_clock_leaves_the_figures_alone(served, comes_
     assert served.client.status()["blind_spots"] == {"clock": ["e"]}
 
 
+def test_a_reading_from_weeks_before_a_host_was_first_heard_is_stray_too(served):
+    send_host(served, "a", 11, start=now() - 10 * MINUTE)
+    served.client.analyze()
+    send_host(served, "a", 1, start=now() - 20 * DAY)
+    served.client.analyze()
+    assert served.client.availability(since="30d")["usable"] == 1
+    assert served.client.status()["blind_spots"] == {"clock": ["a"]}
+
+
+def test_a_host_that_returns_after_a_year_keeps_its_history(served):
+    send_host(served, "a", 120, start=now() - 500 * DAY, fails=[(30, 60)])
+    send_host(served, "a", 11, start=now() - 10 * MINUTE)
+    assert len(served.incidents(all=True, cause="cuda-unavailable")) == 1
+
+
 def test_the_agent_follows_a_step_only_towards_the_collectors_time(monkeypatch):
     real, error = times.now, [0]
     monkeypatch.setattr(times, "now", lambda: real() + error[0])

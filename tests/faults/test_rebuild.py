@@ -22,6 +22,7 @@ def stopped(tmp_path):
         served.start = now() - 30 * MINUTE
         send_host(served, "a", 20, start=served.start, events=[xid_at(3, 0, 31, start=served.start)])
         send_host(served, "b", 20, start=served.start, fails=[(5, 10)])
+        served.client.forget("a")
         served.client.seal()
         served.samples = served.client.query(SAMPLES)
     return served
@@ -49,6 +50,7 @@ def test_a_lost_database_is_refused_and_rebuilt_from_the_sealed_files(stopped, c
         assert served.client.query(SAMPLES) == served.samples
         assert [one["hosts"] for one in served.incidents(all=True, cause="cuda-unavailable")] == [["b"]]
         assert served.client.availability(hosts="b")["unavailable_seconds"] == 2 * 5 * 60
+        assert [one["host"] for one in served.client.hosts()] == ["b"]
         send_host(served, "c", 2, start=served.start)
         assert len(served.client.query(SAMPLES)) == 84
     assert sealed(stopped.data).items() >= files.items()

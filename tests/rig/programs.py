@@ -20,6 +20,8 @@ def eventually(probe, timeout=30, step=0.05):
     while not (result := probe()):
         assert time.monotonic() < deadline, f"still {result!r} after {timeout} s"
         time.sleep(step)
+        # Asking takes processor time from whatever is being waited for.
+        step = max(step, min(step * 1.3, 0.2))
     return result
 
 

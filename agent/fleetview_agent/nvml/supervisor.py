@@ -88,8 +88,8 @@ class Supervisor:
     def enforce_deadline(self, now: float) -> None:
         if self.deadline is None or now < self.deadline:
             return
-        # A healthy driver can be this slow to start. One that has already hung has no such excuse.
-        if self.is_starting and self.state != DriverState.HUNG:
+        # A healthy driver can be this slow to start, but not twice in a row with more time, nor after a hang.
+        if self.is_starting and self.state != DriverState.HUNG and self.detail != slow_start(self._start_timeout):
             self._fail(now, DriverState.UNOBSERVABLE, slow_start(self._start_timeout))
         else:
             self._fail(now, DriverState.HUNG, "no answer in time")

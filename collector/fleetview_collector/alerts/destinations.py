@@ -19,12 +19,8 @@ from fleetview_core.readers.files import read_exactly
 from fleetview_core.settings import Settings
 
 MAX_SECRET_BYTES = 2**16
-# Teams, Discord and Google Chat cannot show fleetview's JSON, and Teams does not even say so. apprise knows their URLs.
-_TAKES_ITS_OWN_FORMAT = re.compile(
-    r"https://([\w.-]+\.(logic\.azure\.com|api\.powerplatform\.com)"
-    r"|discord(app)?\.com(?!/\S*/slack)|chat\.googleapis\.com)[:/]",
-    re.IGNORECASE,
-)
+# Discord and Google Chat refuse fleetview's JSON. apprise knows their URLs.
+_TAKES_ITS_OWN_FORMAT = re.compile(r"https://(discord(app)?\.com(?!/\S*/slack)|chat\.googleapis\.com)[:/]", re.I)
 
 
 @dataclass(frozen=True)

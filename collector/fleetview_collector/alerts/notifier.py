@@ -12,7 +12,7 @@ from fleetview_collector.alerts.courier import Courier
 from fleetview_collector.alerts.heartbeat import Heartbeat
 from fleetview_collector.alerts.planner import Planner
 from fleetview_collector.api.http import Refusal, json_response
-from fleetview_collector.pipeline import Pipeline
+from fleetview_collector.pipeline import ALERTING, Pipeline
 from fleetview_collector.store.database import Database
 from fleetview_core import times, views
 from fleetview_core.errors import FleetviewError, first_line, suggestion
@@ -24,8 +24,6 @@ ROUND_SECONDS = (0.05, 1.0)
 REST, LONGEST_REST = 4, 5.0
 # The heartbeat stops when no destination has been reached, or no round finished, for this many seconds.
 CUT_OFF_AFTER = 300.0
-
-_PLANNING = "alerts"
 
 
 class Notifier:
@@ -78,11 +76,11 @@ class Notifier:
             raise
         except Exception as error:
             complaint = f"Alerting fails: {first_line(error)}"
-            if self._pipeline.complaints.get(_PLANNING) != complaint:
+            if self._pipeline.complaints.get(ALERTING) != complaint:
                 log.exception("%s", complaint)
-            self._complain(_PLANNING, complaint)
+            self._complain(ALERTING, complaint)
         else:
-            self._complain(_PLANNING, None)
+            self._complain(ALERTING, None)
         for courier in self._couriers:
             courier.wake()
             self._complain(f"notify.{courier.destination.name}", courier.complaint)
@@ -122,7 +120,7 @@ class Notifier:
     def _obstacle(self) -> str | None:
         if not self._couriers:
             return None
-        if _PLANNING in self._pipeline.complaints or time.monotonic() - self._planned > CUT_OFF_AFTER:
+        if ALERTING in self._pipeline.complaints or time.monotonic() - self._planned > CUT_OFF_AFTER:
             return "alerting fails"
         alerting = [courier for courier in self._couriers if courier.destination.route]
         cut_off = alerting and all(courier.failing_for > CUT_OFF_AFTER for courier in alerting)

@@ -65,7 +65,7 @@ def _episode(lines: list[str], severity: Severity, opened: Micros) -> Episode:
 
 
 class Outage:
-    """Tells each destination once that the database cannot be opened again, and once that it could."""
+    """Tells each destination directly when the usual alerting cannot run, and again when it can."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._fault = settings, OwnFault()
@@ -84,7 +84,7 @@ class Outage:
             self._concern = None
 
     def _send_to_all(self, concern: Concern, status: str) -> None:
-        view, now, key = self._fault.view(), times.now(), f"fleetview-database-{concern.episode.opened}"
+        view, now, key = self._fault.view(), times.now(), f"fleetview-collector-{concern.episode.opened}"
         title = f"[{'CRITICAL' if status == 'firing' else 'RESOLVED'}] {COLLECTOR_FAULT.id} on {concern.episode.host}"
         text = wording.body([view], []) if status == "firing" else wording.body([], [view])
         alert = mirror.alert_of(concern, view, now)

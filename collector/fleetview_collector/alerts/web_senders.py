@@ -4,6 +4,7 @@ import os
 import ssl
 from dataclasses import dataclass, field
 from http import HTTPStatus
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -19,6 +20,7 @@ from fleetview_core.times import HOUR, Micros, to_iso
 
 REQUEST_SECONDS = 15
 LONGEST_RETRY_AFTER = 900
+_WORKFLOW_HOSTS, _CARD_LENGTH = (".logic.azure.com", ".api.powerplatform.com"), 4000
 ALERTS_PATH = "/api/v2/alerts"
 # Long, so that a collector's restart does not look like a recovery.
 ALERT_LIFETIME = 6 * HOUR
@@ -81,12 +83,20 @@ def _reason(error: Exception) -> str:
     return f"the request failed ({type(error).__name__})"
 
 
+def _card(text: str) -> dict[str, Any]:
+    """What a Teams workflow posts. It goes beside the usual fields, which other flows on the same hosts read."""
+    blocks = [{"type": "TextBlock", "text": line, "wrap": True} for line in text[:_CARD_LENGTH].splitlines() if line]
+    content = {"type": "AdaptiveCard", "version": "1.4", "body": blocks}
+    card = {"contentType": "application/vnd.microsoft.card.adaptive", "content": content}
+    return {"type": "message", "attachments": [card]}
+
+
 class WebhookSender:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
 
     async def send(self, message: Message, report: str | None) -> None:
-        document = {
+        document: dict[str, Any] = {
             "version": 1,
             "id": message.id,
             "time": to_iso(message.created),
@@ -102,6 +112,8 @@ class WebhookSender:
             "shortened": False,
             **({"report": {**message.report, "content": report}} if message.report else {}),
         }
+        if (self._endpoint.url.host or "").endswith(_WORKFLOW_HOSTS):
+            document |= _card(document["text"])
         try:
             await self._endpoint.call(sizes.fitted(document))
         except TooLarge:

@@ -83,6 +83,11 @@ def json_response(content: object) -> web.Response:
 def guard(tokens: Tokens, refusals: Refusals) -> Middleware:
     arrivals = _Arrivals()
 
+    def refuse(request: web.Request, status: int, message: str) -> web.Response:
+        if request.path in (wire.METRICS_PATH, wire.LOGS_PATH) and request.method == "POST":
+            refusals.note(message, [sender_of(request)], times.now())
+        return error_response(request, status, message)
+
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         request[_ARRIVALS] = arrivals
@@ -91,11 +96,9 @@ def guard(tokens: Tokens, refusals: Refusals) -> Middleware:
                 request[BEARER] = _authorise(request, tokens)
             return await handler(request)
         except Refusal as refusal:
-            if request.path in (wire.METRICS_PATH, wire.LOGS_PATH) and request.method == "POST":
-                refusals.note(str(refusal), [sender_of(request)], times.now())
-            return error_response(request, refusal.status, str(refusal))
+            return refuse(request, refusal.status, str(refusal))
         except FleetviewError as error:
-            return error_response(request, 400, str(error))
+            return refuse(request, 400, str(error))
         except Busy:
             return error_response(request, 429, "The collector is behind with writing. Try again shortly.")
         except NotStored as error:
@@ -107,9 +110,7 @@ def guard(tokens: Tokens, refusals: Refusals) -> Middleware:
         except Exception as error:
             log.exception("%s %r failed", request.method, request.path)
             # 503, because a sender throws away what gets a 500.
-            return error_response(
-                request, 503, f"The collector failed on this request ({type(error).__name__}); see its log."
-            )
+            return refuse(request, 503, f"The collector failed on this request ({type(error).__name__}); see its log.")
 
     return middleware
 

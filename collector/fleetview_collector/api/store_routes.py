@@ -42,10 +42,13 @@ class StoreRoutes(Routes):
 
     async def _health(self, request: web.Request) -> web.Response:
         """It needs no token, so it says that something is wrong and leaves the details to `status`."""
-        if not self._pipeline.faults:
+        if not (self._pipeline.faults or self._pipeline.cannot_alert):
             return json_response({"status": "ok"})
         response = json_response(
-            {"status": "failing", "message": "The collector cannot store or analyse data. `fleetview status` says why."}
+            {
+                "status": "failing",
+                "message": "The collector cannot store, analyse or alert. `fleetview status` says why.",
+            }
         )
         response.set_status(503)
         return response

@@ -73,7 +73,7 @@ class Database:
 
 
 def _damaged(path: Path, why: str) -> FleetviewError:
-    return FleetviewError(f"Cannot open {path}: {why[:150].rstrip('.')}. {how_to_mend(path.parent)}")
+    return FleetviewError(f"Cannot open {path}: {why[:150].rstrip('.!')}. {how_to_mend(path.parent)}")
 
 
 def how_to_mend(data: Path) -> str:

@@ -15,15 +15,19 @@ from fleetview_core.folders import sync, write_atomically
 
 log = logging.getLogger(__name__)
 
-_KEYS = {"host": "host", "device": "gpu_key"}
+_TABLES = {
+    "host": "FROM host ORDER BY host",
+    "device": "FROM device ORDER BY gpu_key",
+    # Without these, hosts that were retired would be expected again.
+    "action": "FROM action WHERE kind = 'forget' ORDER BY id",
+}
 
 
 def save(cursor: Cursor, data: Path) -> None:
     with transaction(cursor):
-        tables = [
-            scalar(cursor, f"SELECT to_json(list(t ORDER BY {key})) FROM {name} t") for name, key in _KEYS.items()
-        ]
-    content = gzip.compress(f'{{"host": {tables[0] or []}, "device": {tables[1] or []}}}'.encode(), 1, mtime=0)
+        tables = {name: scalar(cursor, f"SELECT to_json(list(t)) FROM ({rows}) t") for name, rows in _TABLES.items()}
+    document = {name: msgspec.Raw(rows or "[]") for name, rows in tables.items()}
+    content = gzip.compress(msgspec.json.encode(document), 1, mtime=0)
     path = data / layout.INVENTORY
     if not path.exists() or path.read_bytes() != content:
         path.parent.mkdir(exist_ok=True)
@@ -52,4 +56,8 @@ def catch_up(cursor: Cursor, data: Path) -> None:
             f"""INSERT INTO host BY NAME FROM {rows_of("host")}
             SEMI JOIN device USING (host) ANTI JOIN host USING (host)""",
             as_parameter(copy.get("host", [])),
+        )
+        cursor.execute(
+            f"INSERT INTO action BY NAME FROM {rows_of('action')} ANTI JOIN action USING (id)",
+            as_parameter(copy.get("action", [])),
         )

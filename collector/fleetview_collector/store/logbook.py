@@ -4,6 +4,7 @@ import secrets
 import threading
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 
 import msgspec
 from duckdb import DuckDBPyConnection as Cursor
@@ -28,7 +29,7 @@ class Detail(Struct, frozen=True, omit_defaults=True):
     outright: bool = False
 
 
-class Action(Struct, frozen=True):
+class Action(Struct, frozen=True, dict=True):
     kind: views.ActionKind
     ts: Micros
     author: str
@@ -46,8 +47,12 @@ class Action(Struct, frozen=True):
     def holds(self, at: Micros) -> bool:
         return self.ts <= at < (self.until or FOREVER)
 
+    @cached_property
+    def _named(self) -> frozenset[str]:
+        return frozenset(self.hosts)
+
     def covers(self, episode: Episode) -> bool:
-        hosts, gpus = set(self.hosts), self.detail.gpus
+        hosts, gpus = self._named, self.detail.gpus
         since_then = (hit for hit in episode.present_impacts if hit.until is None or hit.until > self.ts)
         return (self.detail.severity or episode.severity).rank >= episode.severity.rank and all(
             (hit.host or episode.host) in hosts and (gpus is None or hit.gpu in gpus or None in gpus or not hit.gpu)

@@ -110,6 +110,15 @@ def events_by_host(cursor: Cursor, horizons: dict[str, Micros]) -> dict[str, lis
     return found
 
 
+def name_cards(cursor: Cursor, host: str, until: Micros) -> None:
+    """Gives the events that have only an address their card, before that address comes to mean another."""
+    cursor.execute(
+        f"""UPDATE driver_event old SET gpu = new.gpu FROM (FROM ({RESOLVED_EVENTS}) WHERE host = $host) new
+        WHERE old.host = $host AND old.id = new.id AND old.gpu IS NULL AND old.ts < $until""",
+        {"host": host, "until": until},
+    )
+
+
 def latest_of_card(
     cursor: Cursor, hosts: list[str], gpu: str, codes: set[int], until: Micros
 ) -> list[tuple[str, DriverEvent]]:

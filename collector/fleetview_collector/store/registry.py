@@ -41,6 +41,8 @@ class Host:
     declared: Micros | None = None
     # It has reported with a token of its own, which gives it no say about other hosts.
     own_token: bool = False
+    # The time on the first live reading that came from it; 0 if that is not known.
+    first_sent: Micros = 0
     # By GPU id. These are replaced, never changed, so that other threads can read them.
     devices: dict[str, Device] = field(default_factory=dict)
     gpus: list[Device] = field(default_factory=list)
@@ -110,6 +112,8 @@ class Registry:
         self._next_key = 0
         # By UUID: the card's device on each host that has had it. The tuples are replaced, never changed.
         self.places: dict[str, tuple[Device, ...]] = {}
+        # The hosts whose cards have changed slots since the last save, and until when the old addresses held.
+        self.readdressed: dict[Host, Micros] = {}
         self._pools: dict[str, str] = {}
         self._load(cursor)
 
@@ -133,6 +137,9 @@ class Registry:
             self._unsaved.add(host)
         if delivery.own_token and not host.own_token:
             host.own_token = True
+            self._unsaved.add(host)
+        if delivery.rows and not (delivery.imported or host.first_sent or host.newest):
+            host.first_sent = int(delivery.rows.times.min())
             self._unsaved.add(host)
         devices = {gpu.id: self._described(host, gpu, delivery.imported) for gpu in facts.gpus}
         for gpu in (*(delivery.rows.gpus if delivery.rows else ()), *(snapshot.gpu for snapshot in facts.snapshots)):
@@ -171,6 +178,7 @@ class Registry:
                 "simulated": host.simulated,
                 "declared": host.declared,
                 "own_token": host.own_token,
+                "first_sent": host.first_sent,
             }
             for host in self._unsaved
         ]
@@ -214,6 +222,8 @@ class Registry:
             newer.serial or older.serial,
             newer.at,
         )
+        if known.pci not in (None, merged.pci) and not imported:
+            self.readdressed[host] = min(gpu.at, self.newest.item(device.key) + longest_gap(host.interval))
         if merged != known:
             device.gpu = merged
             self._place(device)
@@ -256,7 +266,8 @@ class Registry:
 
     def _load(self, cursor: Cursor) -> None:
         for name, *rest in cursor.execute(
-            "SELECT host, pool, machine_id, live, simulated, declared, coalesce(own_token, false) FROM host"
+            """SELECT host, pool, machine_id, live, simulated, declared, coalesce(own_token, false),
+                coalesce(first_sent, 0) FROM host"""
         ).fetchall():
             self.hosts[name] = Host(name, *rest)
         devices = "SELECT gpu_key, host, gpu, model, pci, gpu_index, serial, described FROM device ORDER BY gpu_key"

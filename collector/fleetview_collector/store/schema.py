@@ -31,6 +31,7 @@ TABLES = {
         "simulated": "BOOLEAN",
         "declared": "BIGINT",
         "own_token": "BOOLEAN",
+        "first_sent": "BIGINT",
     },
     "device": {
         "gpu_key": "INTEGER",
@@ -100,9 +101,12 @@ RESOLVED_EVENTS = f"""
         SELECT host, pci, gpu, CASE WHEN row_number() OVER by_arrival = 1 THEN 0 ELSE fitted END AS since,
             coalesce(lead(fitted) OVER by_arrival, {FOREVER}) AS until
         FROM (
-            SELECT host, pci, gpu, coalesce(first_read, described) AS fitted
-            FROM device SEMI JOIN driver_event USING (host, pci)
-            LEFT JOIN (SELECT gpu_key, min(since) AS first_read FROM span GROUP BY gpu_key) USING (gpu_key)
+            WITH card AS (
+                SELECT *, count(*) OVER (PARTITION BY host, pci) AS cards
+                FROM device SEMI JOIN driver_event USING (host, pci)
+            ), stay AS (SELECT gpu_key, since FROM span SEMI JOIN (FROM card WHERE cards > 1) USING (gpu_key))
+            SELECT host, pci, gpu, coalesce(since, described) AS fitted FROM card LEFT JOIN stay USING (gpu_key)
+            QUALIFY gpu IS DISTINCT FROM lag(gpu) OVER (PARTITION BY host, pci ORDER BY fitted, gpu)
         ) WINDOW by_arrival AS (PARTITION BY host, pci ORDER BY fitted, gpu)
     ) slot ON slot.host = e.host AND slot.pci = e.pci AND e.ts >= slot.since AND e.ts < slot.until
 """
@@ -117,16 +121,15 @@ INCIDENTS_WITH_PARENT = """
 """
 
 
-def _case(subject: str, values: dict[str, str]) -> str:
-    branches = " ".join(f"WHEN {key!r} THEN {value!r}" for key, value in values.items())
-    return f"CASE {subject} {branches} END"
+def _looked_up(key: str, values: dict[str, str]) -> str:
+    return f"(MAP {values!r})[{key}]"
 
 
 # An incident's fields, as `Episode` gives them. One that an earlier release stored has its cause's usual remedy.
 CODES = "coalesce((episode->'codes')::INTEGER[], [])"
-_USUAL = _case("cause", {key: one.remedy.value for key, one in CAUSES.items()})
+_USUAL = _looked_up("cause", {key: one.remedy.value for key, one in CAUSES.items()})
 _GIVEN = f"coalesce(episode->>'remedy_given', {_USUAL})"
-_LATER = _case(_GIVEN, {one.value: one.at(Severity.WARNING).value for one in Action})
+_LATER = _looked_up(_GIVEN, {one.value: one.at(Severity.WARNING).value for one in Action})
 REMEDY = f"(CASE WHEN severity = 'critical' THEN {_GIVEN} ELSE {_LATER} END)"
 
 

@@ -57,6 +57,8 @@ class Writer:
         arrived = max(times.now(), self.last_arrival + 1)
         with transaction(self.cursor):
             admitted = [(delivery, *self.registry.admit(delivery)) for delivery in deliveries if self._is_new(delivery)]
+            for host, until in self.registry.readdressed.items():
+                records.name_cards(self.cursor, host.name, until)
             changed = self.registry.save(self.cursor)
             # A GPU that has gained its UUID has a new name in all of its past.
             earliest = dict.fromkeys(changed, 0)
@@ -72,6 +74,7 @@ class Writer:
             keyed = [(devices[s.gpu].key, s) for delivery, _, devices in admitted for s in delivery.facts.snapshots]
             snapshots = records.write_snapshots(self.cursor, keyed, arrived)
         self.registry.saved()
+        self.registry.readdressed.clear()
         self.last_arrival = arrived
         if written:
             self.registry.note_readings(
