@@ -55,6 +55,7 @@ def test_a_pause_releases_the_driver_lasts_through_a_restart_and_is_maintenance(
     assert (destination["url"], bool(destination["last_delivery"]), destination["problem"]) == (served.url, True, None)
 
 
+@pytest.mark.system
 def test_a_pause_ends_by_itself(watch, site, served):
     until = watch()
     until(usable(4))
@@ -68,6 +69,7 @@ def test_without_an_agent_the_commands_say_so(site):
     assert (done.returncode, "No agent is running" in done.stderr) == (1, True)
 
 
+@pytest.mark.system
 def test_losing_its_own_devices_is_unknown_and_not_broken(watch, machine, served):
     node = machine.root / "dev/nvidia0"
     machine.write("dev/nvidia0", "")

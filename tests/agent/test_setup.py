@@ -141,6 +141,7 @@ def test_the_boots_own_first_load_is_no_reload(machine):
     assert systemd.reload_since_boot(host, host.boot_time(), now) == systemd.last_reload(host)
 
 
+@pytest.mark.system
 def test_the_agent_reports_a_kernel_with_no_module_and_each_reload_once(machine, watch, served):
     for path in ("boot/vmlinuz-6.8.0-test", "lib/modules/6.8.0-test/extra/nvidia.ko", "boot/vmlinuz-6.9.0-test"):
         machine.write(path, "")

@@ -17,6 +17,7 @@ def cuda(*states):
     return lambda host: [gpu["cuda"] for gpu in host["gpus"]] == list(states)
 
 
+@pytest.mark.system
 def test_1_a_vendors_image_without_kernels_for_a_k80(machine, watch):
     machine.script({"driver": "470.256.02"})
     machine.set(name="Tesla K80", capability_major=3, capability_minor=7)
@@ -30,6 +31,7 @@ def test_1_a_vendors_image_without_kernels_for_a_k80(machine, watch):
     assert "container vendor-pytorch" in incident["summary"] and "torch 1.11+cu113" in incident["fix"]
 
 
+@pytest.mark.system
 def test_2_cuda_10_on_an_a100_until_the_upgrade(machine, watch):
     machine.set(name="NVIDIA A100-SXM4-40GB", capability_major=8, capability_minor=0)
     machine.install_torch(SITE, "1.10.2", "10.2", "sm_37 sm_50 sm_60 sm_70 compute_37")
@@ -45,6 +47,7 @@ def test_2_cuda_10_on_an_a100_until_the_upgrade(machine, watch):
     assert until(causes("application-bug"))["state"] == "ok"
 
 
+@pytest.mark.system
 def test_4_a_cuda_image_with_no_gpu(machine, watch):
     cgroup = machine.start_container("batch", 10)
     until = watch()
@@ -55,6 +58,7 @@ def test_4_a_cuda_image_with_no_gpu(machine, watch):
     until(causes())
 
 
+@pytest.mark.system
 def test_5_a_reload_takes_a_containers_gpu_away(machine, watch, served):
     cgroup = machine.start_container("trainer", 10, gpus=[2], known_to_systemd=False)
     until = watch()
@@ -69,6 +73,7 @@ def test_5_a_reload_takes_a_containers_gpu_away(machine, watch, served):
     until(causes())
 
 
+@pytest.mark.system
 def test_a_failing_probe_is_named_and_clears(machine, watch):
     machine.install_cuda()
     machine.write("sys/module/nvidia/version", DRIVER)
@@ -84,6 +89,7 @@ def test_a_failing_probe_is_named_and_clears(machine, watch):
     assert (host["state"], host["blind_spots"], host["gpus"][0]["cuda"]) == ("unknown", ["cuda"], "skipped")
 
 
+@pytest.mark.system
 def test_a_serious_xid_brings_a_probe_at_once(machine, watch):
     machine.install_cuda()
     until = watch(cuda_interval=3600)

@@ -213,6 +213,7 @@ def test_the_answer_is_the_same_by_host_in_pieces_and_with_dates():
     assert find_anomalies(dated.iter_slices(1000), fleet.inventory) == whole
 
 
+@pytest.mark.system
 def test_only_the_real_straggler_is_found_in_the_recordings(corpus):
     for name in (*anomaly_corpus.HEALTHY, "pgolf_4xh100_slow_gpu3"):
         samples, _ = anomaly_corpus.recording(corpus / "series" / f"{name}.csv")

@@ -73,6 +73,7 @@ def test_a_new_collector_is_told_about_the_host_again(site, machine):
     assert eventually(site.client.incidents)[0]["cause"] == "gsp-timeout"
 
 
+@pytest.mark.system
 def test_up_watches_this_host_and_leaves_nothing_running(site, machine):
     machine.write("sys/module/nvidia/version", "570.86.15")
     chain, key = certificate(site.folder, "own")

@@ -8,6 +8,7 @@ from fleetview_core.times import MINUTE, SECOND
 from tests.rig.facts import START
 
 
+@pytest.mark.system
 def test_the_story_gives_exactly_its_own_incidents(served):
     for path, body in Feed(12, seed=3, start=START).advance(START + 12 * MINUTE):
         assert served.request("POST", path, body).body == b""

@@ -43,6 +43,7 @@ def sites(tmp_path, monkeypatch):
         yield east, west
 
 
+@pytest.mark.system
 def test_status_adds_the_sites_up_and_names_the_one_that_is_silent(sites):
     status = ask("status")
     assert status["headline"] == "3 of 4 GPUs usable at 2 of 3 sites"

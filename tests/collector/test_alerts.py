@@ -40,6 +40,7 @@ def errors(served):
     return served.client.status()["collector_errors"]
 
 
+@pytest.mark.system
 def test_a_drop_is_one_message_after_its_silence_and_one_resolution_after_a_restart(tmp_path, hook):
     hosts = [f"gpu{number:02}" for number in range(8)]
     with collector(tmp_path, ops={"url": hook.url}, other={"url": f"{hook.url}/other", "pools": "infer"}) as served:
@@ -73,6 +74,7 @@ def test_history_pages_nobody(tmp_path, hook):
         assert [one["hosts"] for one in hook.wait(1)] == [["live"]]
 
 
+@pytest.mark.system
 def test_a_paused_hosts_reboot_is_no_news_until_it_takes_too_long(tmp_path, hook, monkeypatch):
     with collector(tmp_path, ops={"url": hook.url}) as served:
         for host, state in (("paused", DriverState.PAUSED), ("dead", DriverState.OK)):
@@ -176,6 +178,7 @@ def test_outside_text_stays_text_in_chat_and_mail(tmp_path, hook):
     assert mail.get_body(("html", "plain")).get_content_type() == "text/plain"
 
 
+@pytest.mark.system
 def test_a_destination_gets_only_the_schedules_that_it_chose(tmp_path, hook):
     report = {name: ReportSettings(cron="* * * * * *", format="json") for name in ("chosen", "other")}
     with collector(tmp_path, report=report, ops={"url": hook.url, "reports": ["chosen"], "incidents": False}) as served:

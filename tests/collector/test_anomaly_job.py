@@ -98,6 +98,7 @@ def test_late_readings_that_disprove_an_incident_retract_it(served):
     assert listed(served) == []
 
 
+@pytest.mark.system
 def test_a_round_that_fails_is_made_up_for(served, monkeypatch):
     send(served, simulated(0, 40))
     served.client.analyze()

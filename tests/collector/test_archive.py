@@ -62,6 +62,7 @@ def test_the_archive_answers_as_its_collectors_do(tmp_path, monkeypatch):
     assert ask("availability", "--by", "host", "--hosts", "gpu001,west/gpu002", *FLAGS, *archive) == by_host
 
 
+@pytest.mark.system
 def test_a_late_value_replaces_its_row_and_a_repeated_sync_uploads_no_reading_again(tmp_path):
     with collector(tmp_path) as served:
         served.send(gpus=gpus(1), readings=readings(0, 0, 100))
@@ -127,6 +128,7 @@ def test_retention_waits_for_an_archive_that_is_away_and_half_an_update_is_not_s
         assert rows(tmp_path, "events") == [(2,)]
 
 
+@pytest.mark.system
 def test_a_new_collector_adds_to_its_site_and_one_collector_is_never_two_sites(tmp_path):
     for data, code in (("lost", 31), ("new", 13)):
         with collector(tmp_path, data=data) as served:

@@ -118,6 +118,7 @@ def test_failing_targets_are_one_complaint_and_delay_no_other(tmp_path, monkeypa
         eventually(lambda: not complaints())
 
 
+@pytest.mark.system
 def test_a_host_with_an_agent_is_left_to_it(tmp_path):
     pages = {"/metrics": 503}
     with exporters(pages) as urls, Served(tmp_path / "data", scrape=ScrapeSettings(urls, 0.2)) as served:

@@ -16,6 +16,7 @@ def times_of(incident):
     return [moment and (from_iso(moment) - START) // SECOND for moment in (incident["opened"], incident["closed"])]
 
 
+@pytest.mark.system
 def test_an_incident_keeps_its_id_through_late_data_a_restart_and_its_end(served):
     served.send(gpus=gpus(1), readings=readings(0, 200, 300, clock_reasons=8))
     (first,) = served.incidents()

@@ -94,6 +94,7 @@ BODY = agent_request()
 @settings(max_examples=600)
 @given(st.lists(st.tuples(st.integers(0, len(BODY) - 1), st.integers(0, 255)), min_size=1, max_size=2))
 @example([(0, 0x12)])
+@pytest.mark.system
 def test_the_decoders_agree_on_damaged_requests(changes):
     cache, damaged = LayoutCache(), bytearray(BODY)
     for position, byte in changes:

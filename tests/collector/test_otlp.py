@@ -158,6 +158,7 @@ def test_each_token_does_only_its_own_job(served):
     assert {stat.S_IMODE(path.stat().st_mode) for path in (served.data / "tokens").iterdir()} == {0o600}
 
 
+@pytest.mark.system
 def test_a_failed_commit_is_not_acknowledged_and_can_be_retried(served, monkeypatch):
     def fail(*_):
         raise OSError("No space left on device")

@@ -29,6 +29,7 @@ def hook():
         yield made
 
 
+@pytest.mark.system
 def test_an_acknowledged_drop_pages_again_when_it_spreads(tmp_path, hook):
     alertmanager = {"url": f"{hook.url}/am", "kind": "alertmanager"}
     with collector(tmp_path, ops={"url": hook.url}, am=alertmanager) as served:

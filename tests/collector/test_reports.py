@@ -53,6 +53,7 @@ class Tags(HTMLParser):
         self.links += [value for name, value in attributes if name.endswith(("href", "src")) and value[0] != "#"]
 
 
+@pytest.mark.system
 def test_every_format_holds_the_figures_and_keeps_outside_text_as_text(served, tmp_path):
     for host in ("a", "b", "c", NASTY):
         odd = host == NASTY
@@ -108,6 +109,7 @@ def test_missed_reports_are_made_up_for_once(tmp_path):
         assert len(served.client.kept_reports()) == 1
 
 
+@pytest.mark.system
 def test_a_failing_job_shows_in_status_and_stops_nothing_else(tmp_path):
     (tmp_path / "reports").write_text("in the way")
     with Served(tmp_path, report={"r": ReportSettings(cron="* * * * * *", format="json")}) as served:

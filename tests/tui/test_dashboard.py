@@ -68,6 +68,7 @@ async def test_the_first_screen_says_why_and_what_to_do_and_leads_down_to_the_gp
         assert cursor_line(await shown(pilot, "✖ unavailable")).startswith("›1")
 
 
+@pytest.mark.system
 async def test_the_map_changes_its_metric_and_opens_a_host(fleet):
     async with Dashboard(fleet.client).run_test() as pilot:
         await shown(pilot, "▪✖")
@@ -77,6 +78,7 @@ async def test_the_map_changes_its_metric_and_opens_a_host(fleet):
         await shown(pilot, "Fleet › gpu002")
 
 
+@pytest.mark.system
 async def test_hosts_filter_and_sort_and_esc_restores_them(fleet):
     async with Dashboard(fleet.client).run_test() as pilot:
         await pilot.press("2")
@@ -95,6 +97,7 @@ async def test_hosts_filter_and_sort_and_esc_restores_them(fleet):
         assert "gpu004" not in await shown(pilot, "2 of 4 hosts have problems")
 
 
+@pytest.mark.system
 async def test_a_refresh_does_not_move_the_cursor_off_its_host(fleet):
     async with Dashboard(fleet.client).run_test() as pilot:
         await pilot.press("2")
@@ -114,6 +117,7 @@ async def test_a_long_list_is_loaded_as_the_cursor_goes(served, monkeypatch):
         await shown(pilot, "h6")
 
 
+@pytest.mark.system
 async def test_acknowledge_silence_and_resolve_each_ask_first(fleet):
     async with Dashboard(fleet.client).run_test() as pilot:
         await pilot.press("3")
@@ -142,6 +146,7 @@ async def test_a_viewer_is_offered_no_action(fleet):
         assert "Resolve" not in await shown(pilot, "Everywhere", "Copy the fix")
 
 
+@pytest.mark.system
 async def test_events_fold_storms_explain_each_code_and_filter(fleet):
     for host in ("gpu001", "gpu003"):
         fleet.send(host, events=[xid(1, gpu, 13, start=now(), count=500) for gpu in (0, 1)])
@@ -172,6 +177,7 @@ async def test_the_palette_jumps_to_a_host(fleet):
         await shown(pilot, "Fleet › gpu004")
 
 
+@pytest.mark.system
 async def test_time_travel_shows_the_past_on_every_screen_and_offers_no_action(served):
     start = (now() - HOUR) // MINUTE * MINUTE
     for host in "ab":
@@ -190,6 +196,7 @@ async def test_time_travel_shows_the_past_on_every_screen_and_offers_no_action(s
         assert " AT " not in await shown(pilot, "data ", "Model", "cuda-unavailable")
 
 
+@pytest.mark.system
 async def test_outside_text_stays_text(served):
     container = ContainerReport([Container("c", NASTY, "docker", access="ok")])
     snapshots = [
@@ -211,6 +218,7 @@ async def test_outside_text_stays_text(served):
             assert "\x1b" not in await shown(pilot, *phrases)
 
 
+@pytest.mark.system
 async def test_with_the_collector_gone_the_view_is_marked_stale_until_it_returns(served):
     report(served, "gpu001")
     async with Dashboard(served.client, "light").run_test() as pilot:
@@ -223,6 +231,7 @@ async def test_with_the_collector_gone_the_view_is_marked_stale_until_it_returns
         await shown(pilot, "PAUSED")
 
 
+@pytest.mark.system
 async def test_no_call_runs_on_the_interface_thread(fleet):
     callers, client = set(), fleetview.connect(fleet.url, fleet.token("operator"))
     call = client._call
@@ -241,6 +250,7 @@ def burst(app, keys):
         app.post_message(Key(key, {"slash": "/", "space": " "}.get(key, key if len(key) == 1 else None)))
 
 
+@pytest.mark.system
 async def test_keys_that_come_in_a_burst_go_where_they_were_meant_to(fleet):
     async with Dashboard(fleet.client).run_test() as pilot:
         await pilot.press("3")
