@@ -13,11 +13,16 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         site, machine, slowest = Site(folder), Machine(Path(folder, "machine"), gpus=8), {}
         machine.install_cuda()
-        for case, hang, code in (("healthy_s", None, 0), ("cuda_hung_s", "cuInit", 3), ("nvml_hung_s", "nvmlInit", 2)):
+        cases = (
+            ("healthy_s", None, 0, []),
+            ("reading_hung_s", "nvmlDeviceGetUtilizationRates", 2, []),
+            ("start_hung_s", "nvmlInit", 3, ["--timeout", 3.5]),
+        )
+        for case, hang, code, flags in cases:
             machine.script({f"{hang}.hang": 1})
             for _ in range(3):
                 started = time.monotonic()
-                assert site.run("check", environment=machine.environment).returncode == code
+                assert site.run("check", *flags, environment=machine.environment).returncode == code
                 slowest[case] = max(slowest.get(case, 0), round(time.monotonic() - started, 2))
         print(json.dumps(slowest))
 

@@ -1,5 +1,6 @@
 """Arithmetic on periods of time."""
 
+from bisect import bisect_right
 from collections.abc import Iterable
 
 from fleetview_analysis.history import Period
@@ -27,7 +28,8 @@ def length(periods: Iterable[Period]) -> Micros:
 
 def split(periods: list[Period], by: list[Period]) -> tuple[list[Period], list[Period]]:
     """The parts of `periods` inside `by`, and those outside. Both must be as `union` gives them."""
-    inside, outside, position = [], [], 0
+    inside, outside = [], []
+    position = bisect_right(by, periods[0][0], key=lambda period: period[1]) if periods else 0
     for start, end in periods:
         while position < len(by) and by[position][0] < end:
             first, last = max(start, by[position][0]), min(end, by[position][1])

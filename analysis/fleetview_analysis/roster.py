@@ -63,7 +63,8 @@ class Roster:
         listed, confirmed = self._listed, bool(self._history.heartbeats) and not self._history.imported
         for run in self._runs:
             closed = run.replaced or run.next_first
-            absent = periods.within(listed, run.last + run.interval, closed or FOREVER)
+            start, end = run.last + run.interval, closed or FOREVER
+            absent = periods.split([(start, end)], listed)[0] if start < end else []
             if self._history.imported:
                 # Another file of the same host may have been asked for fewer GPUs.
                 absent = [period for period in absent[:1] if period[0] == run.last + run.interval]

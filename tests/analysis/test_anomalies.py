@@ -6,6 +6,7 @@ import pytest
 
 from bench import anomaly_corpus
 from fleetview.simulation.workloads import Fleet
+from fleetview_analysis.anomalies import memory
 from fleetview_analysis.anomalies.scan import find_anomalies
 from fleetview_core.facts import Gpu
 from fleetview_core.times import MINUTE, SECOND
@@ -218,3 +219,15 @@ def test_only_the_real_straggler_is_found_in_the_recordings(corpus):
     for name in (*anomaly_corpus.HEALTHY, "pgolf_4xh100_slow_gpu3"):
         samples, _ = anomaly_corpus.recording(corpus / "series" / f"{name}.csv")
         assert [one[:2] for one in found(samples)] == ([(STRAGGLER, "3")] if "slow" in name else [])
+
+
+def test_a_reused_name_is_judged_without_the_cards_of_its_earlier_launches(monkeypatch):
+    def launch(number, samples):
+        return samples.with_columns(pl.col("ts") + number * 5 * MINUTE, gpu=f"{number}-" + pl.col("gpu"))
+
+    sizes, judge = [], memory._judge
+    monkeypatch.setattr(memory, "_judge", lambda cells, *rest: sizes.append(cells.size) or judge(cells, *rest))
+    last = launch(30, during(host(), "3", **plus(HEAT, 30)))
+    samples = pl.concat([*(launch(number, host(2)) for number in range(30)), last])
+    assert [one[:2] for one in found(samples)] == [(THERMAL, "30-3")]
+    assert max(sizes) <= 128

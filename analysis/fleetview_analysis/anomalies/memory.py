@@ -19,6 +19,8 @@ RECORD = np.dtype([*HABITS, *tracking.FIELDS, *thermal.FIELDS, *counters.FIELDS]
 LAYOUT = stable_id(RECORD.descr, RECORD.itemsize)[:8]
 
 _MOST_PAIRS, _MOST_CELLS = 2**18, 2**18
+# The rules compare every pair of a host's GPUs, and an autoscaled name gets other cards at each launch.
+_MOST_REMEMBERED = 64
 # These need more digits than the rest.
 _EXACT = ("first", *COUNTERS)
 
@@ -32,6 +34,11 @@ class Memory:
     # Every minute before this one has been judged.
     until: int = 0
     has_open: bool = False
+
+    def keep_only(self, gpus: set[int]) -> None:
+        kept = [slot for slot, gpu in enumerate(self.gpus) if gpu in gpus]
+        self.records = b"".join(self.records[slot * RECORD.itemsize : (slot + 1) * RECORD.itemsize] for slot in kept)
+        self.gpus = tuple(self.gpus[slot] for slot in kept)
 
     def open_stretches(self) -> list[Stretch]:
         cells = np.frombuffer(self.records, RECORD)
@@ -49,9 +56,17 @@ def advance(
 
     Hosts and GPUs are numbers. A row with no GPU only shows that its host was reporting.
     """
+    by_host = minutes.group_by("host").agg(pl.col("gpu").unique(), pl.col("minute").max())
+    crowded = by_host.filter(pl.col("gpu").list.len() > _MOST_REMEMBERED)["host"].to_list()
+    if crowded and _have_changed_cards(own := minutes.filter(pl.col("host").is_in(crowded))):
+        middle = own["minute"].unique().median()
+        halves = minutes.filter(pl.col("minute") <= middle), minutes.filter(pl.col("minute") > middle)
+        return [one for half in halves for one in advance(memories, half, model_of)]
     by_size = defaultdict(list)
-    for host, gpus, last in minutes.group_by("host").agg(pl.col("gpu").unique(), pl.col("minute").max()).iter_rows():
+    for host, gpus, last in by_host.iter_rows():
         memory = memories[host]
+        if len(memory.gpus) > _MOST_REMEMBERED and set(gpus) - {*memory.gpus, None}:
+            memory.keep_only({*gpus, *(stretch.gpu for stretch in memory.open_stretches())})
         if new := sorted(set(gpus) - {*memory.gpus, None}):
             memory.gpus += tuple(new)
             memory.records += bytes(len(new) * RECORD.itemsize)
@@ -66,6 +81,14 @@ def advance(
             with np.errstate(all="ignore"):
                 ended += _advance_equal_hosts(batch, minutes, model_of)
     return ended
+
+
+def _have_changed_cards(minutes: pl.DataFrame) -> bool:
+    at_once = pl.col("gpu").n_unique().over("host", "minute")
+    counts = (
+        minutes.with_columns(at_once=at_once).group_by("host").agg(pl.col("gpu").n_unique(), pl.col("at_once").max())
+    )
+    return bool((counts["gpu"] > 2 * counts["at_once"]).any())
 
 
 def _advance_equal_hosts(
