@@ -231,3 +231,16 @@ def test_an_error_that_doctor_cannot_explain_forbids_healthy_and_is_quoted(proof
     assert judged(f"{proof}\nstep 1\n")["verdict"] == "healthy"
     result = judged(f"{proof}\nstep 1\n{error}\n")
     assert (result["verdict"], result["notes"]) == ("unknown", [f"fleetview cannot explain this error: {error}"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "time,temp_c,power_w,\n" + "".join(f"2024-03-12 09:00:0{n},2024/03/12 09:00:0{n}, 50, 61.5,\n" for n in (0, 1)),
+        "elapsed_sec,temp_c,power_w\n0E-01,50,61.5\n1e+00,50,61.5\n",
+    ],
+)
+def test_a_trailing_separator_and_an_exponent_shift_nothing(text):
+    (facts,) = documents.read(text, Hints(times.now())).hosts.values()
+    assert [one.values for one in facts.readings] == [{"temperature": 50, "power": 61_500}] * 2
+    assert facts.readings[1].at - facts.readings[0].at == times.SECOND

@@ -25,7 +25,7 @@ _GPU_LABELS = smi_values.POSITION_NAMES
 
 # Only a log of every field that nvidia-smi has leaves more columns unused.
 MOST_NAMED = 40
-_AMOUNT = re.compile(r"\d{1,13}([.,]\d+)?(e-\d+)?")
+_AMOUNT = re.compile(r"\d{1,13}([.,]\d+)?([eE](-\d+|\+?0*\d))?")
 
 
 @dataclass(slots=True)
@@ -95,10 +95,15 @@ def _first_rows(header: Header, lines: list[str]) -> list[list[str]]:
     return [csv_header.split(line, header.separator) for line in below if header.separator in line]
 
 
+def _filled(cells: list[str]) -> int:
+    """How many there are, without the empty ones that a separator at the end of the line adds."""
+    return max((place + 1 for place, cell in enumerate(cells) if cell), default=0)
+
+
 def _with_added_time(header: Header, lines: list[str]) -> Header:
     """A wrapper script may put the time in front of each row, and not tell the header."""
-    rows, width = _first_rows(header, lines), len(header.columns)
-    stamped = [row for row in rows if len(row) == width + 1 and row[-1] and dates.parse(row[0])]
+    rows, width = _first_rows(header, lines), _filled([column.title for column in header.columns])
+    stamped = [row for row in rows if _filled(row) == width + 1 and dates.parse(row[0])]
     place = next((at for at, column in enumerate(header.columns) if column.name == TIME), None)
     if len(stamped) * 2 <= len(rows) or (place is not None and not dates.parse(stamped[0][place + 1])):
         return header
