@@ -36,7 +36,7 @@ def probe_cpu_seconds(pid):
 
 
 def probe_peak_mib(machine):
-    command = [sys.executable, "-m", "fleetview_agent.cuda.probe"]
+    command = [sys.executable, "-m", "fleetview_agent.sources.cuda.probe"]
     machine.script({"cuDeviceGetCount.hang": 1})
     calls = len(machine.cuda_calls)
     with subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | machine.environment) as probe:

@@ -14,12 +14,12 @@ import time
 from pathlib import Path
 
 from bench.fleet import LargeFleet
-from fleetview_collector.pipeline import Pipeline
-from fleetview_collector.store.database import Database, scalar
-from fleetview_core import times
-from fleetview_core.facts import Snapshot, Topic
-from fleetview_core.settings import Settings
-from fleetview_core.times import DAY, HOUR, MINUTE
+from fleetview_collector.app.pipeline import Pipeline
+from fleetview_collector.store.db.database import Database, scalar
+from fleetview_core.config.settings import Settings
+from fleetview_core.model.facts import Snapshot, Topic
+from fleetview_core.util import times
+from fleetview_core.util.times import DAY, HOUR, MINUTE
 
 # Days of history, and whether the data is a backlog.
 RUNS = ((10, False), (100, False), (10, True))

@@ -8,12 +8,12 @@ import numpy as np
 import polars as pl
 from sklearn.ensemble import IsolationForest
 
-from fleetview import importing
+from fleetview.support import importing
 from fleetview_analysis.anomalies.scan import find_anomalies
-from fleetview_core import times
-from fleetview_core.metrics import BY_KEY
-from fleetview_core.readers.recording import Hints
-from fleetview_core.times import MINUTE, SECOND
+from fleetview_core.catalog.metrics import BY_KEY
+from fleetview_core.parsers.recording import Hints
+from fleetview_core.util import times
+from fleetview_core.util.times import MINUTE, SECOND
 
 HEALTHY = ("pgolf_8xh100_a1", "pgolf_8xh100_a2", "pgolf_4xh100_c")
 COLUMNS = {

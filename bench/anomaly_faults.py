@@ -4,9 +4,9 @@ import sys
 
 import polars as pl
 
-from fleetview.simulation.workloads import Fleet
 from fleetview_analysis.anomalies.scan import find_anomalies
-from fleetview_core.times import MINUTE, from_iso
+from fleetview_core.util.times import MINUTE, from_iso
+from tests.rig.workloads import Fleet
 
 START = from_iso("2026-03-02T00:00:00Z")
 FAULTS = {

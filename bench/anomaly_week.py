@@ -4,9 +4,9 @@ import json
 import sys
 from collections import Counter
 
-from fleetview.simulation.workloads import Fleet
 from fleetview_analysis.anomalies.scan import find_anomalies
-from fleetview_core.times import from_iso
+from fleetview_core.util.times import from_iso
+from tests.rig.workloads import Fleet
 
 
 def main(seed=1001, gpus=1024, days=7):

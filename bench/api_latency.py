@@ -12,10 +12,10 @@ import numpy as np
 
 from bench.dashboard import HOSTS, keep_reporting
 from bench.fleet import LargeFleet
-from fleetview_collector.store.database import Database
-from fleetview_collector.store.writer import Writer
-from fleetview_core import times
-from fleetview_core.times import DAY, HOUR
+from fleetview_collector.ingest.writer import Writer
+from fleetview_collector.store.db.database import Database
+from fleetview_core.util import times
+from fleetview_core.util.times import DAY, HOUR
 from tests.rig.programs import Site, eventually
 
 # Nearly one shard. A GPU's query opens no other shard's files.

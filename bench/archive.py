@@ -11,11 +11,12 @@ import time
 from pathlib import Path
 
 from bench.fleet import LargeFleet
-from fleetview_collector.store import sealing, spans
-from fleetview_collector.store.database import Database
-from fleetview_collector.store.writer import Writer
-from fleetview_core import times
-from fleetview_core.times import HOUR
+from fleetview_collector.ingest.writer import Writer
+from fleetview_collector.store.db.database import Database
+from fleetview_collector.store.samples import sealing
+from fleetview_collector.store.state import state_runs
+from fleetview_core.util import times
+from fleetview_core.util.times import HOUR
 from tests.rig.dask_cluster import DaskCluster
 from tests.rig.programs import Site, cpu_seconds, peak_mib
 
@@ -27,7 +28,7 @@ def fill(data, hosts, hours):
     writer, start = Writer(database), end - hours * HOUR
     writer.commit(fleet.described(start))
     for hour in range(start, end, HOUR):
-        spans.update(writer.cursor, writer.commit(fleet.hour(hour, hosts)).arrived)
+        state_runs.update(writer.cursor, writer.commit(fleet.hour(hour, hosts)).arrived)
         sealing.freeze(writer.cursor)
         sealing.seal(writer.cursor, data, threading.Event())
     database.close()

@@ -12,11 +12,11 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from fleetview_agent.telemetry import Encoder
-from fleetview_analysis import periods
-from fleetview_core import wire
-from fleetview_core.facts import HostFacts, Reading
-from fleetview_core.times import DAY, MINUTE, from_iso, to_iso
+from fleetview_agent.export.telemetry import Encoder
+from fleetview_analysis.model import periods
+from fleetview_core.model import wire
+from fleetview_core.model.facts import HostFacts, Reading
+from fleetview_core.util.times import DAY, MINUTE, from_iso, to_iso
 from tests.rig.served import Served
 
 # The trace lists only the nodes that failed.

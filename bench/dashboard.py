@@ -19,11 +19,12 @@ import numpy as np
 from bench.fleet import LargeFleet
 from bench.payloads import Payloads
 from bench.terminal import Terminal
-from fleetview_collector.store.database import Database
-from fleetview_collector.store.writer import Writer
-from fleetview_core import times, wire
-from fleetview_core.facts import DEFAULT_INTERVAL
-from fleetview_core.times import DAY, HOUR, MINUTE, SECOND
+from fleetview_collector.ingest.writer import Writer
+from fleetview_collector.store.db.database import Database
+from fleetview_core.model import wire
+from fleetview_core.model.facts import DEFAULT_INTERVAL
+from fleetview_core.util import times
+from fleetview_core.util.times import DAY, HOUR, MINUTE, SECOND
 from tests.rig.programs import COMMAND, Site, eventually
 
 HOSTS = 2048

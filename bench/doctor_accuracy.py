@@ -5,11 +5,11 @@ import json
 import sys
 from pathlib import Path
 
-from fleetview_analysis import doctor
-from fleetview_core import times
-from fleetview_core.pastes import paste
-from fleetview_core.readers import files
-from fleetview_core.xids import XidTable
+from fleetview_analysis.oneshot import doctor
+from fleetview_core.catalog.xids import XidTable
+from fleetview_core.parsers import files
+from fleetview_core.parsers.paste import paste
+from fleetview_core.util import times
 
 
 def main(folder):

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from fleetview.simulation.hosts import H100, SimulatedHost
-from fleetview_collector.delivery import COLUMN, Delivery, Rows
-from fleetview_core.facts import DEFAULT_INTERVAL, HostFacts
-from fleetview_core.metrics import HOST
-from fleetview_core.times import DAY, HOUR, MINUTE
+from fleetview.demo.hosts import H100, SimulatedHost
+from fleetview_collector.model.batch import COLUMN, Delivery, Rows
+from fleetview_core.catalog.metrics import HOST
+from fleetview_core.model.facts import DEFAULT_INTERVAL, HostFacts
+from fleetview_core.util.times import DAY, HOUR, MINUTE
 
 # Hosts replay the readings of this many simulated ones.
 PATTERNS, PATTERN_STEPS = 64, 540

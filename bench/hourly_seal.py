@@ -15,11 +15,12 @@ import numpy as np
 from bench.fleet import LargeFleet
 from bench.ingest import WARM_UP_SECONDS, current_requests, sealed_files
 from bench.senders import Senders
-from fleetview_collector.pipeline import Pipeline
-from fleetview_collector.store.database import Database
-from fleetview_core import times, wire
-from fleetview_core.settings import Settings
-from fleetview_core.times import HOUR, MINUTE
+from fleetview_collector.app.pipeline import Pipeline
+from fleetview_collector.store.db.database import Database
+from fleetview_core.config.settings import Settings
+from fleetview_core.model import wire
+from fleetview_core.util import times
+from fleetview_core.util.times import HOUR, MINUTE
 from tests.faults.sites import FaultSite
 from tests.rig.programs import cpu_seconds, peak_mib
 

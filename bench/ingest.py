@@ -19,12 +19,13 @@ from bench.fleet import LargeFleet
 from bench.senders import Senders, record
 from bench.terminal import Terminal
 from bench.victoria import Victoria, program
-from fleetview_collector.store.database import Database
-from fleetview_collector.store.writer import Writer
-from fleetview_core import times, wire
-from fleetview_core.facts import DEFAULT_INTERVAL
-from fleetview_core.metrics import METRICS
-from fleetview_core.times import HOUR, SECOND
+from fleetview_collector.ingest.writer import Writer
+from fleetview_collector.store.db.database import Database
+from fleetview_core.catalog.metrics import METRICS
+from fleetview_core.model import wire
+from fleetview_core.model.facts import DEFAULT_INTERVAL
+from fleetview_core.util import times
+from fleetview_core.util.times import HOUR, SECOND
 from tests.rig.programs import COMMAND, Site, cpu_seconds, peak_mib
 
 # Both stores meet every series for the first time in these, which are not measured.

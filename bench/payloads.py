@@ -4,9 +4,9 @@ import gzip
 
 import numpy as np
 
-from fleetview_agent.telemetry import Encoder
-from fleetview_core.facts import Reading
-from fleetview_core.metrics import HOST, METRICS
+from fleetview_agent.export.telemetry import Encoder
+from fleetview_core.catalog.metrics import HOST, METRICS
+from fleetview_core.model.facts import Reading
 
 _SENTINEL = 7_000_000_000_000
 

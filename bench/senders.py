@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 
 from bench.fleet import DistinctFleet
 from bench.payloads import Payloads
-from fleetview_core import wire
-from fleetview_core.facts import DEFAULT_INTERVAL
-from fleetview_core.times import SECOND
+from fleetview_core.model import wire
+from fleetview_core.model.facts import DEFAULT_INTERVAL
+from fleetview_core.util.times import SECOND
 
 CORES = 2
 # A store whose answers come this late is still working off a queue.

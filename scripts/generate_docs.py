@@ -4,10 +4,10 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from fleetview_core import hostlists
-from fleetview_core.causes import CAUSES, Action
-from fleetview_core.metrics import GPU_METRICS
-from fleetview_core.xids import SXIDS, XIDS
+from fleetview_core.catalog.causes import CAUSES, Action
+from fleetview_core.catalog.metrics import GPU_METRICS
+from fleetview_core.catalog.xids import SXIDS, XIDS
+from fleetview_core.util import hostlists
 
 DOCS = Path(__file__).parents[1] / "docs"
 NOTICE = "<!-- Written by `make docs`. Edit the catalogue in core/fleetview_core instead. -->"

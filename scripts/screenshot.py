@@ -5,10 +5,10 @@ import re
 import tempfile
 from pathlib import Path
 
-from fleetview.simulation.feed import Feed
-from fleetview_core import times
-from fleetview_core.times import SECOND
-from fleetview_tui.app import Dashboard
+from fleetview.demo.feed import Feed
+from fleetview_core.util import times
+from fleetview_core.util.times import SECOND
+from fleetview_tui.app.dashboard import Dashboard
 from tests.rig.screen import shown
 from tests.rig.served import Served
 

@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING
 
 from fleetview_core import __version__
-from fleetview_core.errors import FleetviewError
+from fleetview_core.util.errors import FleetviewError
 
 if TYPE_CHECKING:
-    from fleetview_core.client import Client
+    from fleetview_core.client.collector import Client
 
 __all__ = ["FleetviewError", "__version__", "connect"]
 
@@ -20,7 +20,8 @@ def connect(
 
     Its methods raise FleetviewError when the collector cannot be reached or refuses.
     """
-    from fleetview_core import estate, settings
-    from fleetview_core.client import Client
+    from fleetview_core.client import multi_site
+    from fleetview_core.client.collector import Client
+    from fleetview_core.config import settings
 
-    return Client(estate.settings_for(settings.load({"url": url, "token": token}), site), timeout)
+    return Client(multi_site.settings_for(settings.load({"url": url, "token": token}), site), timeout)

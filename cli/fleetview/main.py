@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
-from fleetview.commands import options
+from fleetview.support import options
 from fleetview_core import __version__
-from fleetview_core.errors import FleetviewError, suggestion
-from fleetview_core.text import printable
+from fleetview_core.util.errors import FleetviewError, suggestion
+from fleetview_core.util.text import printable
 
 # Each names a module of `fleetview.commands` that defines `command`.
 COMMANDS = {
@@ -89,7 +89,7 @@ def main(context: click.Context, at: str | None) -> None:
     their own.
     """
     if context.invoked_subcommand is None:
-        from fleetview.commands import dashboard
+        from fleetview.support import dashboard
 
         estate, site, theme = options.estate(), options.flags().get("site"), options.settings().theme
         if estate:

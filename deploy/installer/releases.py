@@ -10,7 +10,10 @@ from pathlib import Path
 
 from installer import InstallError, run
 
-_IMPORTS = {"agent": "fleetview_agent.loop", "collector": "fleetview_agent.loop, fleetview_collector.server"}
+_IMPORTS = {
+    "agent": "fleetview_agent.app.loop",
+    "collector": "fleetview_agent.app.loop, fleetview_collector.app.server",
+}
 _LOAD_SETTINGS = """
 import sys
 from fleetview_core import errors, settings

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from fleetview_agent.containers import discovery
-from fleetview_agent.containers.watcher import ContainerWatcher
-from fleetview_agent.host import HostFiles
+from fleetview_agent.sources.containers import discovery
+from fleetview_agent.sources.containers.watcher import ContainerWatcher
+from fleetview_agent.system.host import HostFiles
 
 ID = "3f4e" * 16
 MINORS = {0: "GPU-0", 1: "GPU-1"}

@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
-from fleetview_agent.cuda import probe
-from fleetview_agent.cuda.checker import CudaChecker, Target
-from fleetview_agent.host import HostFiles
-from fleetview_core.software import CUDA_ERRORS
+from fleetview_agent.sources.cuda import probe
+from fleetview_agent.sources.cuda.checker import CudaChecker, Target
+from fleetview_agent.system.host import HostFiles
+from fleetview_core.model.software import CUDA_ERRORS
 
 BROKEN = {
     3,
@@ -42,7 +42,7 @@ def check(machine, monkeypatch):
     machine.install_cuda()
     for name, value in machine.environment.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr("fleetview_agent.cuda.checker.RETRY_PAUSE", 0)
+    monkeypatch.setattr("fleetview_agent.sources.cuda.checker.RETRY_PAUSE", 0)
     checker = CudaChecker(HostFiles(machine.root))
 
     def run(gpus=1, timeout=30, active=False, targets=None):

@@ -8,15 +8,15 @@ import threading
 
 import pytest
 
-from fleetview.simulation.hosts import H100, SimulatedHost
-from fleetview_agent.endpoints import of_collector
-from fleetview_agent.sender import Sender
-from fleetview_agent.spool import Spool
-from fleetview_agent.telemetry import Encoder
-from fleetview_core.access import Address
-from fleetview_core.facts import Reading
-from fleetview_core.metrics import GPU_METRICS
-from fleetview_core.settings import AgentSettings
+from fleetview.demo.hosts import H100, SimulatedHost
+from fleetview_agent.export.endpoints import of_collector
+from fleetview_agent.export.sender import Sender
+from fleetview_agent.export.spool import Spool
+from fleetview_agent.export.telemetry import Encoder
+from fleetview_core.catalog.metrics import GPU_METRICS
+from fleetview_core.client.discovery import Address
+from fleetview_core.config.settings import AgentSettings
+from fleetview_core.model.facts import Reading
 from tests.rig.facts import START
 from tests.rig.programs import eventually
 

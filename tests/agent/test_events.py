@@ -1,10 +1,10 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetview_agent.events import EventFolder
-from fleetview_agent.kernel_log import KernelLog, Line
-from fleetview_core.readers.kernel_messages import MessageReader
-from fleetview_core.times import SECOND, now
+from fleetview_agent.sources.kernel_log.events import EventFolder
+from fleetview_agent.sources.kernel_log.kmsg import KernelLog, Line
+from fleetview_core.parsers.kernel.messages import MessageReader
+from fleetview_core.util.times import SECOND, now
 from tests.rig.facts import START, pci
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from fleetview import FleetviewError
-from fleetview_agent.endpoints import of_environment
+from fleetview_agent.export.endpoints import of_environment
 from tests.rig.programs import causes, children, eventually, usable
 
 

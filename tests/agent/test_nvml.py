@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from fleetview_agent.errands import MAX_STUCK
-from fleetview_core.metrics import BY_KEY, GPU_METRICS
+from fleetview_agent.system.subprocesses import MAX_STUCK
+from fleetview_core.catalog.metrics import BY_KEY, GPU_METRICS
 from tests.rig.machine import DRIVER, H100
 from tests.rig.programs import causes, children, eventually, usable
 
@@ -221,7 +221,7 @@ def test_without_the_kernel_log_it_says_so_and_nvml_still_brings_xids(machine, w
 
 
 def test_the_agent_imports_nothing_heavy():
-    program = "import sys, fleetview.main, fleetview.commands.agent, fleetview_agent.loop; print(*sys.modules)"
+    program = "import sys, fleetview.main, fleetview.commands.agent, fleetview_agent.app.loop; print(*sys.modules)"
     loaded = set(
         subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     )

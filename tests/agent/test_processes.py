@@ -1,7 +1,7 @@
 import pytest
 
-from fleetview_agent.host import HostFiles
-from fleetview_agent.processes import Owners
+from fleetview_agent.system.host import HostFiles
+from fleetview_agent.system.processes import Owners
 
 ID = "3f4e" * 16
 POD = "0a1b2c3d-1111-2222-3333-444455556666"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetview_agent.host import HostFiles
+from fleetview_agent.system.host import HostFiles
 from tests.rig.programs import eventually
 
 pytestmark = [

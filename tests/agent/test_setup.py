@@ -9,11 +9,11 @@ import time
 
 import pytest
 
-from fleetview_agent.containers import systemd
-from fleetview_agent.host import HostFiles
-from fleetview_agent.setup.kernel import comparable
-from fleetview_agent.setup.reader import SetupReader
-from fleetview_core import times
+from fleetview_agent.sources.containers import systemd
+from fleetview_agent.sources.host_config.kernel import comparable
+from fleetview_agent.sources.host_config.reader import SetupReader
+from fleetview_agent.system.host import HostFiles
+from fleetview_core.util import times
 from tests.rig.programs import eventually
 
 RUNNING, NEWER = "6.8.0-9-generic", "6.8.0-51-generic"

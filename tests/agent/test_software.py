@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from fleetview_agent.environments.watcher import EnvironmentWatcher
-from fleetview_agent.host import HostFiles
+from fleetview_agent.sources.environments.watcher import EnvironmentWatcher
+from fleetview_agent.system.host import HostFiles
 from tests.rig.machine import DRIVER
 from tests.rig.programs import causes
 

@@ -1,9 +1,9 @@
 import pytest
 
-from fleetview_analysis.compatibility import build_that_runs, fit
-from fleetview_core.scenes import Card
-from fleetview_core.software import Build
-from fleetview_core.toolkits import capability_of, version
+from fleetview_analysis.cuda.compatibility import build_that_runs, fit
+from fleetview_core.catalog.toolkits import capability_of, version
+from fleetview_core.model.cuda_evidence import Card
+from fleetview_core.model.software import Build
 
 
 def outcome(build, capability, driver="600.10", model=None, compat=None):

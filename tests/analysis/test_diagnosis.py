@@ -3,13 +3,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from fleetview_analysis import periods
-from fleetview_analysis.diagnosis import diagnose
-from fleetview_analysis.history import History
-from fleetview_core.facts import HostFacts
-from fleetview_core.nvml_codes import DriverState
-from fleetview_core.times import SECOND
-from fleetview_core.xids import XidTable
+from fleetview_analysis.diagnosis.diagnose import diagnose
+from fleetview_analysis.model import periods
+from fleetview_analysis.model.history import History
+from fleetview_core.catalog.nvml_codes import DriverState
+from fleetview_core.catalog.xids import XidTable
+from fleetview_core.model.facts import HostFacts
+from fleetview_core.util.times import SECOND
 from tests.rig.facts import START, boot, gpus, heartbeats, logged, pci, readings, uuid, verdict, xid
 
 DAY = 86_400

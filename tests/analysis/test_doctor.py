@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetview_analysis import doctor
-from fleetview_core.pastes import paste
-from fleetview_core.readers import files
-from fleetview_core.xids import XidTable
+from fleetview_analysis.oneshot import doctor
+from fleetview_core.catalog.xids import XidTable
+from fleetview_core.parsers import files
+from fleetview_core.parsers.paste import paste
 from tests.rig.facts import START
 
 FOLDER = Path(__file__).parents[1] / "cases"

@@ -4,13 +4,14 @@ import random
 
 import pytest
 
-from fleetview_analysis.configuration import HostConfig
+from fleetview_analysis.drift.detector import Watch
 from fleetview_analysis.drift.members import Member
 from fleetview_analysis.drift.rows import judge
-from fleetview_analysis.drift.watch import Watch
-from fleetview_analysis.episodes import FLEET
-from fleetview_core import baseline, drift_views
-from fleetview_core.times import DAY, FOREVER, HOUR, MINUTE, to_iso
+from fleetview_analysis.model.configuration import HostConfig
+from fleetview_analysis.model.incidents import FLEET
+from fleetview_core.config import baseline
+from fleetview_core.schemas import drift
+from fleetview_core.util.times import DAY, FOREVER, HOUR, MINUTE, to_iso
 from tests.rig.facts import START, gpus, uuid
 
 OLD, NEW = "550.90.07", "570.86.15"
@@ -50,7 +51,7 @@ class Fleet:
         return judge(members, baseline.parse(declared), START + at, START + at, since and START + since)
 
     def lines(self, at, declared=""):
-        return drift_views.lines(self.rows(at, declared))
+        return drift.lines(self.rows(at, declared))
 
     def episodes(self, now, declared="", told=None):
         watch = Watch(baseline.parse(declared))
@@ -150,7 +151,7 @@ def test_own_changes_are_listed_on_request_or_for_a_host_without_peers_and_are_n
     assert fleet.rows(9 * DAY) == fleet.rows(9 * DAY, since=2 * DAY) == fleet.episodes(9 * DAY) == []
     changes = fleet.rows(9 * DAY, since=HOUR)
     assert ("h01", "driver.version", "change", OLD, NEW) in brief(changes)
-    assert not any(map(drift_views.is_drift, changes))
+    assert not any(map(drift.is_drift, changes))
 
 
 def test_what_jobs_toggle_is_listed_and_never_an_incident():

@@ -1,12 +1,12 @@
 import random
 
-from fleetview_analysis import contrast, drops
-from fleetview_analysis.changes import Milestone
-from fleetview_analysis.configuration import HostConfig
-from fleetview_analysis.episodes import Episode, Impact
-from fleetview_analysis.losses import Census, Member
-from fleetview_core import causes
-from fleetview_core.facts import EventKind
+from fleetview_analysis.diagnosis.changes import Milestone
+from fleetview_analysis.fleet import attribution, correlated_outage
+from fleetview_analysis.fleet.capacity_loss import Census, Member
+from fleetview_analysis.model.configuration import HostConfig
+from fleetview_analysis.model.incidents import Episode, Impact
+from fleetview_core.catalog import causes
+from fleetview_core.catalog.events import EventKind
 from tests.rig.fleets import at
 
 DAY = 1440
@@ -23,7 +23,7 @@ def found(hosts, losses, pool=lambda host: None):
     members = {f"h{host}": Member(pool(host), 8, at(0)) for host in range(hosts)}
     return [
         (sorted(int(name[1:]) for name in drop.hosts), drop.opened, drop.closed)
-        for drop in drops.find(Census(members, {str(n): one for n, one in enumerate(losses)}))
+        for drop in correlated_outage.find(Census(members, {str(n): one for n, one in enumerate(losses)}))
     ]
 
 
@@ -89,7 +89,7 @@ def test_the_upgrade_is_named_with_its_counts():
         config.note("", at(100), {"driver.version": "580.95", "cuda.version": "13.0"})
     began = {f"h{host}": at(120) for host in range(14)}
     boots = {f"h{host}": [Milestone(at(99), EventKind.BOOT)] for host in range(16)}
-    assert contrast.explain(began, configs, boots).sentence("failed") == (
+    assert attribution.explain(began, configs, boots).sentence("failed") == (
         "14 of 16 hosts on driver 580.95 failed; 0 of 112 on 570.86; the upgrade was 20 minutes earlier"
     )
 
@@ -101,18 +101,18 @@ def test_nothing_is_said_of_hosts_hit_at_random():
         for config in chance.sample(configs, 12):
             config.note("", at(10), {"driver.version": "580.95"})
         began = {config.host: at(60) for config in chance.sample(configs, chance.randrange(3, 12))}
-        said += contrast.explain(began, configs, {}) is not None
+        said += attribution.explain(began, configs, {}) is not None
     assert said <= 4
 
 
 def test_another_pools_kernel_is_no_suspect():
     configs = fleet(100, pool=lambda host: f"p{host < 10}", kernel=lambda host: f"k{host < 10}")
-    assert contrast.explain({f"h{host}": at(60) for host in range(8)}, configs, {}).key == "pool"
+    assert attribution.explain({f"h{host}": at(60) for host in range(8)}, configs, {}).key == "pool"
 
 
 def test_a_reload_is_named():
     reloads = {f"h{host}": [Milestone(at(58), EventKind.SYSTEMD_RELOAD)] for host in range(5)}
-    assert contrast.explain(dict.fromkeys(reloads, at(60)), fleet(30), reloads).sentence("failed") == (
+    assert attribution.explain(dict.fromkeys(reloads, at(60)), fleet(30), reloads).sentence("failed") == (
         "5 of 5 hosts where systemd had just reloaded failed; 0 of 25 others; the reload was 2 minutes earlier"
     )
 
@@ -134,6 +134,8 @@ def test_a_rollout_that_breaks_every_host_is_named():
     configs = fleet(24)
     for host, config in enumerate(configs):
         config.note("", at(60 + 10 * host), {"driver.version": "580.95"})
-    assert contrast.explain({f"h{host}": at(65 + 10 * host) for host in range(24)}, configs, {}).sentence("failed") == (
+    assert attribution.explain({f"h{host}": at(65 + 10 * host) for host in range(24)}, configs, {}).sentence(
+        "failed"
+    ) == (
         "Half way through, 12 of 12 hosts on driver 580.95 failed; 0 of 12 on 570.86; the upgrade was 5 minutes earlier"
     )

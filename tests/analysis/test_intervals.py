@@ -3,11 +3,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetview_analysis import availability, intervals, periods
-from fleetview_analysis.diagnosis import diagnose
-from fleetview_analysis.history import Declared, History, spans_of
-from fleetview_core.times import DAY, SECOND
-from fleetview_core.xids import XidTable
+from fleetview_analysis.availability import intervals, totals
+from fleetview_analysis.diagnosis.diagnose import diagnose
+from fleetview_analysis.model import periods
+from fleetview_analysis.model.history import Declared, History, spans_of
+from fleetview_core.catalog.xids import XidTable
+from fleetview_core.util.times import DAY, SECOND
 from tests.rig.facts import START, gpus, heartbeats, readings, uuid, xid
 
 STEP = 10 * SECOND
@@ -31,7 +32,7 @@ def seconds(found, gpu=0):
 
 def summary(found, until, by="host", points=0, since=0):
     frame = pl.DataFrame([{"host": "h", **one._asdict()} for one in found], schema_overrides={"repaired": pl.Int64})
-    return availability.summarise(frame, START + since * SECOND, START + until * SECOND, by, points)
+    return totals.summarise(frame, START + since * SECOND, START + until * SECOND, by, points)
 
 
 @given(PERIODS, PERIODS)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import fleetview
-from fleetview_core.times import MINUTE, SECOND, from_iso, now, to_iso
+from fleetview_core.util.times import MINUTE, SECOND, from_iso, now, to_iso
 from tests.rig.facts import gpus, readings, uuid, xid
 from tests.rig.fleets import at, card, send_host
 

@@ -9,8 +9,8 @@ import pytest
 from click.testing import CliRunner
 
 from fleetview.main import main
-from fleetview_agent.environments import exercise
-from fleetview_core.facts import Snapshot, Topic
+from fleetview_agent.sources.environments import exercise
+from fleetview_core.model.facts import Snapshot, Topic
 from tests.rig.facts import START, gpus, readings
 from tests.rig.machine import DRIVER
 
@@ -159,7 +159,7 @@ def test_check_and_doctor_import_nothing_heavy():
     loaded = set(
         subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     )
-    assert "fleetview_analysis.doctor" in loaded
+    assert "fleetview_analysis.oneshot.doctor" in loaded
     assert not loaded & {"numpy", "polars", "duckdb", "sklearn", "textual", "aiohttp", "pynvml"}
 
 

@@ -3,9 +3,9 @@ import socket
 
 import pytest
 
-from fleetview_core.facts import Snapshot, Topic
-from fleetview_core.metrics import HOST
-from fleetview_core.times import now
+from fleetview_core.catalog.metrics import HOST
+from fleetview_core.model.facts import Snapshot, Topic
+from fleetview_core.util.times import now
 from tests.rig.facts import gpus, readings, uuid, xid
 
 

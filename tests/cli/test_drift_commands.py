@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from fleetview_core import times
-from fleetview_core.facts import Snapshot, Topic
-from fleetview_core.nvml_codes import DriverState
-from fleetview_core.settings import CollectorSettings
-from fleetview_core.times import DAY, HOUR
+from fleetview_core.catalog.nvml_codes import DriverState
+from fleetview_core.config.settings import CollectorSettings
+from fleetview_core.model.facts import Snapshot, Topic
+from fleetview_core.util import times
+from fleetview_core.util.times import DAY, HOUR
 from tests.rig import served as rig
 from tests.rig.facts import START, gpus, heartbeats, uuid
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from fleetview_core.times import SECOND, from_iso, now
-from fleetview_tui.app import Dashboard
+from fleetview_core.util.times import SECOND, from_iso, now
+from fleetview_tui.app.dashboard import Dashboard
 from tests.rig.certificates import certificate
 from tests.rig.programs import children, eventually
 from tests.rig.screen import shown

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from fleetview_core.times import now
+from fleetview_core.util.times import now
 from tests.rig.facts import gpus, pci, readings, uuid
 
 XID = f"NVRM: Xid (PCI:{pci(0)[:-2]}): 79, GPU has fallen off the bus."

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from fleetview_core import times
-from fleetview_core.facts import Reading, Snapshot, Topic
-from fleetview_core.software import Container, ContainerReport, body_of
-from fleetview_core.times import DAY, HOUR, MINUTE, now
-from fleetview_tui import history_rendering
+from fleetview_core.model.facts import Reading, Snapshot, Topic
+from fleetview_core.model.software import Container, ContainerReport, body_of
+from fleetview_core.util import times
+from fleetview_core.util.times import DAY, HOUR, MINUTE, now
+from fleetview_tui.render import history
 from fleetview_tui.widgets.pager import laid_out
 from tests.rig.facts import gpus, readings, uuid, verdict, xid
 from tests.rig.fleets import between, card, send_host, xid_at
@@ -152,6 +152,6 @@ def test_the_chart_falls_when_every_gpu_is_unknown(served):
     served.client.analyze()
     present = served.client.status()["gpus"]
     assert present["unknown"] == present["total"]
-    chart = history_rendering.usable_chart(served.client.availability(since="1d", points=40), 6, present)
+    chart = history.usable_chart(served.client.availability(since="1d", points=40), 6, present)
     labels = ["".join(segment.text for segment in line).partition("┤")[0].strip() for line in laid_out(chart, 60).lines]
     assert "0" in labels

@@ -7,12 +7,13 @@ import pytest
 from click.testing import CliRunner
 
 from fleetview.main import main
-from fleetview.schedulers import draining, formats, scontrol
-from fleetview.schedulers.formats import Outcome
-from fleetview_agent.survey import Surveyor
-from fleetview_analysis import check
-from fleetview_core.settings import AgentSettings
-from fleetview_core.xids import XidTable
+from fleetview_agent.app.collect_once import Surveyor
+from fleetview_analysis.oneshot import check
+from fleetview_controller import outcome as formats
+from fleetview_controller.outcome import Outcome
+from fleetview_controller.slurm import draining, scontrol
+from fleetview_core.catalog.xids import XidTable
+from fleetview_core.config.settings import AgentSettings
 from tests.rig.programs import COMMAND
 
 DEPLOY = Path(__file__).parents[2] / "deploy"

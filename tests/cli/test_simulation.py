@@ -2,9 +2,9 @@ import statistics
 
 import pytest
 
-from fleetview.simulation.feed import Feed
-from fleetview.simulation.hosts import H100, SimulatedHost
-from fleetview_core.times import MINUTE, SECOND
+from fleetview.demo.feed import Feed
+from fleetview.demo.hosts import H100, SimulatedHost
+from fleetview_core.util.times import MINUTE, SECOND
 from tests.rig.facts import START
 
 

@@ -8,11 +8,12 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import fleetview
-from fleetview_core import estate, settings
-from fleetview_core.times import MINUTE, now
-from fleetview_tui.sites_app import SitesDashboard
-from tests.rig.estate import ask, run
+from fleetview_core.client import multi_site
+from fleetview_core.config import settings
+from fleetview_core.util.times import MINUTE, now
+from fleetview_tui.app.multi_site import SitesDashboard
 from tests.rig.facts import gpus, readings, xid
+from tests.rig.multi_site import ask, run
 from tests.rig.screen import shown
 from tests.rig.served import Served
 
@@ -39,7 +40,7 @@ def sites(tmp_path, monkeypatch):
             token = "{west.token("operator")}"
         """)
         monkeypatch.setenv("FLEETVIEW_CONFIG", str(tmp_path / "sites.toml"))
-        monkeypatch.setattr(estate, "ANSWER_SECONDS", 2)
+        monkeypatch.setattr(multi_site, "ANSWER_SECONDS", 2)
         yield east, west
 
 
@@ -95,7 +96,7 @@ def test_a_site_that_is_no_collector_or_refuses_its_token_spoils_no_other(served
 
 @pytest.mark.system
 async def test_the_dashboard_lists_the_sites_and_a_hung_one_holds_up_no_other(sites):
-    async with SitesDashboard(estate.Estate(settings.load()), None).run_test() as pilot:
+    async with SitesDashboard(multi_site.Estate(settings.load()), None).run_test() as pilot:
         await shown(pilot, "3 of 4 GPUs usable at 2 of 3 sites", "? north", "● east", "✖ west", "No answer")
         await pilot.press("enter", "r", "r", "r")
         await shown(pilot, " north  Connecting")

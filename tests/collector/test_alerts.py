@@ -8,15 +8,17 @@ import pytest
 from msgspec.structs import replace
 
 from fleetview import FleetviewError
-from fleetview_collector.alerts import concerns, destinations, outbox
-from fleetview_collector.alerts.messages import Message
-from fleetview_collector.store.database import Database
-from fleetview_core.alert_settings import NotifySettings
-from fleetview_core.facts import DriverEvent, EventKind, Reading
-from fleetview_core.metrics import HOST
-from fleetview_core.nvml_codes import DriverState
-from fleetview_core.settings import ReportSettings, load
-from fleetview_core.times import DAY, SECOND, now
+from fleetview_collector.alerting import destinations, open_alerts
+from fleetview_collector.model.messages import Message
+from fleetview_collector.store.db.database import Database
+from fleetview_collector.store.state import outbox
+from fleetview_core.catalog.events import EventKind
+from fleetview_core.catalog.metrics import HOST
+from fleetview_core.catalog.nvml_codes import DriverState
+from fleetview_core.config.alert_settings import NotifySettings
+from fleetview_core.config.settings import ReportSettings, load
+from fleetview_core.model.facts import DriverEvent, Reading
+from fleetview_core.util.times import DAY, SECOND, now
 from tests.rig.fleets import send_host
 from tests.rig.programs import eventually
 from tests.rig.receivers import AT_ONCE, Hook, Mailbox, Outage
@@ -81,7 +83,7 @@ def test_a_paused_hosts_reboot_is_no_news_until_it_takes_too_long(tmp_path, hook
             served.send(host, interval=SECOND, readings=[Reading(HOST, now(), {"driver_state": int(state)})])
         eventually(lambda: len(served.incidents()) == 2)
         assert [one["hosts"] for one in hook.wait(1)] == [["dead"]]
-        monkeypatch.setattr(concerns, "LONGEST_REBOOT", 0)
+        monkeypatch.setattr(open_alerts, "LONGEST_REBOOT", 0)
         assert hook.wait(2)[1]["hosts"] == ["paused"]
 
 
@@ -193,7 +195,7 @@ def test_the_heartbeat_stops_while_the_collector_cannot_analyse(tmp_path, hook, 
     with collector(tmp_path, replace(AT_ONCE, heartbeat_url=hook.url, heartbeat_interval=0.1)) as served:
         hook.wait(2)
         with monkeypatch.context() as broken:
-            broken.setattr("fleetview_collector.analyst.spans.update", lambda *_: 1 / 0)
+            broken.setattr("fleetview_collector.store.state.state_runs.update", lambda *_: 1 / 0)
             eventually(lambda: "The heartbeat is held back, because analysis fails" in errors(served))
             beats = len(hook.requests)
             assert errors(served)

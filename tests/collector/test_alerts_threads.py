@@ -3,13 +3,13 @@
 import msgspec
 import pytest
 
-from fleetview_analysis.alerts.mirror import Mirror
-from fleetview_analysis.alerts.routing import Concern, Route
-from fleetview_analysis.alerts.threads import Thread, Threads
-from fleetview_analysis.episodes import FLEET, Episode, Impact
-from fleetview_core.alert_settings import AlertSettings
-from fleetview_core.causes import Confidence, Owner, Severity
-from fleetview_core.times import SECOND
+from fleetview_analysis.model.incidents import FLEET, Episode, Impact
+from fleetview_collector.alerting.groups import Thread, Threads
+from fleetview_collector.alerting.routing import Concern, Route
+from fleetview_collector.alerting.sent_alerts import Mirror
+from fleetview_core.catalog.causes import Confidence, Owner, Severity
+from fleetview_core.config.alert_settings import AlertSettings
+from fleetview_core.util.times import SECOND
 from tests.rig.facts import START
 
 CRITICAL, WARNING = Severity.CRITICAL, Severity.WARNING

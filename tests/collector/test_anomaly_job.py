@@ -6,11 +6,12 @@ import polars as pl
 import pytest
 
 from fleetview_analysis.anomalies.scan import find_anomalies
-from fleetview_collector.jobs import anomalies
-from fleetview_collector.store import anomaly_readings, incidents
-from fleetview_core.facts import Reading
-from fleetview_core.metrics import BY_KEY
-from fleetview_core.times import MINUTE, SECOND, now, to_iso
+from fleetview_collector.evaluation.detectors import anomalies
+from fleetview_collector.store.samples import anomaly_readings
+from fleetview_collector.store.state import incidents
+from fleetview_core.catalog.metrics import BY_KEY
+from fleetview_core.model.facts import Reading
+from fleetview_core.util.times import MINUTE, SECOND, now, to_iso
 from tests.rig.facts import START, gpus, heartbeats, uuid
 
 CAUSES = ("thermal-outlier", "straggler", "errors-accelerating", "unusual-behaviour")

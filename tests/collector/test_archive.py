@@ -9,14 +9,14 @@ import pytest
 
 from fleetview_collector.archive import overlaps, reader
 from fleetview_collector.archive.overlaps import Witness
-from fleetview_core.errors import FleetviewError
-from fleetview_core.facts import Reading
-from fleetview_core.settings import ArchiveSettings, RetentionSettings
-from fleetview_core.times import MINUTE, now
-from tests.rig import estate
-from tests.rig.estate import FLAGS, PERIOD, ask, run
+from fleetview_core.config.settings import ArchiveSettings, RetentionSettings
+from fleetview_core.model.facts import Reading
+from fleetview_core.util.errors import FleetviewError
+from fleetview_core.util.times import MINUTE, now
+from tests.rig import multi_site
 from tests.rig.facts import START, gpus, readings, uuid, xid
 from tests.rig.fleets import between, send_host, xid_at
+from tests.rig.multi_site import FLAGS, PERIOD, ask, run
 from tests.rig.served import Served
 
 
@@ -38,9 +38,9 @@ def test_the_archive_answers_as_its_collectors_do(tmp_path, monkeypatch):
     with collector(tmp_path, "east") as east, collector(tmp_path, "west") as west:
         clients = {"east": east.client, "west": west.client}
         for site, served in (("east", east), ("west", west)):
-            estate.fill(served, site)
+            multi_site.fill(served, site)
             assert f"Site {site} is in file://" in served.command("archive", "sync").output
-        estate.check_against_collectors(clients, *archive)
+        multi_site.check_against_collectors(clients, *archive)
         own = east.client.report(**PERIOD)
         for table in ("samples", "events", "config", "availability", "incidents", "gpus"):
             counts = [client.query(f"SELECT count(*) AS n FROM {table}")[0]["n"] for client in clients.values()]
@@ -48,8 +48,8 @@ def test_the_archive_answers_as_its_collectors_do(tmp_path, monkeypatch):
     report = ask("report", "--site", "east", *FLAGS, *archive)
     for key in ("groups", "timeline", "by_cause", "mttr_seconds"):
         assert report["availability"][key] == own["availability"][key]
-    assert estate.without_site(report["availability"]["drops"], "east") == own["availability"]["drops"] != []
-    assert estate.without_site(report["drift"]["new"], "east") == own["drift"]["new"] != []
+    assert multi_site.without_site(report["availability"]["drops"], "east") == own["availability"]["drops"] != []
+    assert multi_site.without_site(report["drift"]["new"], "east") == own["drift"]["new"] != []
     assert report["xid"]["by_code"][0]["contrast"] == "at east, " + own["xid"]["by_code"][0]["contrast"]
     by_host = ask("availability", "--by", "host", "--hosts", "gpu001,west/gpu002", *FLAGS, *archive)
     assert sorted(group["group"] for group in by_host["groups"]) == ["east/gpu001", "west/gpu001", "west/gpu002"]
@@ -170,7 +170,7 @@ def test_a_restored_collector_erases_nothing_and_carries_on_when_told(tmp_path):
         [(2,)],
     )
     again = ask("availability", "--until", before["until"], *archive)
-    assert [again[key] for key in estate.SECONDS] == [before[key] for key in estate.SECONDS]
+    assert [again[key] for key in multi_site.SECONDS] == [before[key] for key in multi_site.SECONDS]
 
 
 @pytest.mark.system
@@ -188,7 +188,7 @@ def test_a_host_that_moves_between_a_sites_collectors_counts_once(tmp_path):
     period = between(0, 290)
     found = ask("availability", "--hosts", "moves", "--since", period["since"], "--until", period["until"], *archive)
     # Of its two GPUs.
-    assert [found[key] for key in estate.SECONDS] == [2 * 260 * 60, 2 * 30 * 60, 0, 0, 4]
+    assert [found[key] for key in multi_site.SECONDS] == [2 * 260 * 60, 2 * 30 * 60, 0, 0, 4]
     assert (found["sites"], len(ask("events", *archive))) == (ends, 1)
 
 

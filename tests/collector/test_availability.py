@@ -5,11 +5,12 @@ import pytest
 
 from bench import availability_trace
 from fleetview import FleetviewError
-from fleetview_analysis import periods
-from fleetview_core import wire
-from fleetview_core.facts import EventKind, Reading
-from fleetview_core.settings import PoolSettings
-from fleetview_core.times import DAY, MINUTE, SECOND, now
+from fleetview_analysis.model import periods
+from fleetview_core.catalog.events import EventKind
+from fleetview_core.config.settings import PoolSettings
+from fleetview_core.model import wire
+from fleetview_core.model.facts import Reading
+from fleetview_core.util.times import DAY, MINUTE, SECOND, now
 from tests.rig.facts import gpus, readings
 from tests.rig.fleets import at, between, card, milestone, period_of, send_host, xid_at
 from tests.rig.programs import eventually

@@ -15,14 +15,14 @@ from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import Resource
 from prometheus_client.parser import text_string_to_metric_families
 
-from fleetview_collector.dcgm import scraper, targets
-from fleetview_collector.otlp import metrics
-from fleetview_collector.otlp.layouts import LayoutCache
-from fleetview_core import times
-from fleetview_core.errors import FleetviewError
-from fleetview_core.facts import Reading
-from fleetview_core.settings import ScrapeSettings
-from fleetview_core.times import SECOND
+from fleetview_collector.ingest.dcgm import scraper, targets
+from fleetview_collector.ingest.otlp import metrics
+from fleetview_collector.ingest.otlp.layouts import LayoutCache
+from fleetview_core.config.settings import ScrapeSettings
+from fleetview_core.model.facts import Reading
+from fleetview_core.util import times
+from fleetview_core.util.errors import FleetviewError
+from fleetview_core.util.times import SECOND
 from tests.rig.programs import eventually
 from tests.rig.served import Served
 

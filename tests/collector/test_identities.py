@@ -1,12 +1,12 @@
-from fleetview_agent.telemetry import Encoder
-from fleetview_collector.jobs.identities import IdentityJob
-from fleetview_collector.otlp import metrics
-from fleetview_collector.otlp.layouts import LayoutCache
-from fleetview_collector.pipeline import Pipeline
-from fleetview_collector.store.database import Database
-from fleetview_core.facts import Gpu, HostFacts, Reading
-from fleetview_core.settings import PoolSettings, Settings
-from fleetview_core.times import MINUTE, now
+from fleetview_agent.export.telemetry import Encoder
+from fleetview_collector.app.pipeline import Pipeline
+from fleetview_collector.evaluation.detectors.identities import IdentityJob
+from fleetview_collector.ingest.otlp import metrics
+from fleetview_collector.ingest.otlp.layouts import LayoutCache
+from fleetview_collector.store.db.database import Database
+from fleetview_core.config.settings import PoolSettings, Settings
+from fleetview_core.model.facts import Gpu, HostFacts, Reading
+from fleetview_core.util.times import MINUTE, now
 from tests.rig.facts import gpus, pci, readings
 from tests.rig.fleets import at, card, send_host
 

@@ -3,10 +3,10 @@ import time
 import pytest
 
 from fleetview import FleetviewError
-from fleetview_core.causes import Severity
-from fleetview_core.facts import Snapshot, Topic
-from fleetview_core.times import HOUR, SECOND, from_iso, now
-from fleetview_core.xids import Override
+from fleetview_core.catalog.causes import Severity
+from fleetview_core.catalog.xids import Override
+from fleetview_core.model.facts import Snapshot, Topic
+from fleetview_core.util.times import HOUR, SECOND, from_iso, now
 from tests.rig.facts import START, gpus, heartbeats, pci, readings, uuid, xid
 from tests.rig.programs import eventually
 from tests.rig.served import Served

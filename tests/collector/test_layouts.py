@@ -7,11 +7,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 
-from fleetview_agent.telemetry import Encoder
-from fleetview_collector.delivery import Rejections
-from fleetview_collector.otlp import batches, layouts, metrics
-from fleetview_collector.otlp.layouts import LayoutCache
-from fleetview_core.facts import HostFacts
+from fleetview_agent.export.telemetry import Encoder
+from fleetview_collector.ingest.otlp import batches, layouts, metrics
+from fleetview_collector.ingest.otlp.layouts import LayoutCache
+from fleetview_collector.model.batch import Rejections
+from fleetview_core.model.facts import HostFacts
 from tests.rig.facts import START, heartbeats, readings
 
 NAMES = ["hw.power", "hw.temperature", "hw.gpu.utilization", "hw.energy", "fleetview.driver.state", "not.ours"]

@@ -8,10 +8,11 @@ import pytest
 from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
-from fleetview_collector import query, query_child, quota
-from fleetview_core import settings
-from fleetview_core.errors import FleetviewError
-from fleetview_core.readers import files
+from fleetview_collector.ingest import quota
+from fleetview_collector.queries.sql import runner, worker
+from fleetview_core.config import settings
+from fleetview_core.parsers import files
+from fleetview_core.util.errors import FleetviewError
 from tests.collector.test_otlp import point, request
 from tests.core import test_nvidia_smi
 
@@ -45,7 +46,7 @@ def test_requests_over_a_limit_are_refused_with_its_name(served, monkeypatch):
         response = served.request("POST", path, body)
         assert response.status == status and complaint in Status.FromString(response.body).message
     with pytest.raises(FleetviewError, match="longer than 100,000"):
-        served.client.query("SELECT 1" + " " * query.MAX_SQL_LENGTH)
+        served.client.query("SELECT 1" + " " * runner.MAX_SQL_LENGTH)
 
     def refusal(host, *gpus):
         points = [point("hw.power", 1, **{"hw.id": gpu}) for gpu in gpus]
@@ -77,9 +78,9 @@ def test_a_file_is_measured_before_and_after_unpacking():
 
 
 def test_a_long_result_is_refused(monkeypatch):
-    monkeypatch.setattr(query_child, "MAX_ROWS", 10)
+    monkeypatch.setattr(worker, "MAX_ROWS", 10)
     with pytest.raises(OverflowError, match="Add a LIMIT"):
-        query_child.run("FROM range(11)", {}, [])
+        worker.run("FROM range(11)", {}, [])
 
 
 @pytest.mark.parametrize("text", ["a = " + "[" * 5000, "a." * 1100 + "a = 1", "a = " + "9" * 5000], ids=len)

@@ -2,10 +2,10 @@
 
 import pytest
 
-from fleetview_agent.telemetry import Encoder
-from fleetview_core import wire
-from fleetview_core.facts import Gpu, HostFacts
-from fleetview_core.times import MINUTE, SECOND, now
+from fleetview_agent.export.telemetry import Encoder
+from fleetview_core.model import wire
+from fleetview_core.model.facts import Gpu, HostFacts
+from fleetview_core.util.times import MINUTE, SECOND, now
 from tests.rig.facts import logged, pci, readings, uuid, xid
 
 

@@ -9,10 +9,10 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import Resource
 
-from fleetview_collector.store import readings as stored_readings
-from fleetview_core.facts import Reading
-from fleetview_core.metrics import GPU_METRICS
-from fleetview_core.times import SECOND
+from fleetview_collector.store.samples import readings as stored_readings
+from fleetview_core.catalog.metrics import GPU_METRICS
+from fleetview_core.model.facts import Reading
+from fleetview_core.util.times import SECOND
 from tests.rig.facts import START, uuid
 
 

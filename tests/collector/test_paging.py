@@ -8,14 +8,15 @@ from email.utils import formatdate
 import pytest
 from yarl import URL
 
-from fleetview_collector import analyst, server
-from fleetview_collector.alerts import destinations, sizes, web_senders
-from fleetview_collector.alerts.messages import Message, NotSent
-from fleetview_collector.alerts.web_senders import Endpoint, WebhookSender
-from fleetview_collector.housekeeping import Housekeeper
-from fleetview_core.alert_settings import NotifySettings
-from fleetview_core.settings import Settings
-from fleetview_core.times import MINUTE, now
+from fleetview_collector.alerting import destinations, sizes, web_senders
+from fleetview_collector.alerting.web_senders import Endpoint, WebhookSender
+from fleetview_collector.app import server
+from fleetview_collector.app.housekeeping import Housekeeper
+from fleetview_collector.evaluation import hosts as analyst
+from fleetview_collector.model.messages import Message, NotSent
+from fleetview_core.config.alert_settings import NotifySettings
+from fleetview_core.config.settings import Settings
+from fleetview_core.util.times import MINUTE, now
 from tests.collector.test_alerts import collector
 from tests.collector.test_prometheus import scrape
 from tests.rig.fleets import send_host, xid_at

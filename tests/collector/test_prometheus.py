@@ -2,8 +2,8 @@ import gzip
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from fleetview_core.facts import Reading
-from fleetview_core.times import now
+from fleetview_core.model.facts import Reading
+from fleetview_core.util.times import now
 from tests.rig.fleets import send_host
 from tests.rig.receivers import Outage
 

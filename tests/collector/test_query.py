@@ -1,9 +1,9 @@
 import pytest
 
 from fleetview import FleetviewError
-from fleetview_collector.query import Queries
-from fleetview_collector.store.database import Database
-from fleetview_core.facts import Gpu
+from fleetview_collector.queries.sql.runner import Queries
+from fleetview_collector.store.db.database import Database
+from fleetview_core.model.facts import Gpu
 from tests.rig.facts import START, gpus, pci, readings, uuid, xid
 
 

@@ -1,10 +1,10 @@
 """Limits count what is present, and whatever is refused shows in `status`."""
 
-from fleetview_collector import quota
-from fleetview_core import wire
-from fleetview_core.facts import Gpu, Reading
-from fleetview_core.settings import PoolSettings
-from fleetview_core.times import MINUTE, now
+from fleetview_collector.ingest import quota
+from fleetview_core.config.settings import PoolSettings
+from fleetview_core.model import wire
+from fleetview_core.model.facts import Gpu, Reading
+from fleetview_core.util.times import MINUTE, now
 from tests.collector.test_otlp import point, request
 from tests.rig.facts import pci
 from tests.rig.fleets import card

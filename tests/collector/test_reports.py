@@ -9,8 +9,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 from fleetview import FleetviewError
-from fleetview_core.facts import Snapshot, Topic
-from fleetview_core.settings import ReportSettings, load
+from fleetview_core.config.settings import ReportSettings, load
+from fleetview_core.model.facts import Snapshot, Topic
 from tests.rig.facts import gpus
 from tests.rig.fleets import at, between, send_host, xid_at
 from tests.rig.programs import eventually

@@ -3,11 +3,11 @@ import tarfile
 
 import pytest
 
-from fleetview_collector import housekeeping
-from fleetview_collector.store import sealing
-from fleetview_core.facts import Reading
-from fleetview_core.settings import RetentionSettings
-from fleetview_core.times import HOUR, MINUTE, SECOND, to_iso
+from fleetview_collector.app import housekeeping
+from fleetview_collector.store.samples import sealing
+from fleetview_core.config.settings import RetentionSettings
+from fleetview_core.model.facts import Reading
+from fleetview_core.util.times import HOUR, MINUTE, SECOND, to_iso
 from tests.rig.facts import START, gpus, readings, uuid, xid
 from tests.rig.programs import eventually
 from tests.rig.served import Served

@@ -6,12 +6,12 @@ import time
 import pytest
 
 import fleetview
-from fleetview_agent.telemetry import Encoder
+from fleetview_agent.export.telemetry import Encoder
 from fleetview_collector.api import tls
-from fleetview_core import wire
-from fleetview_core.access import Address
-from fleetview_core.facts import HostFacts
-from fleetview_core.settings import CollectorSettings
+from fleetview_core.client.discovery import Address
+from fleetview_core.config.settings import CollectorSettings
+from fleetview_core.model import wire
+from fleetview_core.model.facts import HostFacts
 from tests.rig.certificates import certificate
 from tests.rig.facts import readings
 from tests.rig.programs import eventually

@@ -7,13 +7,13 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from fleetview_analysis.history import spans_of
-from fleetview_collector import delivery
-from fleetview_collector.store import spans
-from fleetview_collector.store.database import Database
-from fleetview_collector.store.writer import Writer
-from fleetview_core.facts import DEFAULT_INTERVAL, HostFacts, Reading
-from fleetview_core.times import SECOND, now
+from fleetview_analysis.model.history import spans_of
+from fleetview_collector.ingest.writer import Writer
+from fleetview_collector.model import batch as delivery
+from fleetview_collector.store.db.database import Database
+from fleetview_collector.store.state import state_runs
+from fleetview_core.model.facts import DEFAULT_INTERVAL, HostFacts, Reading
+from fleetview_core.util.times import SECOND, now
 from tests.rig.facts import START
 
 CHOICES = {"remap_pending": [0, 1], "clock_reasons": [0, 4, 8], "pcie_width": [8, 16], "performance_state": [0, 8]}
@@ -48,8 +48,8 @@ def test_spans_do_not_depend_on_the_order_of_arrival(tmp_path, seed):
         rounds.append([reading for own in steady for reading in own[first:end]])
     for batch in rounds:
         commit = writer.commit([delivery.from_import(HostFacts("h", readings=batch), None, False, now())])
-        spans.update(cursor, commit.arrived)
-    stored = spans.by_host(cursor, writer.registry, dict.fromkeys(writer.registry.devices, 0))["h"]
+        state_runs.update(cursor, commit.arrived)
+    stored = state_runs.by_host(cursor, writer.registry, dict.fromkeys(writer.registry.devices, 0))["h"]
     stored = [dataclasses.replace(span, best_before=None) for span in stored]
     database.close()
 

@@ -4,10 +4,10 @@ import time
 
 import pytest
 
-from fleetview_agent.clock import Clock
-from fleetview_core import times
-from fleetview_core.facts import Reading
-from fleetview_core.times import DAY, HOUR, MINUTE, SECOND, from_iso, now
+from fleetview_agent.system.clock import Clock
+from fleetview_core.model.facts import Reading
+from fleetview_core.util import times
+from fleetview_core.util.times import DAY, HOUR, MINUTE, SECOND, from_iso, now
 from tests.rig.facts import gpus, logged, readings, uuid, xid
 from tests.rig.fleets import card, send_host
 

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from fleetview import FleetviewError
-from fleetview_core.facts import Gpu, Reading
-from fleetview_core.times import MINUTE
+from fleetview_core.model.facts import Gpu, Reading
+from fleetview_core.util.times import MINUTE
 from tests.rig.facts import pci
 from tests.rig.fleets import H100, at, between, card, milestone, period_of, running, send_host, xid_at
 

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetview_analysis.drift.keys import KEYS
-from fleetview_core import baseline
-from fleetview_core.errors import FleetviewError
-from fleetview_core.versions import Allowed
+from fleetview_core.config import baseline
+from fleetview_core.util.errors import FleetviewError
+from fleetview_core.util.versions import Allowed
 
 SIGNS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt, "==": operator.eq, "!=": operator.ne}
 PART = st.sampled_from([0, 1, 2, 9, 10, 11, 99, 100, 570])

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetview_core.readers import builds
-from fleetview_core.software import Build
+from fleetview_core.model.software import Build
+from fleetview_core.parsers import builds
 
 # Taken at import, before the tests' own settings hide it.
 REAL_WHEEL = os.environ.get("TEST_TORCH_WHEEL")

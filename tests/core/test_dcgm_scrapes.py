@@ -2,11 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetview_core.errors import FleetviewError
-from fleetview_core.facts import Topic
-from fleetview_core.readers import dcgm_text, documents
-from fleetview_core.readers.recording import Hints
-from fleetview_core.times import SECOND
+from fleetview_core.model.facts import Topic
+from fleetview_core.parsers import documents
+from fleetview_core.parsers.dcgm import exposition
+from fleetview_core.parsers.recording import Hints
+from fleetview_core.util.errors import FleetviewError
+from fleetview_core.util.times import SECOND
 
 SAVED = 1_760_000_000 * SECOND
 
@@ -92,7 +93,7 @@ def test_damage_is_counted_and_a_scrape_without_values_is_refused():
 @given(st.text(max_size=30), st.floats(allow_nan=False), st.integers(10**12, 2 * 10**12))
 def test_any_label_and_value_survive_the_format(label, value, stamp):
     escaped = label.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
-    sample = dcgm_text.sample_of(row("GPU_TEMP", value, stamp=stamp, pod=f"<{escaped}>"))
+    sample = exposition.sample_of(row("GPU_TEMP", value, stamp=stamp, pod=f"<{escaped}>"))
     assert (sample.labels["pod"], sample.value, sample.at) == (f"<{label}>", value, stamp * 1000)
 
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fleetview_core.errors import FleetviewError
-from fleetview_core.readers import builds, documents
-from fleetview_core.readers.recording import Hints
+from fleetview_core.parsers import builds, documents
+from fleetview_core.parsers.recording import Hints
+from fleetview_core.util.errors import FleetviewError
 from tests.rig import parsers
 
 XID = "NVRM: Xid (PCI:0000:3b:00): 79, x"

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetview_core.errors import FleetviewError
-from fleetview_core.readers import documents
-from fleetview_core.readers.recording import Hints
-from fleetview_core.times import from_iso, parse_zone, to_iso
+from fleetview_core.parsers import documents
+from fleetview_core.parsers.recording import Hints
+from fleetview_core.util.errors import FleetviewError
+from fleetview_core.util.times import from_iso, parse_zone, to_iso
 
 SAVED = from_iso("2026-03-01T12:00:00Z")
 BOOT = from_iso("2026-02-09T00:00:00Z")

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetview_core.errors import FleetviewError
-from fleetview_core.readers import documents, files
-from fleetview_core.readers.recording import Hints
-from fleetview_core.times import SECOND, from_iso, parse_zone
+from fleetview_core.parsers import documents, files
+from fleetview_core.parsers.recording import Hints
+from fleetview_core.util.errors import FleetviewError
+from fleetview_core.util.times import SECOND, from_iso, parse_zone
 
 AT = from_iso("2026-02-20T07:04:05Z")
 UUID = "GPU-0a1b2c3d-1111-2222-3333-444444444444"

@@ -10,15 +10,16 @@ from pathlib import Path
 
 import pytest
 
-from fleetview_analysis import doctor
-from fleetview_analysis.diagnosis import diagnose
-from fleetview_analysis.history import History
-from fleetview_core import settings, times
-from fleetview_core.errors import FleetviewError
-from fleetview_core.pastes import paste
-from fleetview_core.readers import dates, documents, files
-from fleetview_core.readers.recording import Hints
-from fleetview_core.xids import XidTable
+from fleetview_analysis.diagnosis.diagnose import diagnose
+from fleetview_analysis.model.history import History
+from fleetview_analysis.oneshot import doctor
+from fleetview_core.catalog.xids import XidTable
+from fleetview_core.config import settings
+from fleetview_core.parsers import dates, documents, files
+from fleetview_core.parsers.paste import paste
+from fleetview_core.parsers.recording import Hints
+from fleetview_core.util import times
+from fleetview_core.util.errors import FleetviewError
 
 MISREAD = Path(__file__).parents[1] / "misread"
 SAVED = times.from_iso("2024-12-01T00:00:00Z")

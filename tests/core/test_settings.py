@@ -1,7 +1,7 @@
 import pytest
 
-from fleetview_core import settings
-from fleetview_core.errors import FleetviewError
+from fleetview_core.config import settings
+from fleetview_core.util.errors import FleetviewError
 
 
 def load(tmp_path, toml="# empty\n", environment=None, flags=None, encoding="utf-8"):

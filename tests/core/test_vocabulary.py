@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetview_core import hostlists, pci, times
-from fleetview_core.causes import CAUSES
-from fleetview_core.errors import FleetviewError
-from fleetview_core.facts import EventKind
-from fleetview_core.metrics import METRICS
-from fleetview_core.readers.smi_values import ALIASES
-from fleetview_core.text import printable
-from fleetview_core.xids import SXIDS, XIDS, Override, XidTable, details
+from fleetview_core.catalog.causes import CAUSES
+from fleetview_core.catalog.events import EventKind
+from fleetview_core.catalog.metrics import METRICS
+from fleetview_core.catalog.xids import SXIDS, XIDS, Override, XidTable, details
+from fleetview_core.parsers.smi.values import ALIASES
+from fleetview_core.util import hostlists, pci, times
+from fleetview_core.util.errors import FleetviewError
+from fleetview_core.util.text import printable
 
 NOON = times.from_iso("2026-03-01T12:00:00Z")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from fleetview_core import settings
+from fleetview_core.config import settings
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 FILES = ["examples/fleetview.toml", "kubernetes/agent/fleetview.toml", "kubernetes/collector/fleetview.toml"]

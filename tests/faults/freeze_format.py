@@ -5,9 +5,9 @@ import tempfile
 from pathlib import Path
 
 from fleetview_collector.archive import layout
-from fleetview_collector.store import migrations
+from fleetview_collector.store.db import migrations
 from tests.faults.sites import FaultSite
-from tests.rig import estate
+from tests.rig import multi_site
 from tests.rig.facts import gpus, readings, xid
 
 FORMATS = Path(__file__).with_name("formats")
@@ -23,7 +23,7 @@ def data_folder(site):
 
 
 def archive(site):
-    estate.fill(site.start_collector("--archive", site.folder / "archive", "--site", "east"), "east")
+    multi_site.fill(site.start_collector("--archive", site.folder / "archive", "--site", "east"), "east")
     site.client.analyze()
     site.client.silence("gpu010", duration="1h", comment="kept", by="ada")
     site.client.archive_sync()

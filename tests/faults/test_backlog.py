@@ -8,11 +8,12 @@ from collections import Counter
 import aiohttp
 import pytest
 
-from fleetview.simulation.hosts import H100, SimulatedHost
-from fleetview_agent.sender import BATCH_ENTRIES
-from fleetview_agent.telemetry import Encoder
-from fleetview_core import times, wire
-from fleetview_core.facts import DEFAULT_INTERVAL, HostFacts, Reading
+from fleetview.demo.hosts import H100, SimulatedHost
+from fleetview_agent.export.sender import BATCH_ENTRIES
+from fleetview_agent.export.telemetry import Encoder
+from fleetview_core.model import wire
+from fleetview_core.model.facts import DEFAULT_INTERVAL, HostFacts, Reading
+from fleetview_core.util import times
 from tests.rig.programs import peak_mib
 
 HOSTS = 2048

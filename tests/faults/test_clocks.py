@@ -2,7 +2,7 @@
 
 import pytest
 
-from fleetview_core.times import DAY, HOUR, MINUTE, SECOND, now
+from fleetview_core.util.times import DAY, HOUR, MINUTE, SECOND, now
 from tests.rig.facts import gpus, readings, xid
 from tests.rig.programs import eventually
 

@@ -8,10 +8,10 @@ import duckdb
 import pytest
 
 from fleetview_collector.archive import layout
-from fleetview_collector.store import migrations
+from fleetview_collector.store.db import migrations
 from tests.faults.freeze_format import FORMATS
-from tests.rig.estate import ask
 from tests.rig.facts import readings, uuid
+from tests.rig.multi_site import ask
 
 CURRENT = migrations.format_version()
 

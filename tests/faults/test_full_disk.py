@@ -6,10 +6,11 @@ import gzip
 import pytest
 
 from fleetview import FleetviewError
-from fleetview_agent.spool import Spool
-from fleetview_agent.telemetry import Encoder
-from fleetview_core import times, wire
-from fleetview_core.facts import HostFacts
+from fleetview_agent.export.spool import Spool
+from fleetview_agent.export.telemetry import Encoder
+from fleetview_core.model import wire
+from fleetview_core.model.facts import HostFacts
+from fleetview_core.util import times
 from tests.rig.facts import readings, xid
 from tests.rig.programs import eventually
 

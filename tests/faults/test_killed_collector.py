@@ -10,7 +10,7 @@ import duckdb
 import pytest
 
 from fleetview import FleetviewError
-from fleetview_core.times import SECOND
+from fleetview_core.util.times import SECOND
 from tests.rig.facts import START, readings, xid
 from tests.rig.programs import eventually
 

@@ -69,7 +69,7 @@ def test_a_dead_loop_stops_the_watchdogs_pings_until_it_is_started_again(site, h
 
 
 def test_alerting_that_fails_is_told_past_it(site, hook):
-    site.run_first("from fleetview_collector.alerts import concerns; concerns.current = lambda *_: 1 / 0")
+    site.run_first("from fleetview_collector.alerting import open_alerts; open_alerts.current = lambda *_: 1 / 0")
     site.start_collector()
     assert "Alerting fails: division by zero" in hook.wait(1)[0]["text"] and health(site) == 503
     site.collector.stop()

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from fleetview import FleetviewError
-from fleetview_core.settings import RetentionSettings
-from fleetview_core.times import MINUTE, now
+from fleetview_core.config.settings import RetentionSettings
+from fleetview_core.util.times import MINUTE, now
 from tests.faults.test_formats import assert_all_there, extract
 from tests.rig.fleets import send_host, xid_at
 from tests.rig.programs import eventually

@@ -7,9 +7,9 @@ import time
 
 import pytest
 
-from fleetview_agent.telemetry import Encoder
-from fleetview_core import wire
-from fleetview_core.facts import HostFacts
+from fleetview_agent.export.telemetry import Encoder
+from fleetview_core.model import wire
+from fleetview_core.model.facts import HostFacts
 from tests.rig.facts import readings
 from tests.rig.programs import eventually, peak_mib
 

@@ -1,8 +1,8 @@
 """Short ways to write a host's past. Times are seconds from `start`."""
 
-from fleetview_core.facts import DriverEvent, Gpu, Reading, stable_id
-from fleetview_core.readers.kernel_messages import MessageReader
-from fleetview_core.times import SECOND, from_iso
+from fleetview_core.model.facts import DriverEvent, Gpu, Reading, stable_id
+from fleetview_core.parsers.kernel.messages import MessageReader
+from fleetview_core.util.times import SECOND, from_iso
 
 START = from_iso("2026-03-01T00:00:00Z")
 

@@ -1,7 +1,8 @@
 """Writes a whole fleet's past in a few lines. Times are minutes from `start`."""
 
-from fleetview_core.facts import DriverEvent, EventKind, Gpu, Reading, Snapshot, Topic, stable_id
-from fleetview_core.times import MINUTE, from_iso, to_iso
+from fleetview_core.catalog.events import EventKind
+from fleetview_core.model.facts import DriverEvent, Gpu, Reading, Snapshot, Topic, stable_id
+from fleetview_core.util.times import MINUTE, from_iso, to_iso
 from tests.rig.facts import START, pci, xid
 
 H100 = "NVIDIA H100 80GB HBM3"

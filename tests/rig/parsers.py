@@ -8,16 +8,16 @@ from pathlib import Path
 
 import msgspec
 
-from fleetview_analysis import doctor
-from fleetview_collector import delivery
-from fleetview_collector.otlp.layouts import LayoutCache
-from fleetview_core.errors import FleetviewError
-from fleetview_core.facts import HostFacts
-from fleetview_core.pastes import paste
-from fleetview_core.readers import builds, documents, files
-from fleetview_core.readers.recording import Hints
-from fleetview_core.times import to_iso
-from fleetview_core.xids import XidTable
+from fleetview_analysis.oneshot import doctor
+from fleetview_collector.ingest.otlp.layouts import LayoutCache
+from fleetview_collector.model import batch
+from fleetview_core.catalog.xids import XidTable
+from fleetview_core.model.facts import HostFacts
+from fleetview_core.parsers import builds, documents, files
+from fleetview_core.parsers.paste import paste
+from fleetview_core.parsers.recording import Hints
+from fleetview_core.util.errors import FleetviewError
+from fleetview_core.util.times import to_iso
 from tests.collector import test_layouts
 from tests.core import test_dcgm_scrapes, test_kernel_logs, test_nvidia_smi
 
@@ -39,7 +39,7 @@ def check_import(content):
     try:
         recording = documents.read(files.read_stream(io.BytesIO(content), 2**20), Hints(NOW, zone=UTC))
         for facts in recording.hosts.values():
-            delivery.from_import(msgspec.json.decode(msgspec.json.encode(facts), type=HostFacts), None, False, NOW)
+            batch.from_import(msgspec.json.decode(msgspec.json.encode(facts), type=HostFacts), None, False, NOW)
             assert all(to_iso(event.last) for event in facts.events)
     except FleetviewError as error:
         assert str(error)

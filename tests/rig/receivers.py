@@ -7,8 +7,8 @@ import socketserver
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from fleetview_core.alert_settings import AlertSettings
-from fleetview_core.times import MINUTE, now
+from fleetview_core.config.alert_settings import AlertSettings
+from fleetview_core.util.times import MINUTE, now
 from tests.rig.fleets import send_host
 from tests.rig.programs import eventually
 

@@ -11,11 +11,11 @@ from click.testing import CliRunner
 
 import fleetview
 from fleetview.main import main
-from fleetview_agent.telemetry import Encoder
-from fleetview_collector import server
-from fleetview_core import wire
-from fleetview_core.facts import HostFacts
-from fleetview_core.settings import CollectorSettings, Settings
+from fleetview_agent.export.telemetry import Encoder
+from fleetview_collector.app import server
+from fleetview_core.config.settings import CollectorSettings, Settings
+from fleetview_core.model import wire
+from fleetview_core.model.facts import HostFacts
 
 
 class Served:

@@ -8,7 +8,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from fleetview_core.times import from_iso
+from fleetview_core.util.times import from_iso
 from tests.rig.machine import Machine
 from tests.rig.programs import Site, eventually
 from tests.system.guest import RESULT_MARK

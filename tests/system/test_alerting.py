@@ -7,10 +7,10 @@ from urllib.parse import quote
 import pytest
 from msgspec.structs import replace
 
-from fleetview_core.alert_settings import NotifySettings
-from fleetview_core.facts import Reading
-from fleetview_core.metrics import GPU_METRICS
-from fleetview_core.times import MINUTE, now
+from fleetview_core.catalog.metrics import GPU_METRICS
+from fleetview_core.config.alert_settings import NotifySettings
+from fleetview_core.model.facts import Reading
+from fleetview_core.util.times import MINUTE, now
 from tests.rig.fleets import send_host
 from tests.rig.programs import eventually
 from tests.rig.receivers import AT_ONCE, Hook, Mailbox, Outage
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.system
 
 
 def test_alertmanager_receives_groups_and_resolves(tmp_path, monkeypatch):
-    monkeypatch.setattr("fleetview_collector.alerts.courier.RESEND_EVERY", 1)
+    monkeypatch.setattr("fleetview_collector.alerting.delivery.RESEND_EVERY", 1)
     address = free_address()
     notify = {"am": NotifySettings(kind="alertmanager", url=f"http://{address}", severity="critical")}
 

@@ -11,12 +11,12 @@ import pytest
 
 from bench import archive as benchmark
 from fleetview_collector.archive.bucket import Bucket
-from fleetview_core.times import DAY, HOUR
+from fleetview_core.util.times import DAY, HOUR
 from tests.faults.sites import FaultSite
-from tests.rig import estate
+from tests.rig import multi_site
 from tests.rig.dask_cluster import DaskCluster
-from tests.rig.estate import FLAGS, ask, run
 from tests.rig.facts import START, gpus, readings, xid
+from tests.rig.multi_site import FLAGS, ask, run
 from tests.rig.programs import Site, children, eventually
 from tests.system.seaweed import BUCKET, Seaweed
 
@@ -63,11 +63,11 @@ def answers(*flags):
 def test_the_cluster_answers_as_local_processes_and_the_collectors_do(url, tmp_path):
     with FaultSite(tmp_path / "east") as east, FaultSite(tmp_path / "west") as west:
         for name, site in (("east", east), ("west", west)):
-            estate.fill(site.start_collector("--archive", url, "--site", name), name)
+            multi_site.fill(site.start_collector("--archive", url, "--site", name), name)
             assert site.json("archive", "sync")["files_waiting"] == 0
         with DaskCluster(tmp_path / "dask", east.environment) as cluster:
             on_dask = ("--archive", url, "--scheduler", cluster.address)
-            estate.check_against_collectors({"east": east.client, "west": west.client}, *on_dask)
+            multi_site.check_against_collectors({"east": east.client, "west": west.client}, *on_dask)
             east.collector.stop()
             west.collector.stop()
             assert answers(*on_dask) == answers("--archive", url)

@@ -110,7 +110,7 @@ def test_a_failed_upgrade_changes_nothing(install, bundle, root, tmp_path):
     with next(damaged.glob("wheels/click-*")).open("ab") as wheel:
         wheel.write(b"\0")
     assert "HASHES" in install(damaged, "upgrade", fails=True)
-    broken = bundles.altered("agent", tmp_path / "broken", "fleetview_agent/loop.py", "import not_there")
+    broken = bundles.altered("agent", tmp_path / "broken", "fleetview_agent/app/loop.py", "import not_there")
     assert "not_there" in install(broken, "upgrade", fails=True)
     (tmp_path / "typo.toml").write_text("[agent]\nintervall = 3\n")
     newer = bundles.with_version("agent", tmp_path / "newer", "9.0")

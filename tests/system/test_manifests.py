@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from fleetview.main import COMMANDS
-from fleetview_core import settings
+from fleetview_core.config import settings
 from tests.system.guest import ENVIRONMENT, ROOT, run
 
 pytestmark = pytest.mark.system
@@ -95,5 +95,5 @@ def test_the_dockerfile_installs_both_roles_from_what_dockerignore_lets_in(tmp_p
     assert has_server == [False, True]
     # The last stages have no source.
     shutil.rmtree(source)
-    run(tmp_path / "venv/bin/python", "-I", "-c", "import fleetview_agent.loop, fleetview_collector.server")
+    run(tmp_path / "venv/bin/python", "-I", "-c", "import fleetview_agent.app.loop, fleetview_collector.app.server")
     shutil.rmtree(tmp_path / "venv")

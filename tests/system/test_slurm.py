@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from fleetview.schedulers import draining
-from fleetview.schedulers.formats import Outcome
-from fleetview.schedulers.scontrol import Scontrol
+from fleetview_controller.outcome import Outcome
+from fleetview_controller.slurm import draining
+from fleetview_controller.slurm.scontrol import Scontrol
 from tests.system import slurm_cluster
 
 pytestmark = pytest.mark.system

@@ -12,7 +12,7 @@ import traceback
 from pathlib import Path
 
 import fleetview
-from fleetview_core.errors import FleetviewError
+from fleetview_core.util.errors import FleetviewError
 from tests.rig.machine import Machine
 from tests.rig.programs import eventually
 from tests.system import reload_scenario as containers

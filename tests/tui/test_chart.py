@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetview_core.times import MINUTE
-from fleetview_tui.chart import Chart, Line
+from fleetview_core.util.times import MINUTE
+from fleetview_tui.render.chart import Chart, Line
 from fleetview_tui.widgets.pager import laid_out
 from tests.rig.facts import START
 

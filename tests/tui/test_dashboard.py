@@ -5,10 +5,10 @@ import pytest
 from textual.events import Key
 
 import fleetview
-from fleetview_core.facts import Snapshot, Topic
-from fleetview_core.software import Container, ContainerReport, body_of
-from fleetview_core.times import HOUR, MINUTE, now, to_iso
-from fleetview_tui.app import Dashboard
+from fleetview_core.model.facts import Snapshot, Topic
+from fleetview_core.model.software import Container, ContainerReport, body_of
+from fleetview_core.util.times import HOUR, MINUTE, now, to_iso
+from fleetview_tui.app.dashboard import Dashboard
 from tests.rig.facts import gpus, readings, uuid, xid
 from tests.rig.fleets import send_host
 from tests.rig.screen import shown
@@ -107,7 +107,7 @@ async def test_a_refresh_does_not_move_the_cursor_off_its_host(fleet):
 
 
 async def test_a_long_list_is_loaded_as_the_cursor_goes(served, monkeypatch):
-    monkeypatch.setattr("fleetview_tui.views.view.ROWS_AT_ONCE", 4)
+    monkeypatch.setattr("fleetview_tui.screens.base.ROWS_AT_ONCE", 4)
     for number in range(7):
         report(served, f"h{number}")
     async with Dashboard(served.client).run_test() as pilot:

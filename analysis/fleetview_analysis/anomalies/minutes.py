@@ -2,9 +2,9 @@
 
 import polars as pl
 
-from fleetview_core.metrics import BY_KEY
-from fleetview_core.nvml_codes import CLOCK_REASONS, HW_SLOWDOWN_BITS
-from fleetview_core.times import MINUTE
+from fleetview_core.catalog.metrics import BY_KEY
+from fleetview_core.catalog.nvml_codes import CLOCK_REASONS, HW_SLOWDOWN_BITS
+from fleetview_core.util.times import MINUTE
 
 COUNTERS = ("ecc_corrected", "pcie_replays", "nvlink_errors", "nvlink_replays", "nvlink_recoveries")
 _AVERAGED = (

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 import polars as pl
 
 from fleetview_analysis.anomalies import minutes, wording
-from fleetview_analysis.anomalies.memory import Memory, advance
+from fleetview_analysis.anomalies.state import Memory, advance
 from fleetview_analysis.anomalies.tracking import Stretch
-from fleetview_analysis.episodes import Episode
-from fleetview_core.facts import Gpu
-from fleetview_core.times import MINUTE
+from fleetview_analysis.model.incidents import Episode
+from fleetview_core.model.facts import Gpu
+from fleetview_core.util.times import MINUTE
 
 
 def find_anomalies(

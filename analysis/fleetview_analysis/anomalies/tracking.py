@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from fleetview_analysis.anomalies.minutes import COUNTERS
 from fleetview_analysis.anomalies.moment import Cells, Mask, Moment, Values, known
-from fleetview_core.times import Micros
+from fleetview_core.util.times import Micros
 
 OWN_PAST, HOT_PEERS, CLOCK, UNUSUAL = "own_past", "hot_peers", "clock", "unusual"
 RULES = (OWN_PAST, HOT_PEERS, CLOCK, *COUNTERS, UNUSUAL)

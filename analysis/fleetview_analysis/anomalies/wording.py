@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from fleetview_analysis.anomalies import straggler, unusual
 from fleetview_analysis.anomalies.tracking import CLOCK, HOT_PEERS, OWN_PAST, RULES, TO_CLEAR, UNUSUAL, Stretch
-from fleetview_analysis.episodes import MAX_EVIDENCE_LINES, Episode, Impact
-from fleetview_core import causes
-from fleetview_core.causes import Cause, Confidence, Owner
-from fleetview_core.facts import Gpu
-from fleetview_core.times import FOREVER, MINUTE
+from fleetview_analysis.diagnosis.describe import MAX_EVIDENCE_LINES
+from fleetview_analysis.model.incidents import Episode, Impact
+from fleetview_core.catalog import causes
+from fleetview_core.catalog.causes import Cause, Confidence, Owner
+from fleetview_core.model.facts import Gpu
+from fleetview_core.util.times import FOREVER, MINUTE
 
 # GPUs that heat up within this time of each other do so for one reason.
 _TOGETHER = 10 * MINUTE

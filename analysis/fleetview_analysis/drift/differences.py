@@ -2,13 +2,13 @@
 
 from collections import Counter, defaultdict
 
-from fleetview_analysis.configuration import HostConfig, Setting
 from fleetview_analysis.drift import keys
 from fleetview_analysis.drift.members import UNKNOWN
-from fleetview_core.drift_views import Difference
-from fleetview_core.metrics import HOST
-from fleetview_core.text import counted
-from fleetview_core.times import FOREVER, Micros, to_iso
+from fleetview_analysis.model.configuration import HostConfig, Setting
+from fleetview_core.catalog.metrics import HOST
+from fleetview_core.schemas.drift import Difference
+from fleetview_core.util.text import counted
+from fleetview_core.util.times import FOREVER, Micros, to_iso
 
 
 def between(one: HostConfig, other: HostConfig, at: Micros = FOREVER) -> list[Difference]:

@@ -4,14 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from fleetview_analysis.diagnosis.describe import MAX_EVIDENCE_LINES
 from fleetview_analysis.drift import keys, pending, wording
+from fleetview_analysis.drift.intervals import Spell
 from fleetview_analysis.drift.members import Member
-from fleetview_analysis.drift.spells import Spell
-from fleetview_analysis.episodes import FLEET, MAX_EVIDENCE_LINES, Episode, Impact
-from fleetview_core import hostlists
-from fleetview_core.causes import CONFIG_DRIFT, Confidence
-from fleetview_core.metrics import HOST
-from fleetview_core.times import FOREVER, Micros
+from fleetview_analysis.model.incidents import FLEET, Episode, Impact
+from fleetview_core.catalog.causes import CONFIG_DRIFT, Confidence
+from fleetview_core.catalog.metrics import HOST
+from fleetview_core.util import hostlists
+from fleetview_core.util.times import FOREVER, Micros
 
 
 class Case(NamedTuple):

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from fleetview_core.drift_views import RISKS, Risk
-from fleetview_core.times import MINUTE
+from fleetview_core.schemas.drift import RISKS, Risk
+from fleetview_core.util.times import MINUTE
 
 DRIVER = "driver.version"
 FABRIC_MANAGER = "fabric_manager.version"

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import NamedTuple
 
-from fleetview_analysis.configuration import HostConfig, Setting
 from fleetview_analysis.drift import keys
-from fleetview_core.baseline import Baseline, Expectation
-from fleetview_core.metrics import HOST
-from fleetview_core.times import Micros
+from fleetview_analysis.model.configuration import HostConfig, Setting
+from fleetview_core.catalog.metrics import HOST
+from fleetview_core.config.baseline import Baseline, Expectation
+from fleetview_core.util.times import Micros
 
 UNKNOWN = "unknown"
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fleetview_analysis.configuration import HostConfig
 from fleetview_analysis.drift import keys
 from fleetview_analysis.drift.members import UNKNOWN, Member
-from fleetview_core import versions
-from fleetview_core.metrics import HOST
-from fleetview_core.times import Micros
+from fleetview_analysis.model.configuration import HostConfig
+from fleetview_core.catalog.metrics import HOST
+from fleetview_core.util import versions
+from fleetview_core.util.times import Micros
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from fleetview_analysis.drift import keys, pending, wording
-from fleetview_analysis.drift.census import ROLLOUT_WINDOW, Census, Departure, departure
+from fleetview_analysis.drift.consensus import ROLLOUT_WINDOW, Census, Departure, departure
 from fleetview_analysis.drift.members import Group, Member, Step, Terms, Track, step_at, terms_by_host
-from fleetview_core.baseline import Baseline, Expectation
-from fleetview_core.drift_views import KINDS, Coverage, Drift, is_drift
-from fleetview_core.metrics import HOST
-from fleetview_core.times import DAY, Micros, to_iso
+from fleetview_core.catalog.metrics import HOST
+from fleetview_core.config.baseline import Baseline, Expectation
+from fleetview_core.schemas.drift import KINDS, Coverage, Drift, is_drift
+from fleetview_core.util.times import DAY, Micros, to_iso
 
 # A host with no peers has only its past to be held against, so its changes are shown unasked for this long.
 LONE_HOST_MEMORY = 7 * DAY

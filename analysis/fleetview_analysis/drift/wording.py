@@ -1,7 +1,7 @@
 """A departure in one sentence."""
 
 from fleetview_analysis.drift import keys
-from fleetview_analysis.drift.census import Departure
+from fleetview_analysis.drift.consensus import Departure
 
 # Values that are lists of words, too long to compare by eye.
 WORD_LISTS = ("kernel.cmdline", "module.other", "container.runtime")

@@ -4,11 +4,11 @@ from typing import Any
 
 import click
 
-from fleetview.commands import options
-from fleetview_agent import control
-from fleetview_agent.pause import LONGEST
-from fleetview_core import folders, times
-from fleetview_core.errors import FleetviewError
+from fleetview.support import options
+from fleetview_agent.app import control
+from fleetview_agent.app.pause import LONGEST
+from fleetview_core.util import folders, times
+from fleetview_core.util.errors import FleetviewError
 
 # Where the systemd unit keeps the agent's state.
 SYSTEM_STATE = Path("/var/lib/fleetview-agent")
@@ -38,7 +38,7 @@ def command(context: click.Context) -> None:
     """
     if context.invoked_subcommand:
         return
-    from fleetview_agent import loop
+    from fleetview_agent.app import loop
 
     settings = options.settings()
     options.log_to_stderr()
@@ -82,14 +82,14 @@ def resume() -> None:
 def status(as_json: bool) -> None:
     """The running agent's sources, spool and last delivery."""
     # Imported here, so that the agent itself does not hold them.
-    from fleetview.commands import output
-    from fleetview_tui import host_rendering
+    from fleetview.support import output
+    from fleetview_tui.render import hosts
 
     state = _ask({})
     if as_json:
         output.show_json(state)
     else:
-        output.show(host_rendering.agent(state, times.now()))
+        output.show(hosts.agent(state, times.now()))
 
 
 def _ask(request: dict[str, Any]) -> dict[str, Any]:

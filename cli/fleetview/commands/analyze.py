@@ -1,10 +1,11 @@
 import click
 
-from fleetview.commands import options, output, past
-from fleetview_core import sites, times
-from fleetview_core.errors import FleetviewError
-from fleetview_core.text import counted
-from fleetview_tui import rendering
+from fleetview.support import options, output, past
+from fleetview_core.model import sites
+from fleetview_core.util import times
+from fleetview_core.util.errors import FleetviewError
+from fleetview_core.util.text import counted
+from fleetview_tui.render import common
 
 SHOWN = 50
 
@@ -52,7 +53,7 @@ def _again(hosts: str | None, since: str | None, until: str | None, as_json: boo
         f"{counted(len(found), 'incident')}, {result['open_incidents']:,} still open, in "
         f"{counted(result['readings'], 'reading')} of {counted(result['hosts_diagnosed'], 'host')}"
     )
-    shown = [rendering.incident(one, now, evidence=False) for one in found[-SHOWN:]]
-    output.show(rendering.spaced([rendering.plain(headline, "bold"), *shown]))
+    shown = [common.incident(one, now, evidence=False) for one in found[-SHOWN:]]
+    output.show(common.spaced([common.plain(headline, "bold"), *shown]))
     if len(found) > SHOWN:
         click.echo(f"These are the latest {SHOWN}. Narrow the period, or use --json.", err=True)

@@ -1,10 +1,11 @@
 import click
 
-from fleetview.commands import options, output
-from fleetview_core import times, views
-from fleetview_core.errors import FleetviewError
-from fleetview_core.text import counted, printable
-from fleetview_tui import rendering
+from fleetview.support import options, output
+from fleetview_core import schemas
+from fleetview_core.util import times
+from fleetview_core.util.errors import FleetviewError
+from fleetview_core.util.text import counted, printable
+from fleetview_tui.render import common
 
 
 @click.group("archive")
@@ -41,11 +42,11 @@ def stop() -> None:
     click.echo("It no longer keeps readings for an archive.")
 
 
-def _show(found: views.ArchiveStatus, as_json: bool) -> None:
+def _show(found: schemas.ArchiveStatus, as_json: bool) -> None:
     if as_json:
         output.show_json(found)
     else:
-        reached = f"up to {rendering.since(found['as_of'], times.now())}" if found["as_of"] else "with nothing yet"
+        reached = f"up to {common.since(found['as_of'], times.now())}" if found["as_of"] else "with nothing yet"
         waiting = f"; {counted(found['files_waiting'], 'file')} of readings to go" if found["files_waiting"] else ""
         click.echo(printable(f"Site {found['site']} is in {found['url']} {reached}{waiting}."))
     if found["error"]:

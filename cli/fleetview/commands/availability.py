@@ -2,22 +2,22 @@ from typing import get_args
 
 import click
 
-from fleetview.commands import options, output, past
-from fleetview_core import views
-from fleetview_tui import history_rendering
+from fleetview.support import options, output, past
+from fleetview_core import schemas
+from fleetview_tui.render import history
 
 
 @click.command("availability")
 @options.period
 @click.option(
-    "--by", "--group-by", type=click.Choice(get_args(views.AvailabilityGrouping)), default="pool", show_default=True
+    "--by", "--group-by", type=click.Choice(get_args(schemas.AvailabilityGrouping)), default="pool", show_default=True
 )
 @options.hosts
 @past.from_archive
 @options.as_json
 @options.connection
 def command(
-    since: str | None, until: str | None, by: views.AvailabilityGrouping, hosts: str | None, as_json: bool
+    since: str | None, until: str | None, by: schemas.AvailabilityGrouping, hosts: str | None, as_json: bool
 ) -> None:
     """The share of GPU time that jobs could use, and what took the rest.
 
@@ -34,4 +34,4 @@ def command(
     if as_json:
         output.show_json(found)
     else:
-        output.show(history_rendering.availability(found))
+        output.show(history.availability(found))

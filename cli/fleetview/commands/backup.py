@@ -3,8 +3,8 @@ from pathlib import Path
 
 import click
 
-from fleetview.commands import options
-from fleetview_core import times
+from fleetview.support import options
+from fleetview_core.util import times
 
 
 @click.command("backup")

@@ -2,12 +2,12 @@ from collections import defaultdict
 
 import click
 
-from fleetview.commands import options, output
+from fleetview.support import options, output
 from fleetview_analysis.drift import keys
 from fleetview_analysis.drift.members import UNKNOWN
-from fleetview_core import baseline as baselines
-from fleetview_core.errors import FleetviewError
-from fleetview_core.text import printable
+from fleetview_core.config import baseline as baselines
+from fleetview_core.util.errors import FleetviewError
+from fleetview_core.util.text import printable
 
 
 @click.command("baseline")

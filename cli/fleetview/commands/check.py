@@ -6,20 +6,21 @@ from typing import Any
 
 import click
 
-from fleetview.commands import options
-from fleetview.schedulers import deadline, draining, formats
-from fleetview.schedulers.formats import Outcome
-from fleetview.schedulers.scontrol import Scontrol
-from fleetview_agent.survey import PYTHON_SECONDS, Surveyor
-from fleetview_analysis import check
-from fleetview_core.errors import FleetviewError, first_line
-from fleetview_core.pastes import paste
-from fleetview_core.pastes.lines import Lines
-from fleetview_core.readers.files import clean
-from fleetview_core.scenes import Scene, Sign
-from fleetview_core.software import Survey
-from fleetview_core.text import printable
-from fleetview_core.xids import XidTable
+from fleetview.support import deadline, options
+from fleetview_agent.app.collect_once import PYTHON_SECONDS, Surveyor
+from fleetview_analysis.oneshot import check
+from fleetview_controller import outcome as formats
+from fleetview_controller.outcome import Outcome
+from fleetview_controller.slurm import draining
+from fleetview_controller.slurm.scontrol import Scontrol
+from fleetview_core.catalog.xids import XidTable
+from fleetview_core.model.cuda_evidence import Scene, Sign
+from fleetview_core.model.software import Survey
+from fleetview_core.parsers.files import clean
+from fleetview_core.parsers.paste import paste
+from fleetview_core.parsers.paste.lines import Lines
+from fleetview_core.util.errors import FleetviewError, first_line
+from fleetview_core.util.text import printable
 
 QUICK_SECONDS, ACTIVE_SECONDS = 3.5, 60
 # Two looks and the calls to scontrol fit in the minute that Slurm allows.
@@ -177,7 +178,7 @@ def _look(seconds: float, start_seconds: float, active: bool, expect_gpus: int |
 
 def _show(outcome: Outcome, step: draining.Step | None, style: str | None, quiet: bool, as_json: bool) -> None:
     if as_json:
-        from fleetview.commands import output
+        from fleetview.support import output
 
         output.show_json({**outcome.result, "drain": step} if step else outcome.result)
         return
@@ -185,9 +186,9 @@ def _show(outcome: Outcome, step: draining.Step | None, style: str | None, quiet
     if step:
         click.echo(printable(step["message"]), err=step["action"] == "failed")
     if not (quiet or style):
-        from fleetview.commands import verdicts
+        from fleetview.support import results
 
-        verdicts.show_details(outcome.result | {"notes": outcome.result["notes"][outcome.level == formats.OK :]})
+        results.show_details(outcome.result | {"notes": outcome.result["notes"][outcome.level == formats.OK :]})
 
 
 def _exercise(surveyor: Surveyor, survey: Survey, python: str) -> list[Scene]:

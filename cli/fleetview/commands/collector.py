@@ -3,8 +3,8 @@ from pathlib import Path
 
 import click
 
-from fleetview.commands import options
-from fleetview_core.text import counted, printable
+from fleetview.support import options
+from fleetview_core.util.text import counted, printable
 
 
 @click.command("collector")
@@ -29,7 +29,7 @@ def command(rebuild: bool) -> None:
     if rebuild:
         _rebuild(Path(settings.collector.data))
         return
-    from fleetview_collector import server
+    from fleetview_collector.app import server
 
     options.log_to_stderr()
     server.run(settings)

@@ -7,18 +7,20 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
-from fleetview.commands import doctor, options, output, verdicts
-from fleetview_analysis import rollout
-from fleetview_analysis.rollout import Platform
-from fleetview_core import times, toolkits
-from fleetview_core.client import Unreachable
-from fleetview_core.errors import FleetviewError
-from fleetview_core.pastes import paste
-from fleetview_core.readers import builds
-from fleetview_core.scenes import Card
-from fleetview_core.software import Build
-from fleetview_core.text import printable
-from fleetview_tui import rendering
+from fleetview.commands import doctor
+from fleetview.support import options, output, results
+from fleetview_analysis.oneshot import compat
+from fleetview_analysis.oneshot.compat import Platform
+from fleetview_core.catalog import toolkits
+from fleetview_core.client.collector import Unreachable
+from fleetview_core.model.cuda_evidence import Card
+from fleetview_core.model.software import Build
+from fleetview_core.parsers import builds
+from fleetview_core.parsers.paste import paste
+from fleetview_core.util import times
+from fleetview_core.util.errors import FleetviewError
+from fleetview_core.util.text import printable
+from fleetview_tui.render import common
 
 # Each host's GPUs as of its latest readings.
 _PLATFORMS = """
@@ -59,21 +61,21 @@ def command(source: str | None, torch: str | None, gpus: tuple[str, ...], driver
         raise FleetviewError(f"{driver!r} is not a driver version. Write it like 535 or 535.161.08.")
     found = _read(source) if source else [_official(torch or "")]
     platforms = [Platform(None, _card(gpu), driver, []) for gpu in gpus] or _fleet(driver)
-    result = rollout.judge(found, platforms)
+    result = compat.judge(found, platforms)
     if as_json:
         output.show_json(result)
     else:
         click.echo("\n".join(printable(str(build)) for build in found) + "\n")
         rows = (
             [
-                *(rendering.plain(group[key]) for key in ("pool", "model", "driver")),
-                rendering.marked(_STATES[group["result"]], group["cause"] or group["result"]),
-                rendering.plain(len(group["hosts"]) or None),
+                *(common.plain(group[key]) for key in ("pool", "model", "driver")),
+                common.marked(_STATES[group["result"]], group["cause"] or group["result"]),
+                common.plain(len(group["hosts"]) or None),
             ]
             for group in result["groups"]
         )
-        output.show(rendering.table(("Pool", "GPU", "Driver", "Result", "Hosts"), rows))
-        verdicts.show_details(result)
+        output.show(common.table(("Pool", "GPU", "Driver", "Result", "Hosts"), rows))
+        results.show_details(result)
     if all(group["result"] == "unknown" for group in result["groups"]):
         sys.exit(3)
     sys.exit(result["verdict"] == "problem")

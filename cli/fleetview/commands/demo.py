@@ -4,11 +4,12 @@ from pathlib import Path
 
 import click
 
-from fleetview.commands import children, dashboard, options
-from fleetview_core import times
-from fleetview_core.access import Address, read_token
-from fleetview_core.client import Client
-from fleetview_core.settings import Settings
+from fleetview.support import children, dashboard, options
+from fleetview_core.client.collector import Client
+from fleetview_core.client.discovery import Address
+from fleetview_core.config.settings import Settings
+from fleetview_core.config.token_files import read_token
+from fleetview_core.util import times
 
 
 @click.command("demo")
@@ -30,7 +31,7 @@ def command(size: int, seed: int, listen: str) -> None:
         environment = {name: value for name, value in os.environ.items() if not name.startswith("FLEETVIEW_")}
         arguments = ["collector", "--data", folder, "--listen", listen, "--config", str(data / "settings.toml")]
         with children.running(arguments, data / "collector.log", environment) as collector:
-            from fleetview.simulation.feed import Feed
+            from fleetview.demo.feed import Feed
 
             feed = Feed(size, seed, times.now())
             url = collector.url()

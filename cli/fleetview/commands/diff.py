@@ -1,8 +1,8 @@
 import click
 
-from fleetview.commands import options, output, past
-from fleetview_core import times
-from fleetview_tui import drift_rendering, rendering
+from fleetview.support import options, output, past
+from fleetview_core.util import times
+from fleetview_tui.render import common, drift
 
 
 @click.command("diff")
@@ -28,5 +28,5 @@ def command(host: str, other: str | None, since: str | None, as_json: bool) -> N
         output.show_json(found)
     else:
         names = ("Then", "Now") if other is None else (host, other)
-        output.show(rendering.spaced(drift_rendering.differences(found, names, times.now(), dated=other is None)))
+        output.show(common.spaced(drift.differences(found, names, times.now(), dated=other is None)))
     past.say_observed(client, host, since, None)

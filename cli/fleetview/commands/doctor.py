@@ -3,13 +3,13 @@ from pathlib import Path
 
 import click
 
-from fleetview.commands import options, output, verdicts
-from fleetview_analysis import doctor
-from fleetview_core import times
-from fleetview_core.errors import FleetviewError
-from fleetview_core.pastes import paste
-from fleetview_core.readers import files
-from fleetview_core.xids import XidTable
+from fleetview.support import options, output, results
+from fleetview_analysis.oneshot import doctor
+from fleetview_core.catalog.xids import XidTable
+from fleetview_core.parsers import files
+from fleetview_core.parsers.paste import paste
+from fleetview_core.util import times
+from fleetview_core.util.errors import FleetviewError
 
 
 @click.command("doctor")
@@ -44,7 +44,7 @@ def command(names: tuple[str, ...], as_json: bool) -> None:
             if result["verdict"] == "healthy"
             else "Cannot tell from this."
         )
-    verdicts.show_details(result)
+    results.show_details(result)
 
 
 def read_input(name: str) -> str:

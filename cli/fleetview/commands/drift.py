@@ -2,13 +2,16 @@ from pathlib import Path
 
 import click
 
-from fleetview.commands import options, output, past
-from fleetview_core import baseline as baselines
-from fleetview_core import drift_views, hostlists, sites, times
-from fleetview_core.drift_views import RISKS, Coverage, Risk
-from fleetview_core.errors import FleetviewError, suggestion
-from fleetview_core.text import printable
-from fleetview_tui import drift_rendering, rendering
+from fleetview.support import options, output, past
+from fleetview_core.config import baseline as baselines
+from fleetview_core.model import sites
+from fleetview_core.schemas import drift
+from fleetview_core.schemas.drift import RISKS, Coverage, Risk
+from fleetview_core.util import hostlists, times
+from fleetview_core.util.errors import FleetviewError, suggestion
+from fleetview_core.util.text import printable
+from fleetview_tui.render import common
+from fleetview_tui.render import drift as drift_rendering
 
 DRIFT_FOUND, CANNOT_TELL = 1, 3
 
@@ -54,10 +57,10 @@ def command(
     else:
         rows = sites.with_full_names(rows)
         headline = drift_rendering.headline(rows, len(coverage["judged"]), risk)
-        output.show(rendering.spaced([headline, *drift_rendering.drift(rows, times.now(), group_by)]))
+        output.show(common.spaced([headline, *drift_rendering.drift(rows, times.now(), group_by)]))
     past.say_observed(client, hosts, since, None)
     _note_blind_spots(coverage, baseline)
-    if check and any(map(drift_views.is_drift, rows)):
+    if check and any(map(drift.is_drift, rows)):
         raise SystemExit(DRIFT_FOUND)
     # Neither a host that was asked about by name and not looked at, nor an old archive, may pass.
     if check and ((hosts and coverage["unseen"]) or past.is_behind(client)):

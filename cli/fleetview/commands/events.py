@@ -2,12 +2,15 @@ from typing import TYPE_CHECKING, get_args
 
 import click
 
-from fleetview.commands import options, output, past
-from fleetview_analysis import first_fault
-from fleetview_core import event_rows, hostlists, sites, times, views
-from fleetview_core.client import PAGE_SIZE, Client
-from fleetview_core.text import printable
-from fleetview_tui import history_rendering, rendering
+from fleetview.support import options, output, past
+from fleetview_analysis.oneshot import first_fault
+from fleetview_core import schemas
+from fleetview_core.client.collector import PAGE_SIZE, Client
+from fleetview_core.format import event_rows
+from fleetview_core.model import sites
+from fleetview_core.util import hostlists, times
+from fleetview_core.util.text import printable
+from fleetview_tui.render import common, history
 
 if TYPE_CHECKING:
     from fleetview_collector.archive.reader import Archive
@@ -23,7 +26,7 @@ _LOG, _NONE = "kernel-log", "No driver events."
 @click.option(
     "--limit", type=click.IntRange(1), help=f"The latest so many.  [default: {ROWS_FOR_READING}; all with --json]"
 )
-@click.option("--group-by", type=click.Choice(get_args(views.XidGrouping)), help="Give each Xid's rate instead.")
+@click.option("--group-by", type=click.Choice(get_args(schemas.XidGrouping)), help="Give each Xid's rate instead.")
 @past.from_archive
 @options.as_json
 @options.connection
@@ -33,7 +36,7 @@ def command(
     until: str | None,
     code: int | None,
     limit: int | None,
-    group_by: views.XidGrouping | None,
+    group_by: schemas.XidGrouping | None,
     as_json: bool,
 ) -> None:
     """Driver errors, oldest first, each explained.
@@ -53,7 +56,7 @@ def command(
         if as_json:
             output.show_json(rates)
         elif rates:
-            output.show(history_rendering.xid_rates(rates, group_by))
+            output.show(history.xid_rates(rates, group_by))
         empty = None if rates else "No Xids."
     elif since and not (code or limit or as_json):
         empty = None if _explain(client, hosts, since, until) else _NONE
@@ -70,14 +73,14 @@ def command(
     if isinstance(client, Client) and not as_json:
         status = client.status(hosts=hosts)
         if blind := status["blind_spots"].get(_LOG):
-            said = f"{rendering.blind_spot(_LOG)} on {hostlists.abridged(blind)}, so events may be missing."
+            said = f"{common.blind_spot(_LOG)} on {hostlists.abridged(blind)}, so events may be missing."
             click.echo(printable(said), err=True)
         if not hosts and status["hosts"]["total"] and status["imported_incidents"]:
             click.echo("Imported recordings are left out unless --hosts names them.", err=True)
 
 
-def _print(events: list[views.Event], limit: int | None) -> None:
-    output.show(history_rendering.events([[event] for event in sites.with_full_names(events)], times.now()), wrap=False)
+def _print(events: list[schemas.Event], limit: int | None) -> None:
+    output.show(history.events([[event] for event in sites.with_full_names(events)], times.now()), wrap=False)
     if len(events) == (limit or ROWS_FOR_READING):
         click.echo(f"These are the latest {len(events):,}. See --limit and --since.", err=True)
 
@@ -88,11 +91,11 @@ def _explain(client: "Client | Archive", hosts: str | None, since: str, until: s
     incidents = sites.with_full_names(client.incidents(all=True, hosts=hosts, since=since, until=until))
     events = sites.with_full_names(client.events(hosts=hosts, since=since, until=until, limit=10 * PAGE_SIZE))
     if fault := first_fault.choose(incidents, events, times.parse_moment(since, now)):
-        output.show(history_rendering.first_fault(fault, first_fault.jobs_hit(fault, events), now))
+        output.show(history.first_fault(fault, first_fault.jobs_hit(fault, events), now))
         click.echo()
     rows = event_rows.folded(events)
     if rows:
-        output.show(history_rendering.events(rows[:ROWS_FOR_READING], now), wrap=False)
+        output.show(history.events(rows[:ROWS_FOR_READING], now), wrap=False)
     if len(rows) > ROWS_FOR_READING:
         click.echo(
             f"These are the first {ROWS_FOR_READING} of {len(rows):,}. Narrow the period, or use --json.", err=True

@@ -1,8 +1,8 @@
 import click
 
-from fleetview.commands import options, output
-from fleetview_core import hostlists
-from fleetview_tui.rendering import plain
+from fleetview.support import options, output
+from fleetview_core.util import hostlists
+from fleetview_tui.render.common import plain
 
 
 @click.command("forget")

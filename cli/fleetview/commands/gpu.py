@@ -1,7 +1,7 @@
 import click
 
-from fleetview.commands import options, output
-from fleetview_tui import history_rendering
+from fleetview.support import options, output
+from fleetview_tui.render import history
 
 
 @click.command("gpu")
@@ -22,4 +22,4 @@ def command(name: str, everything: bool, as_json: bool) -> None:
     if as_json:
         output.show_json(card)
     else:
-        output.show(history_rendering.card(card, everything), wrap=not everything)
+        output.show(history.card(card, everything), wrap=not everything)

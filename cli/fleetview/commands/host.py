@@ -2,10 +2,10 @@ import contextlib
 
 import click
 
-from fleetview.commands import options, output, past
-from fleetview_core.client import Refused
-from fleetview_core.drift_views import Drift
-from fleetview_tui import host_rendering
+from fleetview.support import options, output, past
+from fleetview_core.client.collector import Refused
+from fleetview_core.schemas.drift import Drift
+from fleetview_tui.render import hosts
 
 
 @click.command("host")
@@ -30,5 +30,5 @@ def command(name: str, since: str | None, at: str | None, as_json: bool) -> None
     # `status` tells of a broken baseline.
     with contextlib.suppress(Refused):
         drift = client.drift(hosts=name, at=at)
-    output.show(host_rendering.host(host, drift))
+    output.show(hosts.host(host, drift))
     past.say_observed(client, name, since, at if since else None)

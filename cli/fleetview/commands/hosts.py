@@ -4,20 +4,22 @@ from typing import get_args
 
 import click
 
-from fleetview.commands import options, output
-from fleetview_core import filters, hostlists, times, views
-from fleetview_core.causes import CAUSES, Action, Owner, Severity
-from fleetview_tui import rendering
-from fleetview_tui.rendering import marked, plain
+from fleetview.support import options, output
+from fleetview_core import schemas
+from fleetview_core.catalog.causes import CAUSES, Action, Owner, Severity
+from fleetview_core.schemas import filters
+from fleetview_core.util import hostlists, times
+from fleetview_tui.render import common
+from fleetview_tui.render.common import marked, plain
 
 _WORDS: dict[str | None, list[str]] = {
-    "state": [*get_args(views.HostState), "recording", "silenced"],
+    "state": [*get_args(schemas.HostState), "recording", "silenced"],
     "cause": [*CAUSES],
     "severity": [*Severity],
     "owner": [*Owner],
     "remedy": [filters.DRAIN, *Action],
 }
-_FIGURES: dict[str, tuple[str, Callable[[views.HostSummary], float | str | None]]] = {
+_FIGURES: dict[str, tuple[str, Callable[[schemas.HostSummary], float | str | None]]] = {
     "utilization": ("Util %", lambda host: host["utilization_percent"]),
     "temperature": ("Temp °C", lambda host: host["temperature_celsius"]),
     "power": ("Power W", lambda host: host["power_watts"]),
@@ -32,7 +34,7 @@ _FIGURES: dict[str, tuple[str, Callable[[views.HostSummary], float | str | None]
 @click.argument("terms", metavar="[FILTER]...", nargs=-1)
 @click.option("--pool", metavar="NAME", help="The same as the filter pool:NAME.")
 @click.option("--problems", is_flag=True, help="Only the hosts with problems.")
-@click.option("--sort", type=click.Choice(get_args(views.HostOrder)), default="worst", show_default=True)
+@click.option("--sort", type=click.Choice(get_args(schemas.HostOrder)), default="worst", show_default=True)
 @click.option("--list", "as_list", is_flag=True, help="Print one host list, for clush or scontrol.")
 @options.hosts
 @options.at
@@ -42,7 +44,7 @@ def command(
     terms: tuple[str, ...],
     pool: str | None,
     problems: bool,
-    sort: views.HostOrder,
+    sort: schemas.HostOrder,
     as_list: bool,
     hosts: str | None,
     at: str | None,
@@ -70,12 +72,12 @@ def command(
         output.show(plain(hostlists.fold(host["host"] for host in found)), wrap=False)
     elif found:
         headings = ("Host", "State", "Usable", *([_FIGURES[sort][0]] if sort in _FIGURES else []), "Pool", "Problems")
-        output.show(rendering.table(headings, (_cells(host, sort) for host in found)), wrap=False)
+        output.show(common.table(headings, (_cells(host, sort) for host in found)), wrap=False)
     else:
         click.echo("No host matches.")
 
 
-def _cells(host: views.HostSummary, sort: str) -> rendering.Cells:
+def _cells(host: schemas.HostSummary, sort: str) -> common.Cells:
     figures = [_FIGURES[sort][1](host)] if sort in _FIGURES else []
     return [
         plain(host["host"]),

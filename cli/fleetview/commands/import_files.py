@@ -8,14 +8,13 @@ import click
 from rich.console import Console
 from rich.progress import Progress
 
-from fleetview import importing
-from fleetview.commands import options, output
-from fleetview_core import times
-from fleetview_core.client import Client, Unreachable
-from fleetview_core.errors import FleetviewError, NotForImport
-from fleetview_core.readers.recording import Hints
-from fleetview_core.text import counted, printable
-from fleetview_tui import rendering
+from fleetview.support import importing, options, output
+from fleetview_core.client.collector import Client, Unreachable
+from fleetview_core.parsers.recording import Hints
+from fleetview_core.util import times
+from fleetview_core.util.errors import FleetviewError, NotForImport
+from fleetview_core.util.text import counted, printable
+from fleetview_tui.render import common
 
 INCIDENTS_SHOWN = 10
 OTHERS_NAMED = 10
@@ -95,9 +94,7 @@ def command(
         ]
         output.show(
             "",
-            rendering.spaced(rendering.incident(one, now, evidence=False) for one in found)
-            if found
-            else "No incidents.",
+            common.spaced(common.incident(one, now, evidence=False) for one in found) if found else "No incidents.",
         )
     sys.exit(any("error" in result for result in results))
 

@@ -2,9 +2,9 @@ import re
 
 import click
 
-from fleetview.commands import options, output, past
-from fleetview_core import times
-from fleetview_tui import rendering
+from fleetview.support import options, output, past
+from fleetview_core.util import times
+from fleetview_tui.render import common
 
 _NONE_OPEN = "No open incidents. Add --all for closed ones."
 
@@ -49,7 +49,7 @@ def command(
         output.show_json(found)
     elif found:
         now = times.parse_moment(at or "now", times.now())
-        output.show(rendering.spaced(rendering.incident(incident, now) for incident in found))
+        output.show(common.spaced(common.incident(incident, now) for incident in found))
     empty = None if found or as_json else "No incidents." if closed_too else _NONE_OPEN
     if since or until:
         past.say_observed(client, hosts, since, until or at, empty)
@@ -62,4 +62,4 @@ def _show_one(incident_id: str, at: str | None, as_json: bool) -> None:
     if as_json:
         output.show_json(found)
     else:
-        output.show(rendering.incident_detail(found, times.parse_moment(at or "now", times.now())))
+        output.show(common.incident_detail(found, times.parse_moment(at or "now", times.now())))

@@ -1,8 +1,8 @@
 import click
 
-from fleetview.commands import options, output
-from fleetview_core.errors import FleetviewError
-from fleetview_core.text import counted, printable
+from fleetview.support import options, output
+from fleetview_core.util.errors import FleetviewError
+from fleetview_core.util.text import counted, printable
 
 
 @click.group("notify")

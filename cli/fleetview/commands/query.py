@@ -5,9 +5,9 @@ import sys
 import click
 from rich.text import Text
 
-from fleetview.commands import options, output
-from fleetview_core.text import counted, printable
-from fleetview_tui import rendering
+from fleetview.support import options, output
+from fleetview_core.util.text import counted, printable
+from fleetview_tui.render import common
 
 
 @click.command("query")
@@ -38,9 +38,7 @@ def command(sql: str, as_json: bool) -> None:
         and 1 < len(lines) <= 100
     ):
         # Too wide for a table, so each row gets a block.
-        output.show(
-            rendering.spaced(rendering.labelled(zip(lines[0], map(Text, row), strict=True), 0) for row in lines[1:])
-        )
+        output.show(common.spaced(common.labelled(zip(lines[0], map(Text, row), strict=True), 0) for row in lines[1:]))
     else:
         click.echo("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
     if sys.stdout.isatty():

@@ -6,12 +6,12 @@ from typing import get_args
 
 import click
 
-from fleetview.commands import options, output, past
-from fleetview_core import times
-from fleetview_core.client import Client
-from fleetview_core.settings import ReportFormat, ReportKind
-from fleetview_tui import rendering
-from fleetview_tui.rendering import plain
+from fleetview.support import options, output, past
+from fleetview_core.client.collector import Client
+from fleetview_core.config.settings import ReportFormat, ReportKind
+from fleetview_core.util import times
+from fleetview_tui.render import common
+from fleetview_tui.render.common import plain
 
 _BY_SUFFIX: dict[str, ReportFormat] = {
     ".md": "markdown",
@@ -89,7 +89,7 @@ def _list(client: Client, as_json: bool) -> None:
     if as_json:
         output.show_json(reports)
     elif reports:
-        rows = ([plain(one["id"]), plain(rendering.since(one["generated"], now))] for one in reports)
-        output.show(rendering.table(("Id", "Made"), rows), wrap=False)
+        rows = ([plain(one["id"]), plain(common.since(one["generated"], now))] for one in reports)
+        output.show(common.table(("Id", "Made"), rows), wrap=False)
     else:
         click.echo("No scheduled report has run yet. The default is a drift report at 06:00 each day.")

@@ -1,9 +1,10 @@
 import click
 
-from fleetview.commands import options, output
-from fleetview_core import hostlists, views
-from fleetview_tui import rendering
-from fleetview_tui.rendering import plain
+from fleetview.support import options, output
+from fleetview_core import schemas
+from fleetview_core.util import hostlists
+from fleetview_tui.render import common
+from fleetview_tui.render.common import plain
 
 
 @click.command("resolve")
@@ -32,7 +33,7 @@ def command(targets: tuple[str, ...], cause: str | None, comment: str, by: str |
         raise click.exceptions.Exit(1)
 
 
-def _outcome(incident: views.Incident) -> str:
+def _outcome(incident: schemas.Incident) -> str:
     if incident["state"] == "open":
-        return rendering.still_open(incident)
+        return common.still_open(incident)
     return f"Resolved {incident['cause']} on {hostlists.abridged(incident['hosts'])}."

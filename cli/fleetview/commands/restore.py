@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from fleetview.commands import options
+from fleetview.support import options
 
 
 @click.command("restore")

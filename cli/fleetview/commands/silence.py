@@ -1,9 +1,10 @@
 import click
 
-from fleetview.commands import options, output
-from fleetview_core import hostlists, times, views
-from fleetview_tui import rendering
-from fleetview_tui.rendering import plain
+from fleetview.support import options, output
+from fleetview_core import schemas
+from fleetview_core.util import hostlists, times
+from fleetview_tui.render import common
+from fleetview_tui.render.common import plain
 
 
 @click.command("silence")
@@ -57,7 +58,7 @@ def command(
         output.show(*(plain(_told(one)) for one in done["actions"]))
 
 
-def _told(silence: views.Action) -> str:
+def _told(silence: schemas.Action) -> str:
     hosts, until = hostlists.abridged(silence["hosts"]), _local(silence["until"] or "")
     if silence["ended_by"]:
         return f"Ended silence {silence['id']} on {hosts}."
@@ -65,7 +66,7 @@ def _told(silence: views.Action) -> str:
     return f"{state} until {until}: {hosts}. Its id is {silence['id']}."
 
 
-def _list(silences: list[views.Action]) -> None:
+def _list(silences: list[schemas.Action]) -> None:
     if not silences:
         click.echo("No silences.")
         return
@@ -76,7 +77,7 @@ def _list(silences: list[views.Action]) -> None:
         rows.append(
             [*map(plain, (one["id"], hostlists.abridged(one["hosts"], 24), _local(one["until"] or ""), one["by"], why))]
         )
-    output.show(rendering.table(("Id", "Hosts", "Until", "By", "Why"), rows), wrap=False)
+    output.show(common.table(("Id", "Hosts", "Until", "By", "Why"), rows), wrap=False)
 
 
 def _local(iso: str) -> str:

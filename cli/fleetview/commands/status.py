@@ -1,11 +1,14 @@
 import click
 from rich.console import Group, RenderableType
 
-from fleetview.commands import options, output
-from fleetview_core import hostlists, sites, times, views
-from fleetview_core.causes import CAUSES
-from fleetview_core.errors import FleetviewError, suggestion
-from fleetview_tui import rendering, site_rendering
+from fleetview.support import options, output
+from fleetview_core import schemas
+from fleetview_core.catalog.causes import CAUSES
+from fleetview_core.model import sites
+from fleetview_core.util import hostlists, times
+from fleetview_core.util.errors import FleetviewError, suggestion
+from fleetview_tui.render import common
+from fleetview_tui.render import sites as site_rendering
 
 
 @click.command("status")
@@ -42,21 +45,19 @@ def command(hosts: str | None, cause: str | None, at: str | None, as_json: bool)
         print_status(status, client.url)
 
 
-def print_status(status: views.Status, url: str) -> None:
-    second = (
-        rendering.coverage(status) if status["hosts"]["total"] or status["past"] else rendering.how_to_add_a_host(url)
-    )
-    parts: list[RenderableType] = [Group(rendering.headline(status), second)]
-    output.show(rendering.spaced([*parts, *_what_is_wrong(status)]))
+def print_status(status: schemas.Status, url: str) -> None:
+    second = common.coverage(status) if status["hosts"]["total"] or status["past"] else common.how_to_add_a_host(url)
+    parts: list[RenderableType] = [Group(common.headline(status), second)]
+    output.show(common.spaced([*parts, *_what_is_wrong(status)]))
 
 
-def print_sites(status: views.Status, as_json: bool) -> None:
+def print_sites(status: schemas.Status, as_json: bool) -> None:
     if as_json:
         output.show_json(status)
     else:
         errors, problems = site_rendering.collector_errors(status), sites.with_full_names(status["problems"])
-        rest: views.Status = {**status, "collector_errors": errors, "problems": problems}
-        output.show(rendering.spaced([rendering.headline(status), site_rendering.table(status), *_what_is_wrong(rest)]))
+        rest: schemas.Status = {**status, "collector_errors": errors, "problems": problems}
+        output.show(common.spaced([common.headline(status), site_rendering.table(status), *_what_is_wrong(rest)]))
     if not any(site["status"] for site in status["sites"]):
         raise FleetviewError("No site answers.")
 
@@ -69,14 +70,14 @@ def _check(hosts: str | None, cause: str | None, at: str | None) -> None:
         raise FleetviewError(f"{cause[:80]!r} is not a known cause.{suggestion(cause, CAUSES)}")
 
 
-def _what_is_wrong(status: views.Status) -> list[RenderableType]:
+def _what_is_wrong(status: schemas.Status) -> list[RenderableType]:
     now = times.from_iso(status["time"])
-    parts = [rendering.problem(problem, now) for problem in status["problems"] if not problem["silenced"]]
+    parts = [common.problem(problem, now) for problem in status["problems"] if not problem["silenced"]]
     muted = [
-        rendering.marked("silenced", f"Silenced: {problem['cause']} on {hostlists.abridged(problem['hosts'])}")
+        common.marked("silenced", f"Silenced: {problem['cause']} on {hostlists.abridged(problem['hosts'])}")
         for problem in status["problems"]
         if problem["silenced"]
     ]
-    if caveats := muted + rendering.caveats(status):
+    if caveats := muted + common.caveats(status):
         parts.append(Group(*caveats))
     return parts

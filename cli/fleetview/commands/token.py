@@ -2,11 +2,10 @@ from pathlib import Path
 
 import click
 
-from fleetview.commands import options
-from fleetview_core import hostlists
-from fleetview_core.access import Role
-from fleetview_core.errors import FleetviewError
-from fleetview_core.token_files import TokenFiles
+from fleetview.support import options
+from fleetview_core.config.token_files import Role, TokenFiles
+from fleetview_core.util import hostlists
+from fleetview_core.util.errors import FleetviewError
 
 _role = click.argument("role", type=click.Choice([role.value for role in Role]))
 _folder = options.combined(options.data, options.config)

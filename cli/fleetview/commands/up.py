@@ -3,10 +3,11 @@ from pathlib import Path
 
 import click
 
-from fleetview.commands import children, dashboard, demo, options
-from fleetview_agent.host import HostFiles
-from fleetview_core.client import Client
-from fleetview_core.settings import DEFAULT_PORT, CollectorSettings, Settings
+from fleetview.commands import demo
+from fleetview.support import children, dashboard, options
+from fleetview_agent.system.host import HostFiles
+from fleetview_core.client.collector import Client
+from fleetview_core.config.settings import DEFAULT_PORT, CollectorSettings, Settings
 
 
 @click.command("up")

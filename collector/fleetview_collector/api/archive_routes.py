@@ -6,12 +6,13 @@ from aiohttp import web
 
 from fleetview_collector.api.http import Refusal, json_response
 from fleetview_collector.api.routes import Routes, flag
-from fleetview_collector.archive import export, progress
-from fleetview_collector.housekeeping import Housekeeper
-from fleetview_collector.pipeline import Pipeline
-from fleetview_collector.store.database import Database
-from fleetview_core import times
-from fleetview_core.errors import FleetviewError
+from fleetview_collector.app.housekeeping import Housekeeper
+from fleetview_collector.app.pipeline import Pipeline
+from fleetview_collector.archive import export
+from fleetview_collector.store.db.database import Database
+from fleetview_collector.store.state import archive_progress
+from fleetview_core.util import times
+from fleetview_core.util.errors import FleetviewError
 
 if TYPE_CHECKING:
     from fleetview_collector.archive.uploader import Uploader
@@ -56,6 +57,6 @@ class ArchiveRoutes(Routes):
     async def _stop(self, request: web.Request) -> web.Response:
         if self._configured:
             raise FleetviewError("Start the collector without --archive and the setting archive.url first.")
-        await self._read(lambda cursor: progress.load(cursor, ""))
+        await self._read(lambda cursor: archive_progress.load(cursor, ""))
         self._pipeline.complaints.pop("archive", None)
         return json_response({})

@@ -7,9 +7,9 @@ from fleetview_analysis.drift import differences
 from fleetview_collector.api import routes
 from fleetview_collector.api.http import json_response
 from fleetview_collector.api.routes import Routes
-from fleetview_core.baseline import MAX_FILE_BYTES
-from fleetview_core.errors import FleetviewError
-from fleetview_core.times import FOREVER
+from fleetview_core.config.baseline import MAX_FILE_BYTES
+from fleetview_core.util.errors import FleetviewError
+from fleetview_core.util.times import FOREVER
 
 
 class _Question(msgspec.Struct, forbid_unknown_fields=True):

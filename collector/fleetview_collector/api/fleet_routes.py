@@ -5,20 +5,21 @@ import threading
 from aiohttp import web
 from duckdb import DuckDBPyConnection as Cursor
 
-from fleetview_collector import cards, fleet, fleet_map, listings, series
 from fleetview_collector.api.http import BEARER, Refusal, json_response
 from fleetview_collector.api.routes import Routes, choice, flag, number, one_of, past_moment
-from fleetview_collector.host_detail import HostPage
-from fleetview_collector.listings import Selection
-from fleetview_collector.pipeline import Pipeline
-from fleetview_collector.standing import Standing
-from fleetview_collector.store.database import Database
-from fleetview_collector.store.registry import Host
-from fleetview_core import times, views
-from fleetview_core.causes import CAUSES
-from fleetview_core.errors import FleetviewError, suggestion
-from fleetview_core.metrics import GPU_METRICS
-from fleetview_core.times import HOUR, SECOND, Micros
+from fleetview_collector.app.pipeline import Pipeline
+from fleetview_collector.queries import fleet, fleet_map, gpu_history, listings, series
+from fleetview_collector.queries.fleet_state import Standing
+from fleetview_collector.queries.host_detail import HostPage
+from fleetview_collector.queries.listings import Selection
+from fleetview_collector.store.db.database import Database
+from fleetview_collector.store.state.registry import Host
+from fleetview_core import schemas
+from fleetview_core.catalog.causes import CAUSES
+from fleetview_core.catalog.metrics import GPU_METRICS
+from fleetview_core.util import times
+from fleetview_core.util.errors import FleetviewError, suggestion
+from fleetview_core.util.times import HOUR, SECOND, Micros
 
 MOST_POINTS, MOST_CELLS = 2000, 50_000
 CHARTED = "utilization_percent,power_watts,temperature_celsius,sm_clock_mhz"
@@ -51,7 +52,7 @@ class FleetRoutes(Routes):
     async def _status(self, request: web.Request) -> web.Response:
         hosts, cause, at = self._chosen_hosts(request), choice(request, "cause", CAUSES), past_moment(request)
 
-        def read(cursor: Cursor) -> views.Status:
+        def read(cursor: Cursor) -> schemas.Status:
             standing = self._standing(cursor, hosts, at)
             return fleet.status(standing, self._bench.logbook, cause, self._pipeline.errors, str(request[BEARER].role))
 
@@ -61,7 +62,7 @@ class FleetRoutes(Routes):
         hosts, at, metric = (
             self._chosen_hosts(request),
             past_moment(request),
-            one_of(request, "metric", views.MapMetric, "state"),
+            one_of(request, "metric", schemas.MapMetric, "state"),
         )
         cells = min(number(request, "cells") or 1000, MOST_CELLS)
         return json_response(
@@ -70,9 +71,9 @@ class FleetRoutes(Routes):
 
     async def _hosts(self, request: web.Request) -> web.Response:
         hosts, selection = self._chosen_hosts(request), self._selection(request)
-        order, problems_only = one_of(request, "sort", views.HostOrder, "worst"), flag(request, "problems")
+        order, problems_only = one_of(request, "sort", schemas.HostOrder, "worst"), flag(request, "problems")
 
-        def read(cursor: Cursor) -> views.Page[views.HostSummary]:
+        def read(cursor: Cursor) -> schemas.Page[schemas.HostSummary]:
             standing = self._standing(cursor, hosts, selection.at)
             configs = self._bench.configurations.of(cursor, [now.host for now in standing.hosts])
             return fleet.HostList(standing, self._bench.logbook, configs).page(selection, order, problems_only)
@@ -82,7 +83,7 @@ class FleetRoutes(Routes):
     async def _host(self, request: web.Request) -> web.Response:
         host, asked, bench = self._known_host(request.match_info["name"]), self._selection(request), self._bench
 
-        def read(cursor: Cursor) -> views.HostDetail:
+        def read(cursor: Cursor) -> schemas.HostDetail:
             standing = Standing.of(cursor, bench, [host], asked.at, times.now(), departed_too=True)
             detail = HostPage(cursor, bench, standing).detail()
             if asked.since:
@@ -96,10 +97,12 @@ class FleetRoutes(Routes):
 
     async def _gpu(self, request: web.Request) -> web.Response:
         try:
-            places = cards.find(self._registry, request.match_info["name"])
-        except cards.NoSuchCard as error:
+            places = gpu_history.find(self._registry, request.match_info["name"])
+        except gpu_history.NoSuchCard as error:
             raise Refusal(404, str(error)) from None
-        return json_response(await self._read(lambda cursor: cards.history(cursor, self._bench, places, times.now())))
+        return json_response(
+            await self._read(lambda cursor: gpu_history.history(cursor, self._bench, places, times.now()))
+        )
 
     async def _series(self, request: web.Request) -> web.Response:
         host, gpu, asked = (

@@ -11,11 +11,12 @@ from aiohttp.typedefs import Middleware
 from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
 
 from fleetview_collector.api.tokens import Bearer, Tokens
-from fleetview_collector.pipeline import Busy, NotStored
-from fleetview_collector.refusals import Refusals
-from fleetview_core import times, wire
-from fleetview_core.access import Role
-from fleetview_core.errors import FleetviewError
+from fleetview_collector.app.pipeline import Busy, NotStored
+from fleetview_collector.model.refusals import Refusals
+from fleetview_core.config.token_files import Role
+from fleetview_core.model import wire
+from fleetview_core.util import times
+from fleetview_core.util.errors import FleetviewError
 
 # The same interface at twice the speed. Its own type stubs are wrong about `error`.
 if TYPE_CHECKING:

@@ -5,14 +5,15 @@ import asyncio
 from aiohttp import web
 from duckdb import DuckDBPyConnection as Cursor
 
-from fleetview_collector import actions, listings
-from fleetview_collector.api import routes
+from fleetview_collector.api import actions, routes
 from fleetview_collector.api.http import Refusal, json_response
 from fleetview_collector.api.routes import Routes, choice, flag, number, past_moment
-from fleetview_collector.problems import worst_first
-from fleetview_collector.store import incidents
-from fleetview_core import times, views
-from fleetview_core.causes import CAUSES
+from fleetview_collector.queries import listings
+from fleetview_collector.queries.problems import worst_first
+from fleetview_collector.store.state import incidents
+from fleetview_core import schemas
+from fleetview_core.catalog.causes import CAUSES
+from fleetview_core.util import times
 
 
 class IncidentRoutes(Routes):
@@ -58,17 +59,17 @@ class IncidentRoutes(Routes):
             )
         )
 
-    async def _carry_out(self, action: str, asked: actions.Request) -> views.Outcome:
+    async def _carry_out(self, action: str, asked: actions.Request) -> schemas.Outcome:
         done, concerned = await self._read(
             lambda cursor: getattr(actions.Desk(cursor, self._bench, asked, times.now()), action)()
         )
         if action != "ack":
             await self._pipeline.reconsider([host for one in done for host in one.hosts])
 
-        def afterwards(cursor: Cursor) -> list[views.Incident]:
+        def afterwards(cursor: Cursor) -> list[schemas.Incident]:
             found = incidents.select(
                 cursor, "WHERE id IN (SELECT unnest(?::VARCHAR[]))", [[one.id for one in concerned]]
             )
             return listings.incident_views(cursor, self._bench, sorted(found, key=worst_first), times.now())
 
-        return views.Outcome(actions=[one.view() for one in done], incidents=await self._read(afterwards))
+        return schemas.Outcome(actions=[one.view() for one in done], incidents=await self._read(afterwards))

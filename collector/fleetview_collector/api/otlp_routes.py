@@ -14,14 +14,15 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
     ExportMetricsServiceResponse,
 )
 
-from fleetview_collector import quota
 from fleetview_collector.api.http import BEARER, JSON, Refusal, read_body, sender_of
-from fleetview_collector.delivery import Delivery, Rejections
-from fleetview_collector.otlp import logs, metrics, protobuf
-from fleetview_collector.otlp.batches import Batcher
-from fleetview_collector.otlp.layouts import LayoutCache
-from fleetview_collector.pipeline import Busy, Pipeline
-from fleetview_core import times, wire
+from fleetview_collector.app.pipeline import Busy, Pipeline
+from fleetview_collector.ingest import quota
+from fleetview_collector.ingest.otlp import logs, metrics, protobuf
+from fleetview_collector.ingest.otlp.batches import Batcher
+from fleetview_collector.ingest.otlp.layouts import LayoutCache
+from fleetview_collector.model.batch import Delivery, Rejections
+from fleetview_core.model import wire
+from fleetview_core.util import times
 
 # Larger bodies are decoded off the event loop.
 INLINE_BYTES, SMALL_PACKED_BYTES = 128 * 1024, 12 * 1024

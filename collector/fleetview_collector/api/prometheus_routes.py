@@ -5,11 +5,11 @@ import gzip
 from aiohttp import web
 from duckdb import DuckDBPyConnection as Cursor
 
-from fleetview_collector import prometheus
+from fleetview_collector.api import prometheus
 from fleetview_collector.api.http import Refusal
 from fleetview_collector.api.routes import Routes, flag
-from fleetview_collector.standing import Standing
-from fleetview_core import times
+from fleetview_collector.queries.fleet_state import Standing
+from fleetview_core.util import times
 
 
 class PrometheusRoutes(Routes):

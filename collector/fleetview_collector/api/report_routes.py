@@ -2,11 +2,12 @@
 
 from aiohttp import web
 
-from fleetview_collector import figures
 from fleetview_collector.api.http import Refusal, json_response
 from fleetview_collector.api.routes import Routes, number, one_of
-from fleetview_core import times, views
-from fleetview_core.settings import ReportFormat, ReportKind
+from fleetview_collector.queries import totals
+from fleetview_core import schemas
+from fleetview_core.config.settings import ReportFormat, ReportKind
+from fleetview_core.util import times
 
 MOST_POINTS = 2000
 
@@ -31,17 +32,17 @@ class ReportRoutes(Routes):
 
     async def _availability(self, request: web.Request) -> web.Response:
         selection, points = self._selection(request), min(number(request, "points") or 0, MOST_POINTS)
-        by = one_of(request, "by", views.AvailabilityGrouping, "pool")
+        by = one_of(request, "by", schemas.AvailabilityGrouping, "pool")
         return json_response(
             await self._read(
-                lambda cursor: figures.availability_of(cursor, self._bench, selection, by, points, times.now())
+                lambda cursor: totals.availability_of(cursor, self._bench, selection, by, points, times.now())
             )
         )
 
     async def _xids(self, request: web.Request) -> web.Response:
-        selection, by = self._selection(request), one_of(request, "by", views.XidGrouping, "code")
+        selection, by = self._selection(request), one_of(request, "by", schemas.XidGrouping, "code")
         return json_response(
-            await self._read(lambda cursor: figures.xid_rates_of(cursor, self._bench, selection, by, times.now()))
+            await self._read(lambda cursor: totals.xid_rates_of(cursor, self._bench, selection, by, times.now()))
         )
 
     async def _report(self, request: web.Request) -> web.Response:

@@ -11,14 +11,15 @@ from aiohttp import web
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_collector.api.http import Refusal, read_body
-from fleetview_collector.listings import Selection
-from fleetview_collector.pipeline import Pipeline
-from fleetview_collector.store.database import Database
-from fleetview_collector.store.registry import Host
-from fleetview_collector.store.sealed import SetAside
-from fleetview_core import filters, hostlists, times
-from fleetview_core.client import PAGE_SIZE
-from fleetview_core.errors import FleetviewError, suggestion
+from fleetview_collector.app.pipeline import Pipeline
+from fleetview_collector.queries.listings import Selection
+from fleetview_collector.store.db.database import Database
+from fleetview_collector.store.samples.sealed import SetAside
+from fleetview_collector.store.state.registry import Host
+from fleetview_core.client.collector import PAGE_SIZE
+from fleetview_core.schemas import filters
+from fleetview_core.util import hostlists, times
+from fleetview_core.util.errors import FleetviewError, suggestion
 
 DEFAULT_PAGE_SIZE = 1000
 

@@ -9,10 +9,10 @@ from aiohttp import web
 
 from fleetview_collector.api.http import json_response
 from fleetview_collector.api.routes import Routes
-from fleetview_collector.housekeeping import Housekeeper
-from fleetview_collector.pipeline import Pipeline
+from fleetview_collector.app.housekeeping import Housekeeper
+from fleetview_collector.app.pipeline import Pipeline
 from fleetview_collector.store import backups
-from fleetview_collector.store.database import Database
+from fleetview_collector.store.db.database import Database
 
 _CHUNK_BYTES = 2**20
 _END = bytes(2 * tarfile.BLOCKSIZE)

@@ -6,15 +6,16 @@ import msgspec
 from aiohttp import web
 from msgspec.structs import replace
 
-from fleetview_collector import delivery, quota
 from fleetview_collector.api import routes
 from fleetview_collector.api.http import JSON, json_response
 from fleetview_collector.api.routes import Routes
-from fleetview_collector.pipeline import Pipeline
-from fleetview_collector.query import Queries
-from fleetview_collector.store.database import Database
-from fleetview_core import times
-from fleetview_core.facts import HostFacts
+from fleetview_collector.app.pipeline import Pipeline
+from fleetview_collector.ingest import quota
+from fleetview_collector.model import batch
+from fleetview_collector.queries.sql.runner import Queries
+from fleetview_collector.store.db.database import Database
+from fleetview_core.model.facts import HostFacts
+from fleetview_core.util import times
 
 
 class _Query(msgspec.Struct):
@@ -63,7 +64,7 @@ class StoreRoutes(Routes):
 
     async def _import(self, request: web.Request) -> web.Response:
         body = await routes.body(request, _Import)
-        made = await asyncio.to_thread(delivery.from_import, body.facts, body.fingerprint, body.retime, times.now())
+        made = await asyncio.to_thread(batch.from_import, body.facts, body.fingerprint, body.retime, times.now())
         quota.check([made], self._registry)
         # Loading a forgotten recording again brings it back.
         logbook, name = self._bench.logbook, body.facts.host

@@ -8,10 +8,10 @@ import ssl
 import time
 from pathlib import Path
 
-from fleetview_core import folders
-from fleetview_core.access import Trust
-from fleetview_core.errors import FleetviewError
-from fleetview_core.settings import CollectorSettings
+from fleetview_core.client.discovery import Trust
+from fleetview_core.config.settings import CollectorSettings
+from fleetview_core.util import folders
+from fleetview_core.util.errors import FleetviewError
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from fleetview_core.access import Role, read_token
-from fleetview_core.errors import FleetviewError
-from fleetview_core.token_files import TokenFiles
+from fleetview_core.config.token_files import Role, TokenFiles, read_token
+from fleetview_core.util.errors import FleetviewError
 
 log = logging.getLogger(__name__)
 

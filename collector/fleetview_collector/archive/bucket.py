@@ -14,8 +14,8 @@ from obstore.exceptions import BaseError, NotFoundError
 from obstore.store import LocalStore, S3Store
 
 from fleetview_collector.archive.layout import Damaged
-from fleetview_core.errors import FleetviewError
-from fleetview_core.folders import sync
+from fleetview_core.util.errors import FleetviewError
+from fleetview_core.util.folders import sync
 
 _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _CREDENTIALS = "Check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION, and what that key may do."

@@ -10,7 +10,7 @@ from fleetview_collector.archive.bucket import Bucket
 from fleetview_collector.archive.layout import Manifest
 from fleetview_collector.archive.overlaps import Witness
 from fleetview_collector.archive.replica import Source
-from fleetview_core.errors import FleetviewError, first_line, suggestion
+from fleetview_core.util.errors import FleetviewError, first_line, suggestion
 
 
 async def sources(url: str, site: str | None) -> list[Source]:

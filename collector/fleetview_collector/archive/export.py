@@ -10,12 +10,13 @@ import polars as pl
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_collector.archive.layout import WHOLE, Manifest, Part, SampleFile
-from fleetview_collector.store import schema, sealed
-from fleetview_collector.store.database import quoted, scalar, transaction
-from fleetview_collector.store.schema import METRIC_COLUMNS, MILESTONE_KINDS, VIEWS, timestamp
-from fleetview_collector.store.sealed import SHARD_KEYS
-from fleetview_core.facts import stable_id
-from fleetview_core.times import FOREVER, Micros
+from fleetview_collector.store.db import schema
+from fleetview_collector.store.db.database import quoted, scalar, transaction
+from fleetview_collector.store.db.schema import METRIC_COLUMNS, MILESTONE_KINDS, VIEWS, timestamp
+from fleetview_collector.store.samples import sealed
+from fleetview_collector.store.samples.sealed import SHARD_KEYS
+from fleetview_core.model.facts import stable_id
+from fleetview_core.util.times import FOREVER, Micros
 
 _GROUP_ROWS = 32_768
 

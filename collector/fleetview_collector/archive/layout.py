@@ -5,9 +5,9 @@ import re
 import msgspec
 from msgspec import Struct
 
-from fleetview_core.errors import FleetviewError
-from fleetview_core.times import FOREVER, Micros
-from fleetview_core.xids import Override
+from fleetview_core.catalog.xids import Override
+from fleetview_core.util.errors import FleetviewError
+from fleetview_core.util.times import FOREVER, Micros
 
 FORMAT = 1
 ROOT = f"v{FORMAT}"

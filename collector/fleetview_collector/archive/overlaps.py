@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fleetview_analysis import periods
-from fleetview_analysis.history import Period
-from fleetview_core.times import FOREVER, Micros
+from fleetview_analysis.model import periods
+from fleetview_analysis.model.periods import Period
+from fleetview_core.util.times import FOREVER, Micros
 
 
 class Witness(NamedTuple):

@@ -7,26 +7,30 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from fleetview_analysis import availability, xid_rates
+from fleetview_analysis.availability import totals as availability
 from fleetview_analysis.drift import keys
 from fleetview_analysis.drift import rows as drift_rows
-from fleetview_analysis.reports import content, formats
+from fleetview_analysis.fleet import xid_rates
 from fleetview_collector.archive import catalogue, rescan, tasks
 from fleetview_collector.archive.layout import Part
 from fleetview_collector.archive.replica import Source
 from fleetview_collector.archive.workers import Result, Task, Workers
-from fleetview_collector.jobs.drift import GONE_AFTER
-from fleetview_collector.jobs.reports import DEFAULT_PERIOD, TIMELINE_POINTS
-from fleetview_collector.listings import Selection
-from fleetview_core import baseline as baselines
-from fleetview_core import causes, hostlists, sites, times, views
-from fleetview_core.client import Listing
-from fleetview_core.drift_views import Coverage, Drift
-from fleetview_core.errors import FleetviewError
-from fleetview_core.report_views import AvailabilityPart, Report, XidPart
-from fleetview_core.settings import ReportFormat, ReportKind
-from fleetview_core.times import FOREVER, Micros, to_iso
-from fleetview_core.xids import XidTable
+from fleetview_collector.evaluation.detectors.drift import GONE_AFTER
+from fleetview_collector.queries.listings import Selection
+from fleetview_collector.reports import content, formats
+from fleetview_collector.reports.scheduler import DEFAULT_PERIOD, TIMELINE_POINTS
+from fleetview_core import schemas
+from fleetview_core.catalog import causes
+from fleetview_core.catalog.xids import XidTable
+from fleetview_core.client.collector import Listing
+from fleetview_core.config import baseline as baselines
+from fleetview_core.config.settings import ReportFormat, ReportKind
+from fleetview_core.model import sites
+from fleetview_core.schemas.drift import Coverage, Drift
+from fleetview_core.schemas.reports import AvailabilityPart, Report, XidPart
+from fleetview_core.util import hostlists, times
+from fleetview_core.util.errors import FleetviewError
+from fleetview_core.util.times import FOREVER, Micros, to_iso
 
 # Tables this small are read before a worker process could start.
 LIGHT_ROWS = 200_000
@@ -55,13 +59,13 @@ class Archive:
         return sorted({sites.full_name(one.manifest.site, name) for one, names in pairs for name in names})[:limit]
 
     def availability(
-        self, *, by: views.AvailabilityGrouping, hosts: str | None, since: str | None, until: str | None
-    ) -> views.ArchivedAvailability:
+        self, *, by: schemas.AvailabilityGrouping, hosts: str | None, since: str | None, until: str | None
+    ) -> schemas.ArchivedAvailability:
         return {**self._availability(self._selection(hosts, since, until), [by], points=0)[0], "sites": self.ends}
 
     def xids(
-        self, *, by: views.XidGrouping, hosts: str | None, since: str | None, until: str | None
-    ) -> list[views.XidRate]:
+        self, *, by: schemas.XidGrouping, hosts: str | None, since: str | None, until: str | None
+    ) -> list[schemas.XidRate]:
         return self._xids(self._selection(hosts, since, until), [by])[0]
 
     def events(
@@ -72,7 +76,7 @@ class Archive:
         until: str | None,
         code: int | None = None,
         limit: int | None = None,
-    ) -> Listing[views.Event]:
+    ) -> Listing[schemas.Event]:
         asked = replace(self._selection(hosts, since, until), limit=min(limit or MOST_EVENTS, MOST_EVENTS))
         parts = list(self._parts("events", asked))
         if (limit or FOREVER) > MOST_EVENTS < sum(part.rows for _, part, _ in parts):
@@ -87,7 +91,9 @@ class Archive:
         found.total = sum(page["total"] for page in pages)
         return found
 
-    def incidents(self, *, all: bool, hosts: str | None, since: str | None, until: str | None) -> list[views.Incident]:
+    def incidents(
+        self, *, all: bool, hosts: str | None, since: str | None, until: str | None
+    ) -> list[schemas.Incident]:
         found = self._incidents(self._selection(hosts, since, until), [None])
         return [one for one in found if all or not one["closed"]]
 
@@ -176,8 +182,8 @@ class Archive:
         }
 
     def _availability(
-        self, asked: Selection, groupings: Sequence[views.AvailabilityGrouping], points: int
-    ) -> list[views.Availability]:
+        self, asked: Selection, groupings: Sequence[schemas.AvailabilityGrouping], points: int
+    ) -> list[schemas.Availability]:
         since, until = asked.since, min(asked.until, self.as_of)
         parts, first = list(self._parts("availability", asked)), FOREVER
         if points:
@@ -188,7 +194,7 @@ class Archive:
         tallies = self._run("Availability", [partial(tasks.tally, *share, period, groupings) for share in shares])
         return [availability.combine(tallies, period, by) for by in groupings]
 
-    def _xids(self, asked: Selection, groupings: Sequence[views.XidGrouping]) -> list[list[views.XidRate]]:
+    def _xids(self, asked: Selection, groupings: Sequence[schemas.XidGrouping]) -> list[list[schemas.XidRate]]:
         since, until = asked.since, min(asked.until, self.as_of)
         twice = replace(asked, since=since - max(0, until - since))
         parts = list(self._parts("events", twice))
@@ -240,7 +246,7 @@ class Archive:
 
     def _incidents(
         self, asked: Selection, wanted: Sequence[str | None], for_figures: bool = False
-    ) -> list[views.Incident]:
+    ) -> list[schemas.Incident]:
         """Newest first."""
         work = [partial(tasks.incidents, one, own, wanted, for_figures) for one, own in self._each(asked)]
         found = self._run("Incidents", work)
@@ -301,7 +307,7 @@ class Archive:
         return self._workers.run(label, work, self._is_light)
 
 
-def _once(by_source: list[list[views.Incident]]) -> list[views.Incident]:
+def _once(by_source: list[list[schemas.Incident]]) -> list[schemas.Incident]:
     """Of a site's collectors that have the same incident, the latest knows how it went on."""
     return list({(one["site"], one["id"]): one for own in by_source for one in own}.values())
 

@@ -12,19 +12,19 @@ import duckdb
 import msgspec
 from duckdb import DuckDBPyConnection as Cursor
 
-from fleetview_analysis.history import Period
+from fleetview_analysis.model.periods import Period
 from fleetview_collector.archive.bucket import Bucket
 from fleetview_collector.archive.layout import Damaged, Manifest, Part
-from fleetview_collector.jobs.job import Lookups
-from fleetview_collector.store import schema
-from fleetview_collector.store.configurations import Configurations
-from fleetview_collector.store.database import quoted
-from fleetview_collector.store.logbook import Logbook
-from fleetview_collector.store.registry import Host, Registry
-from fleetview_core.causes import AVAILABILITY_DROP, HOST_SILENT
-from fleetview_core.errors import first_line
-from fleetview_core.times import FOREVER, MINUTE, Micros
-from fleetview_core.xids import XidTable
+from fleetview_collector.evaluation.detectors.detector import Lookups
+from fleetview_collector.store.db import schema
+from fleetview_collector.store.db.database import quoted
+from fleetview_collector.store.state.audit_log import Logbook
+from fleetview_collector.store.state.configurations import Configurations
+from fleetview_collector.store.state.registry import Host, Registry
+from fleetview_core.catalog.causes import AVAILABILITY_DROP, HOST_SILENT
+from fleetview_core.catalog.xids import XidTable
+from fleetview_core.util.errors import first_line
+from fleetview_core.util.times import FOREVER, MINUTE, Micros
 
 _LONGEST_MOVE = 10 * MINUTE
 

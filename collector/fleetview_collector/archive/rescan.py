@@ -9,19 +9,20 @@ import polars as pl
 
 from fleetview_analysis.anomalies.minutes import METRICS
 from fleetview_analysis.anomalies.scan import find_anomalies
-from fleetview_analysis.episodes import Episode
-from fleetview_collector import listings
+from fleetview_analysis.model.incidents import Episode
 from fleetview_collector.archive import layout, replica
 from fleetview_collector.archive.bucket import Bucket, Missing
 from fleetview_collector.archive.layout import SAMPLES, SampleFile
 from fleetview_collector.archive.replica import Source
-from fleetview_collector.listings import Selection
-from fleetview_collector.store.incidents import reconcile
-from fleetview_collector.store.sealed import SHARD_KEYS
-from fleetview_core import times, views
-from fleetview_core.errors import FleetviewError, first_line
-from fleetview_core.facts import Gpu
-from fleetview_core.times import FOREVER, Micros
+from fleetview_collector.queries import listings
+from fleetview_collector.queries.listings import Selection
+from fleetview_collector.store.samples.sealed import SHARD_KEYS
+from fleetview_collector.store.state.incidents import reconcile
+from fleetview_core import schemas
+from fleetview_core.model.facts import Gpu
+from fleetview_core.util import times
+from fleetview_core.util.errors import FleetviewError, first_line
+from fleetview_core.util.times import FOREVER, Micros
 
 _COLUMNS = ("ts", "host", "gpu", "imported", *(metric.column for metric in METRICS))
 
@@ -55,7 +56,7 @@ def scan(source: Source, shard: int, selection: Selection) -> Scanned:
     return Scanned(readings.hosts, readings.count, episodes)
 
 
-def incidents(source: Source, episodes: list[Episode]) -> list[views.Incident]:
+def incidents(source: Source, episodes: list[Episode]) -> list[schemas.Incident]:
     """With the ids that the collector gives them, and what changed before each."""
     by_host: dict[str, list[Episode]] = {}
     for episode in episodes:

@@ -14,7 +14,7 @@ import polars as pl
 from fleetview_collector.archive import export, layout
 from fleetview_collector.archive.bucket import Bucket, Missing
 from fleetview_collector.archive.layout import SAMPLES, Damaged, Manifest, Part, SampleFile
-from fleetview_core.facts import stable_id
+from fleetview_core.model.facts import stable_id
 
 # Runs a function of a cursor in the store's thread.
 InStore = Callable[..., Awaitable[Any]]

@@ -7,22 +7,25 @@ from typing import NamedTuple
 import polars as pl
 from duckdb import DuckDBPyConnection as Cursor
 
-from fleetview_analysis import availability, xid_rates
+from fleetview_analysis.availability import totals
 from fleetview_analysis.drift import rows as drift_rows
 from fleetview_analysis.drift.members import Member
-from fleetview_analysis.xid_hits import ONE_OCCURRENCE, Hit
-from fleetview_analysis.xid_rates import Code
-from fleetview_collector import figures, listings
+from fleetview_analysis.fleet import xid_rates
+from fleetview_analysis.fleet.xid_hits import ONE_OCCURRENCE, Hit
+from fleetview_analysis.fleet.xid_rates import Code
 from fleetview_collector.archive import replica
 from fleetview_collector.archive.layout import Part
 from fleetview_collector.archive.replica import Source
-from fleetview_collector.listings import Selection
-from fleetview_collector.store import availability as stored
-from fleetview_collector.store import xid_hits
-from fleetview_core import baseline as baselines
-from fleetview_core import sites, views
-from fleetview_core.drift_views import Coverage, Drift
-from fleetview_core.times import FOREVER, Micros
+from fleetview_collector.queries import listings
+from fleetview_collector.queries import totals as figures
+from fleetview_collector.queries.listings import Selection
+from fleetview_collector.store.state import availability as stored
+from fleetview_collector.store.state import xid_hits
+from fleetview_core import schemas
+from fleetview_core.config import baseline as baselines
+from fleetview_core.model import sites
+from fleetview_core.schemas.drift import Coverage, Drift
+from fleetview_core.util.times import FOREVER, Micros
 
 Hosts = list[str] | None
 
@@ -43,28 +46,28 @@ def known_hosts(source: Source, hosts: Hosts) -> list[str]:
 
 
 def first_interval(source: Source, part: Part, hosts: Hosts, since: Micros, until: Micros) -> Micros:
-    return availability.first_of(_intervals(source, [part], hosts, since, until))
+    return totals.first_of(_intervals(source, [part], hosts, since, until))
 
 
 def tally(
     source: Source,
     parts: list[Part],
     hosts: Hosts,
-    period: availability.Period,
-    groupings: Sequence[views.AvailabilityGrouping],
-) -> availability.Tally:
-    return availability.tally(_intervals(source, parts, hosts, period.since, period.until), period, groupings)
+    period: totals.Period,
+    groupings: Sequence[schemas.AvailabilityGrouping],
+) -> totals.Tally:
+    return totals.tally(_intervals(source, parts, hosts, period.since, period.until), period, groupings)
 
 
 def exposures(
-    source: Source, part: Part, hosts: Hosts, since: Micros, until: Micros, groupings: Sequence[views.XidGrouping]
+    source: Source, part: Part, hosts: Hosts, since: Micros, until: Micros, groupings: Sequence[schemas.XidGrouping]
 ) -> list[xid_rates.Exposure]:
     intervals = _intervals(source, [part], hosts, since - (until - since), until)
     return [xid_rates.exposure(intervals, since, until, by) for by in groupings]
 
 
 def hits(
-    source: Source, part: Part, hosts: Hosts, since: Micros, until: Micros, groupings: Sequence[views.XidGrouping]
+    source: Source, part: Part, hosts: Hosts, since: Micros, until: Micros, groupings: Sequence[schemas.XidGrouping]
 ) -> list[tuple[Hit, list[str | None]]]:
     """The occurrences that begin in the part, each with its groups. One may run on into the next month."""
     site, near = source.manifest.site, (part.since - ONE_OCCURRENCE, part.until + ONE_OCCURRENCE)
@@ -87,7 +90,7 @@ def contrasts(source: Source, onsets: dict[Code, dict[str, Micros]]) -> dict[Cod
         return figures.contrasts_of(cursor, replica.lookups(cursor, source.manifest), own)
 
 
-def events(source: Source, part: Part, selection: Selection, code: int | None) -> views.Page[views.Event]:
+def events(source: Source, part: Part, selection: Selection, code: int | None) -> schemas.Page[schemas.Event]:
     with replica.opened(source, events=[part]) as cursor:
         page = listings.event_page(cursor, replica.lookups(cursor, source.manifest), selection, code)
     for event in page["items"]:
@@ -97,7 +100,7 @@ def events(source: Source, part: Part, selection: Selection, code: int | None) -
 
 def incidents(
     source: Source, selection: Selection, causes: Sequence[str | None], for_figures: bool
-) -> list[views.Incident]:
+) -> list[schemas.Incident]:
     parts = source.manifest.parts("incidents", selection.since, selection.until).values()
     with replica.opened(source, ["config", "restarts", "actions"], incidents=parts) as cursor:
         lookups, everything = replica.lookups(cursor, source.manifest), replace(selection, limit=_count(cursor))

@@ -15,15 +15,17 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from fleetview_collector.archive import export, layout, progress
+from fleetview_collector.app.pipeline import Pipeline
+from fleetview_collector.archive import export, layout
 from fleetview_collector.archive.bucket import Bucket, Missing
 from fleetview_collector.archive.layout import SAMPLES, Damaged, Manifest
 from fleetview_collector.archive.sample_uploads import SampleUploads
-from fleetview_collector.pipeline import Pipeline
-from fleetview_collector.store.database import Database
-from fleetview_core import times, views
-from fleetview_core.errors import FleetviewError, first_line
-from fleetview_core.times import FOREVER, Micros
+from fleetview_collector.store.db.database import Database
+from fleetview_collector.store.state import archive_progress
+from fleetview_core import schemas
+from fleetview_core.util import times
+from fleetview_core.util.errors import FleetviewError, first_line
+from fleetview_core.util.times import FOREVER, Micros
 
 log = logging.getLogger(__name__)
 
@@ -47,14 +49,14 @@ class Uploader:
         self._bucket, self._site, self._every = Bucket(own.url or ""), own.site or "", own.every
         self._cursor, self._scratch, self._pipeline = database.cursor(), database.scratch, pipeline
         self._thread, self._lock = ThreadPoolExecutor(1, "archiver"), asyncio.Lock()
-        self._progress = progress.load(self._cursor, f"{self._bucket.url} {self._site}")
+        self._progress = archive_progress.load(self._cursor, f"{self._bucket.url} {self._site}")
         self._updated = -math.inf
         # When each version was found to be in no manifest any more.
         self._lingering: dict[str, float] = {}
 
-    def status(self, files_waiting: int) -> views.ArchiveStatus:
+    def status(self, files_waiting: int) -> schemas.ArchiveStatus:
         as_of, error = self._progress.as_of, self._pipeline.complaints.get("archive")
-        return views.ArchiveStatus(
+        return schemas.ArchiveStatus(
             url=self._bucket.url,
             site=self._site,
             as_of=times.to_iso(as_of) if as_of else None,
@@ -127,10 +129,10 @@ class Uploader:
         )
         # First, so that a crash does not make its own manifest look like another's.
         known.attempted = manifest.generation
-        await self._in_store(progress.save, known)
+        await self._in_store(archive_progress.save, known)
         await self._bucket.put(manifest.path, msgspec.json.encode(manifest))
         known.generation, known.attempted, known.as_of = manifest.generation, "", manifest.as_of
-        await self._in_store(progress.save, known, samples.uploaded)
+        await self._in_store(archive_progress.save, known, samples.uploaded)
         await self._publish(manifest, update)
         await self._remove_old_versions(manifest)
 
@@ -147,7 +149,7 @@ class Uploader:
             known.succeed_itself(manifest.as_of)
             manifest = None
         if afresh or not manifest or manifest.generation not in (known.generation, known.attempted):
-            await self._in_store(progress.forget, known)
+            await self._in_store(archive_progress.forget, known)
         if known.predecessors and not await self._bucket.has(layout.manifest_path(self._site, known.predecessors[-1])):
             # Another archive, or an emptied one, lacks the time before.
             known.predecessors, known.begins = [], 0
@@ -224,7 +226,7 @@ class Uploader:
                 )
                 published[path] = version
         await self._bucket.put(manifest.hive_path("collectors", layout.WHOLE), export.reach(manifest))
-        await self._in_store(progress.save, self._progress, [], update.replaced)
+        await self._in_store(archive_progress.save, self._progress, [], update.replaced)
 
     async def _remove_old_versions(self, manifest: Manifest) -> None:
         now, used = time.monotonic(), {part.path for parts in manifest.tables.values() for part in parts.values()}

@@ -14,7 +14,7 @@ from concurrent import futures
 from typing import Any, TypeVar
 
 from fleetview_core import __version__
-from fleetview_core.errors import FleetviewError, first_line
+from fleetview_core.util.errors import FleetviewError, first_line
 
 MOST_PROCESSES, ATTEMPTS = 8, 3
 CONNECT_SECONDS, NO_WORKER_SECONDS = 10, 120

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from duckdb import DuckDBPyConnection as Cursor
 
-from fleetview_collector.store import migrations, sealed
-from fleetview_collector.store.database import quoted, transaction
-from fleetview_collector.store.layout import FILE_NAME
-from fleetview_core import ownership
-from fleetview_core.errors import FleetviewError
+from fleetview_collector.store.db import migrations
+from fleetview_collector.store.db.database import quoted, transaction
+from fleetview_collector.store.db.layout import FILE_NAME
+from fleetview_collector.store.samples import sealed
+from fleetview_core.util import lockfile
+from fleetview_core.util.errors import FleetviewError
 
 # The last entry, so that a backup that was cut short is known as such. It holds the checksum of each other one.
 _MANIFEST = "backup.crc"
@@ -57,7 +58,7 @@ def restore(archive: Path, data: Path) -> None:
         except (tarfile.TarError, EOFError, ValueError, FileNotFoundError) as error:
             why = "it is cut short" if isinstance(error, FileNotFoundError) else str(error).splitlines()[0].rstrip(":")
             raise FleetviewError(f"{archive} is not a sound fleetview backup: {why}.") from None
-        ownership.claim(folder, "collector", migrations.format_version()).close()
+        lockfile.claim(folder, "collector", migrations.format_version()).close()
         (folder / _MANIFEST).unlink()
         owner = data.stat()
         for path in folder.rglob("*") if os.geteuid() == 0 else ():

@@ -11,13 +11,15 @@ from typing import Any
 import duckdb
 from duckdb import DuckDBPyConnection as Cursor
 
-from fleetview_collector.store import inventory, layout, migrations, schema, sealed, sealing, spans
-from fleetview_collector.store.database import Database, quoted, replace_rows, scalar, transaction
-from fleetview_collector.store.layout import FILE_NAME, WAL_NAME
-from fleetview_collector.store.sealed import SHARD_KEYS
-from fleetview_core import ownership, times
-from fleetview_core.errors import FleetviewError, first_line
-from fleetview_core.folders import sync
+from fleetview_collector.store.db import layout, migrations, schema
+from fleetview_collector.store.db.database import Database, quoted, replace_rows, scalar, transaction
+from fleetview_collector.store.db.layout import FILE_NAME, WAL_NAME
+from fleetview_collector.store.samples import inventory, sealed, sealing
+from fleetview_collector.store.samples.sealed import SHARD_KEYS
+from fleetview_collector.store.state import state_runs
+from fleetview_core.util import lockfile, times
+from fleetview_core.util.errors import FleetviewError, first_line
+from fleetview_core.util.folders import sync
 
 # For the readings of a device whose name was lost with the database.
 UNNAMED_HOST = "unnamed"
@@ -45,7 +47,7 @@ def rebuild(data: Path, progress: Callable[[int, int], None]) -> Outcome:
         raise FleetviewError(f"{data} holds no database and no sealed files, so there is nothing to rebuild.")
     data, outcome = data.resolve(), Outcome()
     aside = data / layout.REPLACED / f"{times.to_datetime(times.now()):%Y-%m-%dT%H%M%S}"
-    with ownership.claim(data, "collector", migrations.format_version()):
+    with lockfile.claim(data, "collector", migrations.format_version()):
         # An earlier try's draft holds nothing of its own.
         for name in (_DRAFT, f"{_DRAFT}.wal"):
             (data / name).unlink(missing_ok=True)
@@ -122,7 +124,7 @@ class _Files:
             self._drop_sealed_rows(table)
         for name in sorted(fresh):
             if (path := sealed.path_of(data, name, rollup=False)).exists():
-                spans.add_sealed(cursor, path)
+                state_runs.add_sealed(cursor, path)
                 sealing.keep_last_readings(cursor, f"(SELECT *, ts AS arrived FROM {sealed.parquet([path])})")
 
     def _list(self, name: str, arrived: int | None) -> str | None:

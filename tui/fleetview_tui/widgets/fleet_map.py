@@ -10,8 +10,8 @@ from textual.binding import Binding, BindingType
 from textual.strip import Strip
 from textual.widget import Widget
 
-from fleetview_core import views
-from fleetview_core.text import printable
+from fleetview_core import schemas
+from fleetview_core.util.text import printable
 
 _STATES = {
     "o": ("▪", "green", "ok"),
@@ -44,8 +44,8 @@ class FleetMap(Widget, can_focus=True):
 
     def __init__(self) -> None:
         super().__init__()
-        self._map = views.FleetMap(per_gpu=True, hosts_per_block=1, hosts=[], pools=[], states=[], values=[])
-        self._metric: views.MapMetric = "state"
+        self._map = schemas.FleetMap(per_gpu=True, hosts_per_block=1, hosts=[], pools=[], states=[], values=[])
+        self._metric: schemas.MapMetric = "state"
         # The blocks on each line.
         self._lines: list[range] = []
         self._cursor = self._top = self._gutter = self._name_width = 0
@@ -57,7 +57,7 @@ class FleetMap(Widget, can_focus=True):
     def selected(self) -> str | None:
         return self._map["hosts"][self._cursor] if self._map["hosts"] else None
 
-    def show(self, found: views.FleetMap, metric: views.MapMetric) -> None:
+    def show(self, found: schemas.FleetMap, metric: schemas.MapMetric) -> None:
         if (found, metric) == (self._map, self._metric):
             return
         selected, self._map, self._metric = self.selected, found, metric

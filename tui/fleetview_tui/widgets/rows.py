@@ -12,7 +12,7 @@ from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
 
-from fleetview_core.text import printable
+from fleetview_core.util.text import printable
 
 # Text, or text and its style.
 Cell = str | tuple[str, str]

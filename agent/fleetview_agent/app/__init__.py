@@ -1,0 +1,1 @@
+"""The daemon, and the single collection that `check` makes."""

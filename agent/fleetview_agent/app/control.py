@@ -1,0 +1,69 @@
+"""The socket in the state folder through which `fleetview agent pause`, `resume` and `status` reach the agent."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from fleetview_core.util.errors import FleetviewError
+
+_NAME = "control.sock"
+_MOST_BYTES = 2**16
+# The agent's loop waits no longer than this for a caller.
+_PATIENCE = 0.2
+
+Message = dict[str, Any]
+
+
+class Control:
+    def __init__(self, state: Path) -> None:
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+        (state / _NAME).unlink(missing_ok=True)
+        with _short_path(state) as path:
+            self._listener.bind(path)
+        (state / _NAME).chmod(0o600)
+        self._listener.listen()
+
+    def fileno(self) -> int:
+        return self._listener.fileno()
+
+    def serve(self, answer: Callable[[Message], Message]) -> None:
+        """Call when `fileno` is readable."""
+        with contextlib.suppress(OSError, msgspec.DecodeError), self._listener.accept()[0] as link:
+            link.settimeout(_PATIENCE)
+            link.send(msgspec.json.encode(answer(msgspec.json.decode(link.recv(_MOST_BYTES), type=Message))))
+
+
+def ask(states: list[Path], request: Message) -> Message:
+    """Of the agent that runs in the first of these folders to have one."""
+    refused = None
+    for state in states:
+        try:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as link, _short_path(state) as path:
+                link.settimeout(10)
+                link.connect(path)
+                link.send(msgspec.json.encode(request))
+                return msgspec.json.decode(link.recv(_MOST_BYTES), type=Message)
+        except PermissionError:
+            refused = state
+        except (TimeoutError, msgspec.DecodeError):
+            raise FleetviewError(f"The agent in {state} does not answer. Restart it.") from None
+        except OSError:
+            continue
+    if refused:
+        raise FleetviewError(f"Only the agent's own user may use {refused}. Try again with sudo.")
+    raise FleetviewError(f"No agent is running in {' or '.join(map(str, states))}. Name its folder with --state.")
+
+
+@contextlib.contextmanager
+def _short_path(state: Path) -> Iterator[str]:
+    """A socket's path holds only 107 bytes."""
+    folder = os.open(state, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{folder}/{_NAME}"
+    finally:
+        os.close(folder)

@@ -1,1 +1,0 @@
-"""Running containers, and whether they can open their GPUs."""

@@ -1,1 +1,0 @@
-"""Whether CUDA works, asked of the driver from a fresh process."""

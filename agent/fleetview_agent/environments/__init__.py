@@ -1,1 +1,0 @@
-"""The framework builds in Python environments."""

@@ -1,0 +1,1 @@
+"""Encodes facts as OTLP, spools them and sends them."""

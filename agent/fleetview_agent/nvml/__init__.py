@@ -1,1 +1,0 @@
-"""NVML, behind a process boundary. Only `supervisor` runs in the agent itself."""

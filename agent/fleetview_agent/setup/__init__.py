@@ -1,1 +1,0 @@
-"""How the host is set up around the driver: its kernel, its modules and its container stack."""

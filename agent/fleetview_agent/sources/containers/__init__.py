@@ -1,0 +1,1 @@
+"""Whether containers can open their GPUs."""

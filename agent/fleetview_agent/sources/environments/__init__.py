@@ -1,0 +1,1 @@
+"""The framework builds that Python environments hold."""

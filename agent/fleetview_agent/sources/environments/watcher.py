@@ -1,0 +1,101 @@
+"""Follows the environments that GPU processes use, and those that the settings list."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from fleetview_agent.sources.containers.discovery import name_of
+from fleetview_agent.system.host import HostFiles, container_id
+from fleetview_agent.system.subprocesses import Errand, NoAnswer
+from fleetview_core.model.software import Build, Environment, EnvironmentReport
+
+# A job with the wrong build dies at once, so its environment is remembered for this many seconds.
+REMEMBERED = 3600
+SECONDS_TO_READ = 20
+MOST_ENVIRONMENTS = 64
+MOST_READS_PER_LOOK = 16
+# The settings' environments are read at every so many looks.
+LISTED_EVERY = 10
+
+_Place = tuple[str | None, str]
+
+
+class EnvironmentWatcher:
+    def __init__(
+        self, host: HostFiles, listed: Sequence[str], timeout: float = SECONDS_TO_READ, deadline: float = math.inf
+    ) -> None:
+        self._deadline = deadline
+        self._host, self._listed, self._timeout = host, listed, timeout
+        self._reader = Errand("fleetview_agent.sources.environments.reader")
+        self._cache: dict[str, list[Build]] = {}
+        self._places_of: dict[int, list[_Place]] = {}
+        self._used: dict[_Place, tuple[Environment, float]] = {}
+        self._from_settings: list[Environment] = []
+        self._problems: dict[int, str] = {}
+        self._looks = 0
+
+    @property
+    def state(self) -> str:
+        return next((f"not checked: a GPU process's files: {problem}" for problem in self._problems.values()), "ok")
+
+    def look(self, gpus_by_pid: Mapping[int, list[str]]) -> EnvironmentReport:
+        now = time.monotonic()
+        self._places_of = {pid: places for pid, places in self._places_of.items() if pid in gpus_by_pid}
+        self._problems = {pid: problem for pid, problem in self._problems.items() if pid in gpus_by_pid}
+        for pid in [pid for pid in gpus_by_pid if pid not in self._places_of][:MOST_READS_PER_LOOK]:
+            self._places_of[pid] = self._read_process(pid, now)
+        for pid, places in self._places_of.items():
+            for place in filter(self._used.__contains__, places):
+                environment = self._used[place][0]
+                self._used[place] = replace(environment, gpus=sorted({*environment.gpus, *gpus_by_pid[pid]})), now
+        recent = sorted(self._used.items(), key=lambda item: -item[1][1])[:MOST_ENVIRONMENTS]
+        self._used = {place: entry for place, entry in recent if now - entry[1] < REMEMBERED}
+        if self._looks % LISTED_EVERY == 0:
+            self._from_settings = [environment for path in self._listed for environment in self._read_listed(path)]
+        self._looks += 1
+        used = sorted(
+            (environment for environment, _ in self._used.values()), key=lambda one: (one.container or "", one.path)
+        )
+        return EnvironmentReport([*self._from_settings, *used])
+
+    def _read_process(self, pid: int, now: float) -> list[_Place]:
+        answer = self._ask(str(self._host.root / f"proc/{pid}"), is_process=True)
+        if "error" in answer and not answer.get("gone"):
+            self._problems[pid] = answer["error"]
+        inside = container_id(self._host.read(f"proc/{pid}/cgroup") or "")
+        container, places = inside and name_of(self._host, inside), []
+        for found in answer.get("found", []):
+            builds = [build for build in found["builds"] if build.framework in found["loaded"]]
+            place = (container, found["path"])
+            if place not in self._used or self._used[place][0].builds != builds:
+                self._used[place] = (
+                    Environment(found["path"], container, builds, compat_library=found["compat_library"]),
+                    now,
+                )
+            places.append(place)
+        return places
+
+    def _read_listed(self, path: str) -> list[Environment]:
+        answer = self._ask(str(self._host.root / path.lstrip("/")), is_process=False)
+        builds = [build for found in answer.get("found", []) for build in found["builds"]]
+        problem = answer.get("error") or (None if builds else "it holds no PyTorch, JAX, TensorFlow or CuPy")
+        return [Environment(path, builds=builds, problem=problem)]
+
+    def _ask(self, path: str, is_process: bool) -> dict[str, Any]:
+        if time.monotonic() + self._timeout > self._deadline:
+            return {"error": "no time was left"}
+        try:
+            answer: dict[str, Any] = self._reader.run(
+                {"path": path, "is_process": is_process, "cache": self._cache}, self._timeout
+            )
+        except NoAnswer as silence:
+            return {"error": str(silence)}
+        for found in answer.get("found", []):
+            self._cache.pop(found["stamp"], None)
+            found["builds"] = self._cache[found["stamp"]] = msgspec.convert(found["builds"], list[Build])
+        self._cache = dict(list(self._cache.items())[-MOST_ENVIRONMENTS:])
+        return answer

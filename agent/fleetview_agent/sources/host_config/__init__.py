@@ -1,0 +1,1 @@
+"""The host's configuration: kernel, packages and services."""

@@ -1,0 +1,1 @@
+"""Driver events from the kernel log."""

@@ -1,0 +1,1 @@
+"""Access to the host: its files, its processes and its clock."""

@@ -1,0 +1,68 @@
+"""Says whose a GPU process is: its user, and its Slurm job, pod or container."""
+
+import contextlib
+import pwd
+import queue
+import re
+import threading
+from typing import Any
+
+from fleetview_agent.system.host import HostFiles, container_id
+
+# From Slurm 26.05 a job's folder is named by its SLUID, and no longer by its number.
+_SLURM_JOB = re.compile(r"([^:\n]*/(?:slurm[^/]*|[^/]*slurmstepd\.scope))/(?:uid_\d+/)?(?:job_(\d+)|(s[0-9A-Z]{13})\b)")
+_POD = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
+
+
+class Owners:
+    def __init__(self, host: HostFiles) -> None:
+        self._host = host
+        self._users: dict[int, str] = {}
+        self._unnamed: queue.SimpleQueue[tuple[int, threading.Event]] = queue.SimpleQueue()
+        threading.Thread(target=self._look_up_users, daemon=True).start()
+
+    def describe(self, pid: int) -> dict[str, Any]:
+        """Reads only files that need no lock on the process's memory: those block when it is stuck in the driver."""
+        status, cgroup = self._host.read(f"proc/{pid}/status") or "", self._host.read(f"proc/{pid}/cgroup") or ""
+        name, uid = re.search(r"^Name:\t(.*)", status, re.MULTILINE), re.search(r"^Uid:\t(\d+)", status, re.MULTILINE)
+        job, pod, container = _SLURM_JOB.search(cgroup), _POD.search(cgroup), container_id(cgroup)
+        found = {
+            "pid": pid,
+            "name": name and name[1],
+            "user": uid and self._user(int(uid[1])),
+            "slurm_job": job and (job[2] or self._job_number(job[1], job[3])),
+            "pod": pod and self._pod_name(pod[1].replace("_", "-")),
+            "container": container and container[:12],
+        }
+        return {key: value for key, value in found.items() if value is not None}
+
+    def _job_number(self, scope: str, sluid: str) -> str:
+        """Each step's slurmstepd has it in its title. Failing that, the SLUID names the job too."""
+        with contextlib.suppress(OSError):
+            for listing in (self._host.root / f"sys/fs/cgroup{scope}" / sluid).glob("step_*/slurm/cgroup.procs"):
+                for pid in listing.read_text().split():
+                    if title := re.match(r"slurmstepd: \[(\d+)\.", self._host.read(f"proc/{pid}/cmdline") or ""):
+                        return title[1]
+        return sluid
+
+    def _pod_name(self, uid: str) -> str:
+        """The kubelet names each pod's log folder NAMESPACE_NAME_UID."""
+        with contextlib.suppress(OSError):
+            for folder in self._host.root.glob(f"var/log/pods/*_{uid}"):
+                return folder.name.rpartition("_")[0].replace("_", "/", 1)
+        return uid
+
+    def _user(self, uid: int) -> str:
+        """A directory server can take minutes to fail, so the number stands in until the name is known."""
+        if uid not in self._users:
+            self._users[uid], done = str(uid), threading.Event()
+            self._unnamed.put((uid, done))
+            done.wait(0.05)
+        return self._users[uid]
+
+    def _look_up_users(self) -> None:
+        while True:
+            uid, done = self._unnamed.get()
+            with contextlib.suppress(KeyError, OverflowError):
+                self._users[uid] = pwd.getpwuid(uid).pw_name.encode(errors="replace").decode()
+            done.set()

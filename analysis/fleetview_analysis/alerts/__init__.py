@@ -1,1 +1,0 @@
-"""Decides who is told of an incident, when, and in what words."""

@@ -1,0 +1,1 @@
+"""When each GPU was usable, and the totals over a period."""

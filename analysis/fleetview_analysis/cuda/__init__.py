@@ -1,0 +1,1 @@
+"""Root-cause rules for a failed attempt to use CUDA."""

@@ -1,0 +1,28 @@
+"""What a rule makes of a scene."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fleetview_core.catalog.causes import Cause, Confidence, Severity
+from fleetview_core.model.cuda_evidence import Scene, Sign
+
+CONFIRMED, LIKELY, POSSIBLE = Confidence.CONFIRMED, Confidence.LIKELY, Confidence.POSSIBLE
+
+# Any of these says that CUDA found no GPU to start on.
+NO_GPU_FOUND = (Sign.CUDA_UNAVAILABLE, Sign.NO_DEVICE, Sign.NO_DRIVER_FOUND, Sign.DRIVER_INSUFFICIENT)
+
+
+@dataclass
+class Explanation:
+    cause: Cause
+    confidence: Confidence
+    summary: str
+    # The signs and values that it rests on, most telling first.
+    grounds: tuple[Sign | str, ...]
+    fix: str | None = None
+    severity: Severity | None = None
+    # What would settle it.
+    next_step: str | None = None
+
+
+Rule = Callable[[Scene], Explanation | None]

@@ -1,0 +1,88 @@
+"""Explains a scene. Causes are tried from the hardware upwards, and the surest of the deepest wins."""
+
+from fleetview_analysis.cuda import build_causes as build
+from fleetview_analysis.cuda import container_causes as container
+from fleetview_analysis.cuda import host_causes as host
+from fleetview_analysis.cuda.explanations import CONFIRMED, NO_GPU_FOUND, POSSIBLE, Explanation, Rule
+from fleetview_core.catalog import causes
+from fleetview_core.catalog.causes import Confidence
+from fleetview_core.model.cuda_evidence import Scene, Sign
+
+# Each of these would make everything after it fail too.
+_CHAIN: tuple[Rule, ...] = (
+    host.gpu_lost,
+    host.hardware_error,
+    host.driver_hung,
+    host.library_against_module,
+    host.driver_not_loaded,
+    container.runtime_missing,
+    container.revoked,
+    host.not_allowed_to_work,
+    host.fabric,
+    host.mig_without_instances,
+    build.misfit,
+    build.by_its_own_words,
+    build.hidden,
+    container.not_requested,
+    container.perhaps_revoked,
+    build.libraries,
+    build.insufficient_driver,
+    host.uvm,
+    build.memory,
+    host.busy,
+    build.program,
+)
+# These hold beside whatever else is wrong.
+_INDEPENDENT: tuple[Rule, ...] = (host.degraded, container.at_risk)
+
+_UNEXPLAINED = {
+    Sign.LIBRARY_FAILED: (causes.OUT_OF_MEMORY, causes.APPLICATION_BUG, causes.LIBRARY_CONFLICT),
+    **dict.fromkeys((Sign.UNKNOWN_ERROR, *NO_GPU_FOUND), (causes.CUDA_UNAVAILABLE,)),
+}
+
+
+def explain(scene: Scene) -> list[Explanation]:
+    """The primary cause first. Where nothing is sure, the candidates."""
+    found = [explanation for rule in _CHAIN if (explanation := rule(scene))]
+    sure = [explanation for explanation in found if explanation.confidence != POSSIBLE]
+    chosen = _without_symptoms(sure) if sure else found or _guesses(scene)
+    beside = [explanation for rule in _INDEPENDENT if (explanation := rule(scene))]
+    ranked = sorted([*chosen, *beside], key=lambda explanation: explanation.confidence == POSSIBLE)
+    return list({explanation.cause: explanation for explanation in reversed(ranked)}.values())[::-1]
+
+
+def _without_symptoms(sure: list[Explanation]) -> list[Explanation]:
+    """A build that cannot run stays wrong when the host is mended, so it is worth telling too."""
+    lasting = (causes.CPU_ONLY_BUILD, causes.ARCH_UNSUPPORTED)
+    first = sure[0]
+    # A deep cause that is only likely gives way to a confirmed one, unless it is the hardware's.
+    if first.confidence != CONFIRMED and first.cause.owner != "hardware" and first.cause != causes.DRIVER_HUNG:
+        first = next((one for one in sure if one.confidence == CONFIRMED), first)
+    return [first, *(one for one in sure if one is not first and one.cause in lasting and one.confidence == CONFIRMED)]
+
+
+def _guesses(scene: Scene) -> list[Explanation]:
+    sign = next((sign for sign in _UNEXPLAINED if scene.has(sign)), None)
+    if sign is None or (scene.has(Sign.KERNEL_RAN) and sign in NO_GPU_FOUND):
+        return []
+    summary = "CUDA fails, and the evidence does not say why"
+    step = f"fleetview check; {build.COLLECT_ENV}"
+    candidates: tuple[causes.Cause, ...] = _UNEXPLAINED[sign]
+    # A CUDA build of torch warns when it cannot start. A bare False beside a working driver is how a CPU build looks.
+    silent = any("is_available" in line for line in scene.quoted(sign)) and not scene.has(Sign.SOME_ERROR)
+    if (
+        silent
+        and scene.has(Sign.NVML_WORKS)
+        and not (scene.build and scene.build.cuda and scene.build.framework == "torch")
+    ):
+        candidates = (causes.CPU_ONLY_BUILD, *candidates)
+    return [
+        Explanation(
+            cause,
+            Confidence.POSSIBLE,
+            summary if cause == causes.CUDA_UNAVAILABLE else cause.title,
+            (sign,),
+            next_step=step,
+        )
+        for cause in candidates
+    ]

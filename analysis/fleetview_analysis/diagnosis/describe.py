@@ -1,0 +1,113 @@
+"""Describes a group of related faults as one incident."""
+
+from collections.abc import Callable
+
+from fleetview_analysis.diagnosis.correlation import Group
+from fleetview_analysis.model.faults import Fault, Role
+from fleetview_analysis.model.history import History
+from fleetview_analysis.model.incidents import Episode, Impact
+from fleetview_analysis.rules.gpu.driver_events import UNNAMED_GPU
+from fleetview_core.catalog import causes
+from fleetview_core.catalog.causes import Action, Confidence, Owner, Severity
+from fleetview_core.util import pci
+from fleetview_core.util.text import counted
+
+MAX_EVIDENCE_LINES = 20
+
+
+def describe(group: Group, history: History, expected: Callable[[Fault], list[str]]) -> Episode:
+    """An open incident is described by what is still wrong; a closed one by its worst."""
+    still_open = [fault for fault in group.faults if fault.closed is None]
+    present = still_open or group.faults
+    severity = max((fault.severity for fault in present), key=lambda severity: severity.rank)
+    named = [fault for fault in present if fault.cause == group.first.cause and fault.role != Role.VERDICT] or [
+        group.first
+    ]
+    explained = (Action.INSPECT, Action.REPAIR_HOST)
+    lead = max(named, key=lambda one: (one.severity.rank, one.action == Action.REPLACE, one.action in explained))
+    confidences, advice = list(Confidence), _advice(lead, present)
+    return Episode(
+        host=history.host,
+        cause=group.first.cause.id,
+        severity=severity,
+        owner=lead.owner,
+        confidence=min((fault.confidence for fault in named), key=confidences.index),
+        opened=min(fault.opened for fault in group.faults),
+        closed=None if still_open else max(fault.end for fault in group.faults),
+        impacts=list(dict.fromkeys(impact for fault in group.faults for impact in _impacts(fault, history, expected))),
+        summary=_summary(lead, named, present, history),
+        evidence=_evidence(group, history),
+        fix=_fix(advice, present),
+        imported=history.imported,
+        codes=list(dict.fromkeys(code for fault in (*group.faults, *group.fallout) for code in fault.codes)),
+        remedy_given=advice.action or advice.cause.remedy,
+        only_logged=all(fault.repeated for fault in still_open),
+    )
+
+
+def _impacts(fault: Fault, history: History, expected: Callable[[Fault], list[str]]) -> list[Impact]:
+    critical = fault.severity == Severity.CRITICAL and fault.owner in (Owner.HOST, Owner.HARDWARE)
+    gpus = [fault.gpu] if fault.gpu else expected(fault) if critical and not fault.about else []
+    impacts = [
+        Impact(gpu, history.gpu(gpu).pci or _logged_address(gpu, history), fault.opened, fault.closed, critical)
+        for gpu in gpus
+        if gpu != UNNAMED_GPU
+    ]
+    return impacts or [Impact(None, None, fault.opened, fault.closed, critical)]
+
+
+def _logged_address(gpu: str, history: History) -> str | None:
+    return pci.normalise(gpu) or next((event.pci for event in history.events if event.gpu == gpu and event.pci), None)
+
+
+def _summary(lead: Fault, named: list[Fault], present: list[Fault], history: History) -> str:
+    gpus = [history.gpu(gpu) for gpu in dict.fromkeys(fault.gpu for fault in named) if gpu and gpu != UNNAMED_GPU]
+    what = lead.summary
+    verdict = next((fault for fault in reversed(present) if fault.role == Role.VERDICT and fault is not lead), None)
+    if verdict and lead.role != Role.VERDICT:
+        what += f"; {verdict.summary}"
+    if lead.about:
+        others = len({fault.about for fault in named}) - 1
+        return what[0].upper() + what[1:] + (f" (and {others} more)" if others else "")
+    if len(gpus) > 1:
+        indexes = sorted(gpu.index for gpu in gpus if gpu.index is not None)
+        which = f"GPUs {', '.join(map(str, indexes))}" if len(indexes) == len(gpus) <= 4 else f"{len(gpus)} GPUs"
+        return f"{which}: {what}"
+    return f"{gpus[0].name}: {what}" if gpus else what[0].upper() + what[1:]
+
+
+def _evidence(group: Group, history: History) -> list[str]:
+    faults = sorted([*group.faults, *group.fallout], key=lambda fault: (fault is not group.first, fault.opened))
+    several = len({fault.gpu for fault in faults}) > 1
+    lines = list(
+        dict.fromkeys(
+            f"{history.gpu(fault.gpu).name}: {line}"
+            if several and fault.gpu and not (fault.repeated or fault.about)
+            else line
+            for fault in faults
+            for line in fault.evidence
+        )
+    )
+    if group.returns:
+        lines.insert(0, f"It is flapping: it cleared and came back {counted(group.returns, 'time')}")
+    if len(lines) > MAX_EVIDENCE_LINES:
+        lines[MAX_EVIDENCE_LINES - 1 :] = [f"... and {len(lines) - MAX_EVIDENCE_LINES + 1:,} more"]
+    return lines
+
+
+def _advice(lead: Fault, present: list[Fault]) -> Fault:
+    """The driver's verdict outranks the table, but neither a reset nor a reboot mends broken hardware."""
+    if lead.cause == causes.GPU_LOST:
+        return lead
+    verdicts = [fault for fault in present if fault.role == Role.VERDICT]
+    beyond_repair = [fault for fault in present if fault.action in (Action.REPLACE, Action.INSPECT)]
+    # A warning's milder advice must not stand for a critical fault that has only its cause's.
+    worst = max(fault.severity.rank for fault in present)
+    verdicts, gravest = ([one for one in some if one.severity.rank == worst] for some in (verdicts, [lead, *present]))
+    return max(beyond_repair or verdicts or gravest, key=lambda fault: fault.action.rank if fault.action else -1)
+
+
+def _fix(advice: Fault, present: list[Fault]) -> str:
+    text = advice.fix or (advice.action.fix if advice.action else advice.cause.fix)
+    gpus = dict.fromkeys(fault.gpu for fault in present if fault.gpu and fault.gpu != UNNAMED_GPU)
+    return text.replace(" -i {gpus}", f" -i {','.join(gpus)}" if gpus else "")

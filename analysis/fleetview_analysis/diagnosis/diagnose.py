@@ -1,0 +1,109 @@
+"""The one diagnosis: a host's history in, its incidents out. The same history always gives the same answer."""
+
+from dataclasses import dataclass
+
+from fleetview_analysis.availability import intervals
+from fleetview_analysis.availability.intervals import Interval
+from fleetview_analysis.diagnosis import correlation
+from fleetview_analysis.diagnosis import describe as episodes
+from fleetview_analysis.model import periods
+from fleetview_analysis.model.faults import Fault
+from fleetview_analysis.model.history import History
+from fleetview_analysis.model.incidents import Episode
+from fleetview_analysis.model.periods import Period
+from fleetview_analysis.rules.gpu import device, driver_events, links, memory
+from fleetview_analysis.rules.host import driver, liveness, software
+from fleetview_analysis.rules.host.inventory import Roster, unseen_gpu
+from fleetview_core.catalog.causes import GPU_LOST
+from fleetview_core.catalog.events import RESTARTS
+from fleetview_core.catalog.xids import XidTable
+from fleetview_core.util.times import FOREVER, Micros
+
+_GPU_RULES = (device.faults, memory.faults, links.faults)
+
+
+@dataclass
+class Diagnosis:
+    episodes: list[Episode]
+    # The GPUs that the host should have now, those that are missing included.
+    expected: list[str]
+    intervals: list[Interval]
+    # More of the same readings can change the answer once they reach this time.
+    look_again_at: Micros | None
+    gaps: list[liveness.Gap]
+    has_left: bool
+
+
+def diagnose(history: History, table: XidTable) -> Diagnosis:
+    gaps = liveness.gaps(history)
+    absences = liveness.absences(history, gaps)
+    roster = Roster(history, absences)
+    faults = [
+        *liveness.faults(history, gaps, periods.union(absences + history.paused)),
+        *_faults(history, table, roster),
+    ]
+    for fault in faults:
+        # A card's faults leave with it, and a host's with the host.
+        ends = [start for start, end in absences if end > fault.opened]
+        ends += filter(None, [roster.replaced_at(fault.gpu or "", fault.opened)])
+        if ends:
+            fault.closed = max(fault.opened, min(fault.end, *ends))
+    # Without a driver, a host's GPUs are known from the PCI bus alone.
+    unread = [gpu.id for gpu in history.gpus if gpu.id not in history.spans_by_gpu]
+    unread = unread if history.imported or not roster.tenures else []
+    resets = [event.at for event in history.events if event.kind in RESTARTS]
+    resets += [span.first for span in history.spans if span.restarted]
+    found = [
+        episodes.describe(group, history, lambda fault: roster.during(fault.opened, fault.end) + unread)
+        for group in correlation.join_flaps(correlation.fold(faults), resets)
+    ]
+    found.sort(key=lambda episode: episode.opened)
+    tenures = _tenures(history, roster, unread, faults, gaps, absences)
+    # An inventory alone says which GPUs to expect, but not since when.
+    timed = {gpu: times for gpu, times in tenures.items() if history.spans or (gaps and gpu not in unread)}
+    stretches = [] if history.imported else intervals.of_host(history, timed, found, gaps)
+    expected = [gpu for gpu, times in tenures.items() if times[-1][1] == FOREVER]
+    has_left = bool(absences) and absences[-1][1] == FOREVER
+    return Diagnosis(found, expected, stretches, history.look_again_at, gaps, has_left)
+
+
+def _faults(history: History, table: XidTable, roster: Roster) -> list[Fault]:
+    faults = [
+        *driver_events.faults(history, table),
+        *driver.driver_faults(history),
+        *roster.missing(),
+        *software.faults(history),
+        *(
+            fault
+            for gpu, spans in history.spans_by_gpu.items()
+            for rule in _GPU_RULES
+            for fault in rule(history, gpu, spans)
+        ),
+    ]
+    named = {fault.gpu for fault in faults if _is_lost_unread(fault, history) and fault.closed is None}
+    return [*faults, *roster.short_of_declared(len(named))]
+
+
+def _is_lost_unread(fault: Fault, history: History) -> bool:
+    return fault.cause == GPU_LOST and fault.gpu not in (None, driver_events.UNNAMED_GPU, *history.spans_by_gpu)
+
+
+def _tenures(
+    history: History,
+    roster: Roster,
+    unread: list[str],
+    faults: list[Fault],
+    gaps: list[liveness.Gap],
+    absences: list[Period],
+) -> dict[str, list[Period]]:
+    """When each GPU counts as part of the fleet."""
+    first = history.spans[0].first if history.spans else history.latest
+    _, present = periods.split([(first, FOREVER)], absences)
+    tenures: dict[str, list[Period]] = {**roster.tenures, **dict.fromkeys(unread if present else (), present)}
+    # A GPU that was lost before it was ever read is still one that the host should have.
+    more = [(f.gpu, (max(f.opened, first), f.end)) for f in faults if f.gpu and _is_lost_unread(f, history)]
+    if gaps and not gaps[0].after_reading and gaps[0].period not in absences:
+        more += [(unseen_gpu(number + 1), gaps[0].period) for number in range(history.declared.gpus)]
+    for gpu, period in more:
+        tenures[gpu] = periods.union([*tenures.get(gpu, []), period])
+    return tenures

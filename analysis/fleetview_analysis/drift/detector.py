@@ -1,0 +1,180 @@
+"""Keeps the fleet's drift incidents up to date, replaying only what a change can have touched."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from fleetview_analysis.drift import incidents, keys, pending
+from fleetview_analysis.drift import intervals as spells
+from fleetview_analysis.drift.incidents import Case
+from fleetview_analysis.drift.intervals import Spell
+from fleetview_analysis.drift.members import Group, Member, Terms, Track, terms_by_host
+from fleetview_analysis.model.incidents import Episode
+from fleetview_core.catalog import causes
+from fleetview_core.config.baseline import Baseline
+from fleetview_core.util.times import FOREVER, Micros
+
+# What an incident of each of these causes already says: the key, and whether as a warning.
+SAID_BY = {
+    causes.DRIVER_LIBRARY_MISMATCH.id: ("driver.installed_version", True),
+    causes.DRIVER_NOT_LOADED.id: ("driver.installed_version", True),
+    causes.GPU_LOST.id: ("gpu.count", False),
+}
+
+# By host: the cause, start and end of each such incident.
+Told = Mapping[str, Sequence[tuple[str, Micros, Micros]]]
+# A track, and whether it is read for warnings rather than compared.
+_Subject = tuple[Track, bool]
+
+
+@dataclass
+class _GroupState:
+    members: dict[str, Member] = field(default_factory=dict)
+    # Each by its end, so that a replay takes from the back alone.
+    spells: defaultdict[_Subject, list[Spell]] = field(default_factory=lambda: defaultdict(list))
+    cases: defaultdict[str, list[Case]] = field(default_factory=lambda: defaultdict(list))
+    due: dict[_Subject, Micros] = field(default_factory=dict)
+    # From when each must be replayed.
+    stale: dict[_Subject, Micros] = field(default_factory=dict)
+
+    def touch(self, subject: _Subject, at: Micros) -> None:
+        if subject[1] or keys.opens_incidents(subject[0].key):
+            self.stale[subject] = min(at, self.stale.get(subject, FOREVER))
+
+
+class Watch:
+    """The outcome depends on the members, the baseline and the time, and not on the order in which data came."""
+
+    def __init__(self, baseline: Baseline) -> None:
+        self._baseline = baseline
+        self._members: dict[str, Member] = {}
+        self._terms: dict[str, Terms] = {}
+        self._groups: defaultdict[Group, _GroupState] = defaultdict(_GroupState)
+        self._told: Told = {}
+        # Whether the last update moved a host to other peers or took a GPU away, and so changed what its past means.
+        self.regrouped = False
+
+    def update(self, members: Iterable[Member], told: Told, now: Micros) -> Micros:
+        """Returns the time from which episodes may have changed: FOREVER if none has."""
+        current = {member.host: member for member in members}
+        changed = [member for host, member in current.items() if self._members.get(host) is not member]
+        self._terms |= terms_by_host(self._baseline, changed)
+        self.regrouped, earliest = False, FOREVER
+        pairs = [(self._members.get(member.host), current.get(member.host)) for member in changed]
+        for old, new in pairs + [(old, None) for host, old in self._members.items() if host not in current]:
+            if old and not (new and _is_same_machine(old, new)):
+                self.regrouped, earliest = True, 0
+                self._remove(old)
+                old = None
+            if new:
+                self._replace(old, new)
+        self._members = current
+        self._note_told(told)
+        for state in self._groups.values():
+            for subject, due in state.due.items():
+                if due <= now:
+                    # A spell that has now lasted long enough counts from its start.
+                    state.touch(subject, due - keys.PATIENCE)
+            earliest = min(earliest, self._replay(state, now))
+        return earliest
+
+    def episodes(self, since: Micros = 0) -> list[Episode]:
+        """Those not closed before `since`."""
+        cases = (case for state in self._groups.values() for found in state.cases.values() for case in found)
+        return [case.episode for case in cases if (case.episode.closed or FOREVER) >= since]
+
+    def _remove(self, old: Member) -> None:
+        before = self._groups[old.group]
+        state = self._groups[old.group] = _GroupState(before.members)
+        del state.members[old.host]
+        for subject in [*before.spells, *before.stale]:
+            state.touch(subject, 0)
+
+    def _replace(self, old: Member | None, new: Member) -> None:
+        state = self._groups[new.group]
+        state.members[new.host] = new
+        for track, steps in new.tracks.items():
+            before = old.tracks.get(track, []) if old else []
+            if steps != before:
+                at = min(step.since for step in set(steps).symmetric_difference(before))
+                state.touch((track, False), at)
+        for key in pending.RULES:
+            differing = _warning_inputs(new, key) ^ (_warning_inputs(old, key) if old else set())
+            if differing:
+                state.touch((Track(key), True), min(at for at, *_ in differing))
+
+    def _note_told(self, told: Told) -> None:
+        for host in [] if told is self._told else (told.keys() | self._told.keys()) & self._members.keys():
+            for cause, opened, _ in set(told.get(host, ())).symmetric_difference(self._told.get(host, ())):
+                key, is_warning = SAID_BY[cause]
+                self._groups[self._members[host].group].touch((Track(key), is_warning), opened)
+        self._told = told
+
+    def _replay(self, state: _GroupState, now: Micros) -> Micros:
+        starts: dict[str, Micros] = {}
+        for subject, at in state.stale.items():
+            (track, is_warning), start, known = subject, min(at, now), state.spells[subject]
+            earlier = []
+            while known and known[-1].until >= start:
+                earlier.append(known.pop())
+            if is_warning:
+                heeding = (one for one in state.members.values() if not self._terms[one.host].ignores(track.key))
+                replay = spells.warnings(heeding, track, earlier, start)
+            else:
+                replay = spells.departures(state.members, self._terms, track, earlier, start, now)
+            known += replay.spells
+            ripe = (spell.began + self._patience(spell) for spell in replay.spells if spell.until == FOREVER)
+            state.due[subject] = min([replay.due, *(at for at in ripe if at > now)])
+            if earlier or replay.spells:
+                starts[_topic(subject)] = min(start, starts.get(_topic(subject), FOREVER))
+        state.stale = {}
+        for topic, start in starts.items():
+            self._gather(state, topic, start, now)
+        return min(starts.values(), default=FOREVER)
+
+    def _gather(self, state: _GroupState, topic: str, start: Micros, now: Micros) -> None:
+        settled = [case for case in state.cases[topic] if (case.episode.closed or FOREVER) < start]
+        unsettled = (case for case in state.cases[topic] if (case.episode.closed or FOREVER) >= start)
+        found = [spell for case in unsettled for spell in case.spells if spell.until < start]
+        for subject, known in state.spells.items():
+            for spell in reversed(known) if _topic(subject) == topic else ():
+                if spell.until < start:
+                    break
+                if self._counts(spell, now):
+                    found.append(spell)
+        state.cases[topic] = settled + incidents.cases(found, state.members, topic)
+
+    def _counts(self, spell: Spell, now: Micros) -> bool:
+        patience, subject = self._patience(spell), (spell.track.key, spell.found.kind == "pending")
+        if spell.disproved or (patience and min(spell.until, now) - spell.began < patience):
+            return False
+        if spell.track.key == keys.FABRIC_MANAGER and self._is_left_to_the_warning(spell):
+            return False
+        told = self._told.get(spell.host, ())
+        return not any(SAID_BY[cause] == subject and a < spell.until and spell.since < z for cause, a, z in told)
+
+    def _is_left_to_the_warning(self, spell: Spell) -> bool:
+        """Fabric Manager's version is right if it is the installed driver's. Peers only say whether to have one."""
+        found, member = spell.found, self._members[spell.host]
+        has_driver = bool(member.settings(Track("driver.installed_version"), spell.since))
+        return has_driver and found.kind in ("peers", "split") and "none" not in (found.expected, *found.actual)
+
+    def _patience(self, spell: Spell) -> Micros:
+        may_pass = spell.found.kind == "pending" or keys.about(spell.track.key).may_pass
+        return keys.PATIENCE if may_pass and not self._members[spell.host].config.imported else 0
+
+
+def _topic(subject: _Subject) -> str:
+    return keys.about(subject[0].key).topic + (":pending" if subject[1] else "")
+
+
+def _is_same_machine(old: Member, new: Member) -> bool:
+    kept = {gpu.id for gpu in old.config.gpus} <= {gpu.id for gpu in new.config.gpus}
+    return kept and (old.group, old.config.imported) == (new.group, new.config.imported)
+
+
+def _warning_inputs(member: Member, key: str) -> set[tuple[Micros, str, str, str]]:
+    timelines = member.config.timelines
+    places = [(gpu, name) for gpu in pending.subjects(member.config, key) for name in (key, pending.RULES[key].other)]
+    found = {(at, value, *place) for place in places for at, value in timelines.get(place, [])}
+    return found | {(member.left, "", "", "")} if member.left else found

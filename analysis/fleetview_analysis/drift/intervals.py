@@ -1,0 +1,118 @@
+"""Replays a group's history from some time on, and finds when each host was out of line."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+from typing import NamedTuple
+
+from fleetview_analysis.drift import pending
+from fleetview_analysis.drift.consensus import ROLLOUT_WINDOW, Census, Departure, departure
+from fleetview_analysis.drift.members import Member, Step, Terms, Track, step_at
+from fleetview_core.config.baseline import Expectation
+from fleetview_core.util.times import FOREVER, HOUR, Micros
+
+# While a fleet first reports, the majority is whoever came first.
+GATHERING = HOUR
+
+
+class Spell(NamedTuple):
+    host: str
+    track: Track
+    found: Departure
+    since: Micros
+    # Earlier than `since` where it follows straight on from another of this key.
+    began: Micros
+    until: Micros = FOREVER
+    # Hosts that were seen later showed it to be no drift.
+    disproved: bool = False
+
+
+class Replay(NamedTuple):
+    # Those that end at or after the start of the replay, by their end.
+    spells: list[Spell]
+    # When the passing of time alone can next change them.
+    due: Micros = FOREVER
+
+
+class _Spells:
+    def __init__(self, track: Track, earlier: Iterable[Spell], start: Micros) -> None:
+        self._track = track
+        self._ended: list[Spell] = []
+        self.ongoing = {
+            one.host: one._replace(until=FOREVER, disproved=False) for one in earlier if one.since < start <= one.until
+        }
+
+    def note(self, host: str, found: Departure | None, at: Micros, disproved: bool = False) -> None:
+        before = self.ongoing.get(host)
+        if before and before.found == found:
+            return
+        if before:
+            self._ended.append(self.ongoing.pop(host)._replace(until=at, disproved=disproved))
+        if found:
+            began = before.began if before and not disproved else at
+            self.ongoing[host] = Spell(host, self._track, found, at, began)
+
+    def all(self) -> list[Spell]:
+        return [*self._ended, *self.ongoing.values()]
+
+
+def departures(
+    members: Mapping[str, Member],
+    terms: Mapping[str, Terms],
+    track: Track,
+    earlier: list[Spell],
+    start: Micros,
+    now: Micros,
+) -> Replay:
+    """`earlier` are the last replay's spells that reach `start`. A rollout under way is no spell."""
+    census, spells = Census(track.key), _Spells(track, earlier, start)
+    declared: dict[str, Expectation] = {}
+    timelines: dict[str, list[Step]] = {}
+    held: dict[str, Step | None] = {}
+    events: list[tuple[Micros, str]] = []
+    due = FOREVER
+    for host, member in members.items():
+        measure, steps = terms[host].measure(track.key), member.tracks.get(track)
+        if not (measure and steps) or (measure is True and member.group.model is None):
+            continue
+        timelines[host] = steps
+        step = held[host] = step_at(steps, start - 1)
+        later = steps[bisect_left(steps, start, key=lambda step: step.since) :]
+        events += [(one.since, host) for one in later]
+        if isinstance(measure, Expectation):
+            declared[host] = measure
+            continue
+        census.set(host, step, bool(step and step.moved + ROLLOUT_WINDOW >= start))
+        for lapse in {one.moved + ROLLOUT_WINDOW for one in (step, *later) if one and one.before is not None}:
+            if lapse > now:
+                due = min(due, lapse)
+            elif lapse >= start:
+                events.append((lapse, host))
+    stance = census.stance()
+    for at, together in groupby(sorted(events), key=lambda event: event[0]):
+        changed = dict.fromkeys(host for _, host in together)
+        only_newcomers = all(timelines[host][0].since == at for host in changed)
+        for host in changed:
+            step = held[host] = step_at(timelines[host], at)
+            if host not in declared:
+                census.set(host, step, bool(step and step.moved + ROLLOUT_WINDOW > min(at, now)))
+        before, stance = stance, census.stance()
+        for host in changed if stance == before else timelines:
+            found = departure(held[host], declared.get(host) or stance)
+            spell = spells.ongoing.get(host)
+            is_young = spell is not None and (members[host].config.imported or at - spell.since < GATHERING)
+            spells.note(host, None if found and found.kind == "rollout" else found, at, only_newcomers and is_young)
+    return Replay(spells.all(), due)
+
+
+def warnings(members: Iterable[Member], track: Track, earlier: list[Spell], start: Micros) -> Replay:
+    spells = _Spells(track, earlier, start)
+    for member in members:
+        for at in sorted(set(pending.moments(member, track.key, start))):
+            omen = pending.omen(member, track.key, at)
+            # With no driver loaded at all, the trouble has come, and has a cause of its own.
+            is_ahead = omen and omen.expected != "none"
+            spells.note(
+                member.host, Departure("pending", omen.expected, (omen.actual,)) if omen and is_ahead else None, at
+            )
+    return Replay(sorted(spells.all(), key=lambda spell: spell.until))

@@ -1,0 +1,1 @@
+"""Findings that take many hosts, or a long history, to see."""

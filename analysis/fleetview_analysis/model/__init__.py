@@ -1,0 +1,1 @@
+"""The types that rules read and produce."""

@@ -1,0 +1,89 @@
+"""A host's configuration over time."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+from fleetview_core.catalog.metrics import HOST
+from fleetview_core.model.facts import Gpu
+from fleetview_core.util.times import FOREVER, Micros
+
+
+class Setting(NamedTuple):
+    since: Micros
+    value: str
+
+
+class Change(NamedTuple):
+    at: Micros
+    # HOST for the host's own keys.
+    gpu: str
+    key: str
+    before: str
+    after: str
+
+
+@dataclass
+class HostConfig:
+    host: str
+    pool: str | None = None
+    imported: bool = False
+    # Those that it has now.
+    gpus: list[Gpu] = field(default_factory=list)
+    # By GPU id (HOST for the host's own) and key: each value that it has had, oldest first.
+    timelines: dict[tuple[str, str], list[Setting]] = field(default_factory=dict)
+
+    @property
+    def model(self) -> str | None:
+        return " + ".join(sorted({gpu.model for gpu in self.gpus if gpu.model})) or None
+
+    def note(self, gpu: str, at: Micros, values: dict[str, str]) -> None:
+        """Takes snapshots oldest first. A key keeps its value through one that could not read it."""
+        for key, value in values.items():
+            timeline = self.timelines.setdefault((gpu, key), [])
+            if not timeline or timeline[-1].value != value:
+                timeline.append(Setting(at, value))
+
+    def setting(self, key: str, at: Micros = FOREVER, gpu: str = HOST) -> Setting | None:
+        timeline = self.timelines.get((gpu, key), [])
+        position = bisect_right(timeline, at, key=lambda setting: setting.since)
+        return timeline[position - 1] if position else None
+
+    def changes(self, since: Micros = 0, until: Micros = FOREVER) -> Iterator[Change]:
+        """A key's first value is no change."""
+        for (gpu, key), timeline in self.timelines.items():
+            for position in range(max(1, bisect_right(timeline, since - 1, key=lambda s: s.since)), len(timeline)):
+                before, after = timeline[position - 1 : position + 1]
+                if after.since > until:
+                    break
+                yield Change(after.since, gpu, key, before.value, after.value)
+
+    def summary(self, at: Micros) -> dict[str, tuple[str, Micros | None]]:
+        """By key: its values over the host and its GPUs, and when they last changed."""
+        return self._latest_summary if at >= self._last_noted else self._summary(at)
+
+    @cached_property
+    def _last_noted(self) -> Micros:
+        return max((timeline[-1].since for timeline in self.timelines.values()), default=0)
+
+    @cached_property
+    def _latest_summary(self) -> dict[str, tuple[str, Micros | None]]:
+        return self._summary(FOREVER)
+
+    def _summary(self, at: Micros) -> dict[str, tuple[str, Micros | None]]:
+        values: defaultdict[str, dict[str, Micros | None]] = defaultdict(dict)
+        present = {HOST, *(gpu.id for gpu in self.gpus)}
+        for (gpu, key), timeline in self.timelines.items():
+            # An unloaded driver or a missing GPU is a fault, and says nothing of how the host is set up.
+            known = [one for one in timeline if one.since <= at and (key, one.value) != ("driver.version", "none")]
+            if known and gpu in present and key != "gpu.count":
+                changed = (after.since for before, after in pairwise(known) if before.value != after.value)
+                values[key][known[-1].value] = max(changed, default=None)
+        return {
+            key: (", ".join(sorted(held)), max(filter(None, held.values()), default=None))
+            for key, held in values.items()
+        }

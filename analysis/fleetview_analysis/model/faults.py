@@ -1,0 +1,61 @@
+"""What a rule finds, before related faults are folded into one incident."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from fleetview_core.catalog.causes import Action, Cause, Confidence, Owner, Severity
+from fleetview_core.util.times import FOREVER, Micros
+
+
+class Role(Enum):
+    # The device's present state shows it.
+    STATE = auto()
+    # The driver logged it.
+    LOGGED = auto()
+    # The recovery that the driver asks for. It belongs to the fault that led to it.
+    VERDICT = auto()
+    # A failure that a GPU fault just before it would explain.
+    SYMPTOM = auto()
+    # Evidence for another fault, and nothing by itself.
+    FOLLOW_ON = auto()
+
+
+@dataclass(eq=False)
+class Fault:
+    cause: Cause
+    # None: the whole host.
+    gpu: str | None
+    opened: Micros
+    closed: Micros | None
+    summary: str
+    evidence: list[str] = field(default_factory=list)
+    role: Role = Role.STATE
+    # These default to the cause's own.
+    severity_given: Severity | None = None
+    owner_given: Owner | None = None
+    action: Action | None = None
+    fix: str | None = None
+    confidence: Confidence = Confidence.CONFIRMED
+    # The container or environment that it concerns. Such a fault takes out only the GPUs that it names.
+    about: str | None = None
+    # When the driver last logged it.
+    repeated: Micros = 0
+    # When the collector last heard of that, and the Xids and SXids among its lines.
+    heard: Micros = 0
+    codes: list[int] = field(default_factory=list)
+
+    @property
+    def severity(self) -> Severity:
+        return self.severity_given or self.cause.severity
+
+    @property
+    def owner(self) -> Owner:
+        return self.owner_given or self.cause.owner
+
+    @property
+    def end(self) -> Micros:
+        return FOREVER if self.closed is None else self.closed
+
+    @property
+    def latest(self) -> Micros:
+        return max(self.opened, self.repeated)

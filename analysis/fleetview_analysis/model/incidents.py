@@ -1,0 +1,104 @@
+"""An incident as analysis sees it: what happened, to which GPUs, from when to when, and the fix."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fleetview_core import schemas
+from fleetview_core.catalog import causes
+from fleetview_core.catalog.causes import Action, Confidence, Owner, Severity
+from fleetview_core.util.times import Micros
+
+
+class Impact(Struct, frozen=True):
+    """One GPU's part in an incident. `gpu` is None for a host with no GPU to name."""
+
+    gpu: str | None
+    pci: str | None
+    since: Micros
+    until: Micros | None
+    # Whether it takes the GPU out of service.
+    critical: bool
+    # Given in an incident of several hosts.
+    host: str | None = None
+
+
+# The `host` of an incident that spans several.
+FLEET = ""
+
+
+class Episode(Struct):
+    host: str
+    cause: str
+    severity: Severity
+    owner: Owner
+    confidence: Confidence
+    opened: Micros
+    closed: Micros | None
+    impacts: list[Impact]
+    summary: str
+    evidence: list[str]
+    fix: str
+    # Found in files, so it says nothing about the host as it is now.
+    imported: bool
+    # Tells incidents of one cause on the same GPUs apart: an Xid, a counter, a configuration key.
+    topic: str = ""
+    # The ids of the incidents that hang under it.
+    children: list[str] = []
+    # The cause of those among them that it speaks for.
+    common_cause: str | None = None
+    # The time of the latest thing that keeps it open, where an operator's later word may close it.
+    last_evidence: Micros | None = None
+    codes: list[int] = []
+    # Where it differs from the cause's own.
+    remedy_given: Action | None = None
+    # Whether nothing but the driver's log keeps it open, so that an operator's word can close it.
+    only_logged: bool = False
+
+    @property
+    def remedy(self) -> Action:
+        return (self.remedy_given or causes.CAUSES[self.cause].remedy).at(self.severity)
+
+    @property
+    def hosts(self) -> list[str]:
+        """Every host that it has touched."""
+        return [self.host] if self.host else sorted({impact.host for impact in self.impacts if impact.host})
+
+    @property
+    def present_impacts(self) -> list[Impact]:
+        """While it is open, those not yet over."""
+        return [impact for impact in self.impacts if self.closed is not None or impact.until is None]
+
+    @property
+    def present_hosts(self) -> list[str]:
+        return sorted({impact.host or self.host for impact in self.present_impacts}) or self.hosts
+
+    def ended(self, at: Micros) -> "Episode":
+        at = max(at, self.opened)
+        impacts = [replace(impact, until=min(impact.until or at, at)) for impact in self.impacts]
+        return replace(self, closed=min(self.closed or at, at), impacts=impacts)
+
+    def as_of(self, at: Micros) -> "Episode":
+        """Its words stay those of its whole course."""
+        impacts = [
+            replace(i, until=i.until if i.until and i.until <= at else None) for i in self.impacts if i.since <= at
+        ]
+        closed = self.closed if self.closed and self.closed <= at else None
+        return replace(self, closed=closed, impacts=impacts or self.impacts)
+
+    def finding(self) -> schemas.Finding:
+        places = dict.fromkeys((hit.host or self.host, hit.gpu, hit.pci) for hit in self.present_impacts)
+        return schemas.Finding(
+            cause=self.cause,
+            severity=self.severity.value,
+            owner=self.owner.value,
+            confidence=self.confidence.value,
+            subjects=[schemas.Subject(host=host, gpu=gpu, pci=address) for host, gpu, address in places],
+            hosts=self.present_hosts,
+            gpus=list(dict.fromkeys(gpu for _, gpu, _ in places if gpu)),
+            summary=self.summary,
+            evidence=self.evidence,
+            codes=self.codes,
+            remedy=self.remedy.value,
+            fix=self.fix,
+            verify=causes.CAUSES[self.cause].verify,
+        )

@@ -1,0 +1,1 @@
+"""The one-off answers of `check`, `doctor` and `compat`."""

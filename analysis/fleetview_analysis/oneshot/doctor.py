@@ -1,0 +1,149 @@
+"""The verdict on pasted evidence."""
+
+import re
+from itertools import pairwise
+
+from fleetview_analysis.cuda import compatibility, root_cause
+from fleetview_analysis.cuda.build_causes import COLLECT_ENV
+from fleetview_analysis.cuda.explanations import POSSIBLE, Explanation
+from fleetview_analysis.diagnosis.diagnose import diagnose
+from fleetview_analysis.model.history import History
+from fleetview_analysis.model.incidents import Episode
+from fleetview_analysis.oneshot import result as verdict
+from fleetview_core import schemas
+from fleetview_core.catalog.causes import CAUSES, Owner, Severity
+from fleetview_core.catalog.events import EventKind
+from fleetview_core.catalog.xids import XidTable
+from fleetview_core.model.cuda_evidence import Scene, Sign
+from fleetview_core.parsers.paste.paste import OUTCOMES, Paste
+from fleetview_core.util.text import counted
+from fleetview_core.util.times import DAY, to_iso
+
+_HARMLESS = {
+    Sign.ARCH_WARNING: "The warning about the GPU's architecture is wrong: the build has kernels that run on it.",
+    Sign.FABRIC_MANAGER_DOWN: "Fabric Manager is not running, which does no harm on a host without NVSwitch.",
+    Sign.LIBRARY_MISSING: "A library was not found, but CUDA works without it.",
+}
+
+
+_UNDERSTOOD = tuple(set(OUTCOMES) - {Sign.SOME_ERROR, Sign.KERNEL_RAN, Sign.CUDA_STARTS})
+RECENT = 2 * DAY
+ERRORS_QUOTED = 3
+
+
+def judge(paste: Paste, table: XidTable) -> schemas.Verdict:
+    episodes = [e for facts in paste.hosts for e in diagnose(History.of(facts, imported=True), table).episodes]
+    still_open = [episode for episode in episodes if episode.closed is None]
+    result = verdict.of(still_open, paste.scenes)
+    # Someone who pastes a log from before the reboot is asking about what it shows.
+    relevant = [episode for episode in episodes if not _is_mended(episode, paste)]
+    if relevant and not any(finding["confidence"] != "possible" for finding in result["findings"]):
+        result = verdict.of(relevant, paste.scenes)
+    if all(finding["confidence"] == "possible" for finding in result["findings"]):
+        result["findings"][:0] = _hearsay(paste, table)
+        result["verdict"] = "problem" if result["findings"] else "healthy"
+    result["notes"] += [
+        f"Over since {to_iso(episode.closed)[:19]}Z: {episode.cause}, {episode.summary}."
+        for episode in episodes[-5:]
+        if episode.closed
+    ]
+    result["notes"] += _comparison(paste.scenes)
+    if not result["findings"]:
+        _settle_without_findings(paste, result)
+    return result
+
+
+def _is_mended(episode: Episode, paste: Paste) -> bool:
+    """Whether the same text shows the GPUs answering since. A GPU's fault stays the likely question for a while."""
+    if episode.closed is None:
+        return False
+    recent = 0 if episode.owner == Owner.HOST else RECENT
+    readings = (reading for facts in paste.hosts if facts.host == episode.host for reading in facts.readings)
+    return any(one.gpu and one.at >= episode.closed + recent and not one.values.get("nvml_error") for one in readings)
+
+
+def _unexplained(paste: Paste) -> list[str]:
+    """The errors that are neither known to be harmless nor disproved by a kernel that ran after them."""
+    explained = [
+        quote
+        for scene in paste.scenes
+        for sign in (*_HARMLESS, Sign.NO_NVSWITCH, *(_UNDERSTOOD if scene.has(Sign.KERNEL_RAN) else ()))
+        for quote in scene.quotes.get(sign, [])
+    ]
+    has_no_use_for_manager = any(scene.has(Sign.FABRIC_MANAGER_DOWN) for scene in paste.scenes)
+    return [
+        line
+        for line in paste.errors
+        if not any(line in quote or quote in line for quote in explained)
+        and not (has_no_use_for_manager and re.search("(?i)fabric ?manager", line))
+    ]
+
+
+def _hearsay(paste: Paste, table: XidTable) -> list[schemas.Finding]:
+    """The worst Xid that the text only names."""
+    named = [
+        (table.explain(EventKind.XID, code), code, scene)
+        for scene in paste.scenes
+        if not scene.has(Sign.KERNEL_RAN)
+        for code in scene.named_xids
+    ]
+    for meaning, code, scene in sorted(named, key=lambda one: -one[0].severity.rank):
+        if meaning.severity != Severity.INFO:
+            scene.add("xid", scene.named_xids[code])
+            found = Explanation(CAUSES[meaning.cause], POSSIBLE, f"Xid {code}, {meaning.name}, is mentioned", ("xid",))
+            return [{**verdict.finding_of(found, scene, None), "codes": [code]}]
+    return []
+
+
+def _settle_without_findings(paste: Paste, result: schemas.Verdict) -> None:
+    def seen(*signs: Sign) -> bool:
+        return any(scene.has(*signs) for scene in paste.scenes)
+
+    gpus = sum(len({reading.gpu for reading in facts.readings if reading.gpu}) for facts in paste.hosts)
+    driver_answers = (seen(Sign.NVML_WORKS) or gpus) and not seen(Sign.SOME_TROUBLE)
+    works = seen(Sign.KERNEL_RAN) or (not seen(Sign.SOME_ERROR) and (seen(Sign.CUDA_STARTS) or driver_answers))
+    errors = _unexplained(paste)
+    if works and not errors:
+        proof = [line for scene in paste.scenes for line in scene.quoted(Sign.KERNEL_RAN, Sign.CUDA_STARTS)][:1]
+        result["notes"] += [f"CUDA works: {line}" for line in proof] + [
+            note for sign, note in _HARMLESS.items() if seen(sign)
+        ]
+        if not proof:
+            result["not_checked"].append("CUDA itself: the text shows the driver answering, and no CUDA program")
+        return
+    result["verdict"] = "unknown"
+    errors = errors or [line for scene in paste.scenes for line in scene.quoted(Sign.SOME_ERROR)][:1]
+    result["notes"] += [f"fleetview cannot explain this error: {line}" for line in errors[:ERRORS_QUOTED]]
+    if len(errors) > ERRORS_QUOTED:
+        result["notes"].append(f"Nor {counted(len(errors) - ERRORS_QUOTED, 'more error line')}.")
+    result["next_steps"] += ["fleetview check", COLLECT_ENV, "sudo dmesg -T | grep -iE 'NVRM|Xid'"]
+
+
+def _comparison(scenes: list[Scene]) -> list[str]:
+    if len(scenes) < 2:
+        fits = (compatibility.fit(s.build, card, s.driver) for s in scenes if s.build for card in s.cards[:1])
+        return [
+            f"The build runs here, but {fit.reason}."
+            for fit in fits
+            if fit.runs and fit.reason.startswith(("its", "code"))
+        ]
+    notes = []
+    for number, scene in enumerate(scenes, 1):
+        found = root_cause.explain(scene)
+        outcome = (
+            found[0].cause.id
+            if found
+            else "works"
+            if scene.has(Sign.KERNEL_RAN, Sign.CUDA_STARTS)
+            else "no fault shown"
+        )
+        notes.append(f"Part {number}{f', {scene.build}' if scene.build else ''}: {outcome}.")
+    for number, (before, after) in enumerate(pairwise(scenes), 1):
+        pairs = {
+            "build": (before.build, after.build),
+            "driver": (before.driver, after.driver),
+            "GPU": tuple(", ".join(card.model or "?" for card in scene.cards) for scene in (before, after)),
+        }
+        changes = [f"{what} {old} to {new}" for what, (old, new) in pairs.items() if old and new and old != new]
+        notes += [f"Changed from part {number} to part {number + 1}: {'; '.join(changes)}."] if changes else []
+    return notes

@@ -1,1 +1,0 @@
-"""A report's content, and its five formats."""

@@ -1,0 +1,1 @@
+"""Rules: each reads a host's history and yields faults."""

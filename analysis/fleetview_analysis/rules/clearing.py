@@ -1,0 +1,143 @@
+"""When a fault that the driver logged is over. A log never says so; this looks for the signs."""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from itertools import pairwise
+
+from fleetview_analysis.model.faults import Fault
+from fleetview_analysis.model.history import History, Span
+from fleetview_core.catalog.events import RESTARTS
+from fleetview_core.catalog.nvml_codes import DriverState
+from fleetview_core.model.facts import longest_gap
+from fleetview_core.util.times import DAY, FOREVER, HOUR, MINUTE, Micros
+
+# A GPU that is really gone stops answering long before this.
+STILL_ANSWERING = 10 * MINUTE
+QUIET_WITH_DRIVERS_WORD = HOUR
+QUIET_WITHOUT = DAY
+# The driver announces itself after it has probed the GPUs, so that line does not undo a failure just before it.
+PROBING = MINUTE
+
+
+class _Signs:
+    """One GPU's signs of recovery, each oldest first."""
+
+    def __init__(self, spans: list[Span]) -> None:
+        pairs = list(pairwise(spans))
+        told = [span for span in spans if "recovery_action" in span.signals]
+        self.spans = spans
+        self.good = [span for span in spans if span.answered]
+        self.told_fine = [span for span in told if span.answered and not span.signals["recovery_action"]]
+        self.resumed = [span.first for span in spans[:1]]
+        self.resumed += [
+            after.first for before, after in pairs if after.first - before.last > longest_gap(before.interval)
+        ]
+        recovered = [after.first for before, after in pairs if not before.answered]
+        restarted = [span.first for span in spans if span.restarted]
+        withdrawn = [
+            after.first
+            for before, after in pairwise(told)
+            if before.signals["recovery_action"] and not after.signals["recovery_action"]
+        ]
+        self.returns = sorted(self.resumed + recovered + restarted)
+        self.resets = sorted(restarted + withdrawn)
+
+
+class Clearing:
+    """Each `after_` method takes the time of the fault's latest line, and gives the time it cleared or None."""
+
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._restarts = [event.at for event in history.events if event.kind in RESTARTS]
+        self._withdrawn: defaultdict[str | None, list[Micros]] = defaultdict(list)
+        self._signs: dict[str, _Signs] = {}
+
+    def verdict_withdrawn(self, gpu: str | None, at: Micros) -> None:
+        self._withdrawn[gpu].append(at)
+
+    def by_operator(self, fault: Fault) -> Micros | None:
+        declared = self._history.declared
+        said = [at for at, gpu in declared.forgotten if gpu and gpu == fault.gpu]
+        for at, cause, gpus, (first, last) in declared.mended:
+            is_part = fault.opened <= last and (fault.cause.id == cause or fault.opened >= first)
+            if not (fault.gpu in gpus or fault.gpu is None or None in gpus):
+                continue
+            # The word covers all that had been heard by then, whatever the host's clock made of it.
+            if 0 < fault.heard <= at and (is_part or fault.cause.id == cause):
+                said.append(max(at, fault.latest + 1))
+            elif is_part:
+                said.append(at)
+        return min((at for at in said if at > fault.latest), default=None)
+
+    def after_quiet(self, since: Micros, quiet: Micros) -> Micros | None:
+        if self._history.latest >= since + quiet:
+            return since + quiet
+        self._history.look_again(since + quiet)
+        return None
+
+    def after_reset(self, gpu: str | None, since: Micros, critical: bool) -> Micros | None:
+        restart = _next(self._restarts, since)
+        if gpu is None:
+            # An NVSwitch is reset only together with every GPU, and no GPU speaks for it.
+            present = [name for name, spans in self._history.spans_by_gpu.items() if spans[-1].last > since]
+            each = [self._reset_of(self._of(name), since, restart, critical) for name in present]
+            return _finite(min(restart, max(each, default=FOREVER)))
+        signs = self._of(gpu)
+        told_fine = self._reading(signs.told_fine, since + QUIET_WITH_DRIVERS_WORD)
+        withdrawn = _next(self._withdrawn[gpu], since - 1)
+        return _finite(min(self._reset_of(signs, since, restart, critical), told_fine, withdrawn))
+
+    def after_return(self, gpu: str | None, since: Micros) -> Micros | None:
+        signs = self._of(gpu or "")
+        if not signs.spans:
+            # Never read, so it cannot be seen to return; if it is still gone, the driver says so again at boot.
+            return _finite(_next(self._restarts, since + PROBING))
+        # A reading under way when the GPU fell can be stamped just after its line.
+        returned = _next(signs.returns, since + signs.spans[0].interval // 2)
+        return _finite(self._reading(signs.good, min(returned, _next(self._restarts, since), since + STILL_ANSWERING)))
+
+    def after_driver_reload(self, since: Micros) -> Micros | None:
+        working = (span.first for span in self._history.heartbeats if _driver(span) == DriverState.OK)
+        return _finite(min(_next(self._restarts, since), _next(list(working), since)))
+
+    def driver_works(self, at: Micros) -> bool:
+        """Whether the host's own library works with the module that was loaded at this time."""
+        reloaded = _next(self._restarts, at)
+        spans = self._history.heartbeats or self._history.spans
+        states = {_driver(span) for span in spans if span.last + span.interval >= at and span.first < reloaded}
+        return DriverState.OK in states and DriverState.MISMATCH not in states
+
+    def _of(self, gpu: str) -> _Signs:
+        if gpu not in self._signs:
+            self._signs[gpu] = _Signs(self._history.spans_by_gpu.get(gpu, []))
+        return self._signs[gpu]
+
+    def _reset_of(self, signs: _Signs, since: Micros, restart: Micros, critical: bool) -> Micros:
+        if not signs.spans or signs.spans[-1].last < since:
+            # A log alone has no readings to wait for.
+            return restart
+        # A reset needs every NVML client gone, so one that left no other sign still left a gap in the readings.
+        unseen = max(since + QUIET_WITHOUT, _next(signs.resumed, since) if critical else 0)
+        return self._reading(signs.good, min(restart, _next(signs.resets, since), unseen))
+
+    def _reading(self, spans: list[Span], start: Micros) -> Micros:
+        """The first of these spans' readings from `start` on."""
+        position = bisect_left(spans, start, key=lambda span: span.last)
+        if position < len(spans):
+            return max(spans[position].first, start)
+        if self._history.latest - STILL_ANSWERING < start < FOREVER:
+            self._history.look_again(start)
+        return FOREVER
+
+
+def _driver(span: Span) -> int:
+    return span.signals.get("driver_state", DriverState.OK)
+
+
+def _next(moments: list[Micros], after: Micros) -> Micros:
+    position = bisect_right(moments, after)
+    return moments[position] if position < len(moments) else FOREVER
+
+
+def _finite(moment: Micros) -> Micros | None:
+    return None if moment == FOREVER else moment

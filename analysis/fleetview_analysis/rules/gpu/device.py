@@ -1,0 +1,162 @@
+"""Faults that a GPU's answers show as a whole: lost, slowed, asking for recovery, or failing CUDA."""
+
+from collections.abc import Iterator
+
+from fleetview_analysis.model.faults import Fault
+from fleetview_analysis.model.history import History, Span
+from fleetview_analysis.rules import conditions
+from fleetview_analysis.rules.conditions import Test, flag
+from fleetview_analysis.rules.gpu import recovery_actions
+from fleetview_core.catalog import causes
+from fleetview_core.catalog.causes import Action, Confidence, Severity
+from fleetview_core.catalog.nvml_codes import (
+    HW_POWER_BRAKE,
+    HW_THERMAL,
+    PROHIBITED_MODE,
+    NvmlError,
+    Recovery,
+    slowdown_in_words,
+)
+from fleetview_core.util.times import MINUTE
+
+# A virtual machine asks for its licence some time after it boots.
+LICENSING = 5 * MINUTE
+
+_UNLISTED_FIX = (
+    "Drain the host. `dmesg | grep NVRM` says why the driver passed the GPU over. If it does not, power-cycle the "
+    "host, and then reseat the GPU. If the card is not meant for jobs, list its address in the setting "
+    "agent.ignore_gpus."
+)
+
+
+def faults(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault]:
+    for stretch in conditions.find(history, spans, _answers_with(NvmlError.GPU_IS_LOST)):
+        evidence = ["NVML answers: GPU is lost (error 15)"]
+        yield Fault(causes.GPU_LOST, gpu, stretch.opened, stretch.closed, "the driver has lost it", evidence)
+
+    for stretch in conditions.find(history, spans, _answers_with(NvmlError.NOT_FOUND), lasting=1):
+        listed, total = _listed(history, stretch.bad[-1])
+        summary = f"it is on the PCI bus, and the driver does not list it ({listed} of {total} GPUs are listed)"
+        evidence = [f"{total} NVIDIA GPUs are on the PCI bus, and NVML lists {listed}"]
+        yield Fault(causes.GPU_LOST, gpu, stretch.opened, stretch.closed, summary, evidence, fix=_UNLISTED_FIX)
+    # Drivers before R565 say "unknown error" for a GPU that is gone. So does a driver with a problem of its own, but
+    # then for every GPU. An agent that has lost its access to the devices sends no readings at all.
+    for stretch in conditions.find(history, spans, _answers_with(NvmlError.UNKNOWN), lasting=1):
+        siblings = _siblings(history, gpu, stretch.bad[-1])
+        if not siblings or any(span.answered for span in siblings):
+            evidence = ["NVML answers: unknown error (999)" + ", while its siblings answer" * bool(siblings)]
+            summary = "it does not answer"
+            yield Fault(
+                causes.GPU_LOST, gpu, stretch.opened, stretch.closed, summary, evidence, confidence=Confidence.LIKELY
+            )
+    for code, summary in (
+        (NvmlError.INSUFFICIENT_POWER, "a power cable is missing"),
+        (NvmlError.IRQ_ISSUE, "its interrupts fail"),
+    ):
+        for stretch in conditions.find(history, spans, _answers_with(code)):
+            evidence = [f"NVML answers with error {code}"]
+            yield Fault(causes.GPU_FAULT, gpu, stretch.opened, stretch.closed, summary, evidence, action=Action.INSPECT)
+
+    for test in (flag("recovery_action"), _answers_with(NvmlError.RESET_REQUIRED)):
+        for stretch in conditions.find(history, spans, test):
+            recovery = stretch.signal("recovery_action")
+            fault = recovery_actions.fault(recovery or Recovery.GPU_RESET, gpu, stretch.opened, stretch.closed)
+            fault.evidence.append(f"NVML's recovery action: {recovery}" if recovery else "NVML answers: reset required")
+            yield fault
+
+    yield from _slowdowns(history, gpu, spans)
+
+    # MIG instances are torn down and made again when a layout changes.
+    for stretch in conditions.find(history, spans, _mig_is_empty, lasting=MINUTE):
+        evidence = ["MIG mode is enabled, and there are no MIG instances"]
+        yield Fault(
+            causes.MIG_NO_INSTANCE,
+            gpu,
+            stretch.opened,
+            stretch.closed,
+            "MIG is on with no instance",
+            evidence,
+            confidence=stretch.confidence,
+        )
+    for stretch in conditions.find(history, spans, _is_unlicensed, lasting=LICENSING):
+        evidence = ["vGPU licence state: unlicensed"]
+        yield Fault(causes.VGPU_UNLICENSED, gpu, stretch.opened, stretch.closed, "it has no vGPU licence", evidence)
+    for stretch in conditions.find(history, spans, flag("inforom_corrupt")):
+        yield Fault(
+            causes.GPU_FAULT,
+            gpu,
+            stretch.opened,
+            stretch.closed,
+            "its InfoROM is corrupt",
+            ["NVML answers: corrupted InfoROM (error 14)"],
+            severity_given=Severity.WARNING,
+            action=Action.WATCH,
+            fix="Jobs can run, but the GPU may forget its bad memory. Send the vendor nvidia-bug-report.sh's output.",
+        )
+
+    for stretch in conditions.find(history, spans, _is_prohibited):
+        summary = "its compute mode is prohibited"
+        yield Fault(causes.GPU_BUSY, gpu, stretch.opened, stretch.closed, summary, ["Compute mode: prohibited"])
+
+
+def _slowdowns(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault]:
+    for stretch in conditions.find(history, spans, flag("clock_reasons"), lasting=MINUTE, calm=MINUTE):
+        kinds = [
+            name
+            for name, bit in (("thermal", HW_THERMAL), ("power brake", HW_POWER_BRAKE))
+            if any(span.signals["clock_reasons"] & bit for span in stretch.bad)
+        ]
+        yield Fault(
+            causes.HW_SLOWDOWN,
+            gpu,
+            stretch.opened,
+            stretch.closed,
+            "hardware slowdown" + (f" ({' and '.join(kinds)})" if kinds else ""),
+            [slowdown_in_words(stretch.bad[0].signals["clock_reasons"], stretch.bad[0].at_first)]
+            + ([] if stretch.sustained else ["The recording is too short to show whether it lasted"]),
+            severity_given=None if stretch.sustained else Severity.WARNING,
+            confidence=stretch.confidence,
+        )
+
+
+def _answers_with(code: NvmlError) -> Test:
+    def test(span: Span) -> bool | None:
+        # A file names only errors. A live reading without the metric may be another sender's, and clears nothing.
+        error = span.signals.get("nvml_error", 0 if span.imported else None)
+        return error == code if error in (0, code) else None
+
+    return test
+
+
+def _mig_is_empty(span: Span) -> bool | None:
+    enabled, instances = span.signals.get("mig_enabled"), span.signals.get("mig_instances")
+    return None if enabled is None or (enabled and instances is None) else bool(enabled and not instances)
+
+
+def _is_prohibited(span: Span) -> bool | None:
+    return span.signals["compute_mode"] == PROHIBITED_MODE if "compute_mode" in span.signals else None
+
+
+def _is_unlicensed(span: Span) -> bool | None:
+    return not span.signals["vgpu_licensed"] if "vgpu_licensed" in span.signals else None
+
+
+def _siblings(history: History, gpu: str, during: Span) -> list[Span]:
+    """The other GPUs' spans that overlap this one."""
+    return [
+        span
+        for sibling, spans in history.spans_by_gpu.items()
+        if sibling != gpu
+        for span in spans
+        if span.first <= during.last and span.last >= during.first
+    ]
+
+
+def _listed(history: History, unlisted: Span) -> tuple[int, int]:
+    """How many GPUs the driver listed at this span's last reading, and how many there were."""
+    errors = {
+        span.gpu: span.signals.get("nvml_error")
+        for span in _siblings(history, unlisted.gpu, unlisted)
+        if span.last >= unlisted.last - unlisted.interval
+    }
+    return sum(error != NvmlError.NOT_FOUND for error in errors.values()), len(errors) + 1

@@ -1,0 +1,162 @@
+"""Remembers which GPUs a host should have, and finds those that are missing."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from fleetview_analysis.model import periods
+from fleetview_analysis.model.faults import Fault
+from fleetview_analysis.model.history import History, Span
+from fleetview_analysis.model.periods import Period
+from fleetview_core.catalog import causes
+from fleetview_core.catalog.causes import Confidence
+from fleetview_core.catalog.nvml_codes import DriverState
+from fleetview_core.model.facts import longest_gap
+from fleetview_core.util.times import FOREVER, SECOND, Micros, to_iso
+
+# Recordings are often stitched together or torn at the end, and tick fast.
+_SHORTEST_RECORDED_ABSENCE = 30 * SECOND
+
+
+@dataclass
+class _Run:
+    """A GPU's unbroken readings."""
+
+    gpu: str
+    first: Micros
+    last: Micros
+    interval: Micros
+    next_first: Micros | None = None
+    replaced: Micros | None = None
+
+
+class Roster:
+    """A GPU is expected from its first reading until a newcomer takes its place, or its host leaves the fleet."""
+
+    def __init__(self, history: History, absences: list[Period]) -> None:
+        self._history = history
+        self._runs = _runs(history.spans)
+        self.expected: dict[str, _Run] = {}
+        self.tenures: defaultdict[str, list[Period]] = defaultdict(list)
+        # Latest first: when the host left (None), or one GPU did.
+        departures: list[tuple[Micros, str | None]] = [(start, None) for start, _ in absences]
+        departures += [(at, gpu) for at, gpu in history.declared.forgotten if gpu]
+        departures.sort(key=lambda departure: -departure[0])
+        for run in self._runs:
+            while departures and departures[-1][0] <= run.first:
+                self._depart(*departures.pop())
+            if run.gpu not in self.expected:
+                if gone := self._replaced_by(run):
+                    self._retire([gone.gpu], run.first)
+                self.tenures[run.gpu].append((run.first, FOREVER))
+            self.expected[run.gpu] = run
+        while departures:
+            self._depart(*departures.pop())
+
+    def during(self, start: Micros, end: Micros) -> list[str]:
+        return [gpu for gpu, tenures in self.tenures.items() if periods.within(tenures, start, max(end, start + 1))]
+
+    def replaced_at(self, gpu: str, after: Micros) -> Micros | None:
+        return next((run.replaced for run in self._runs if run.gpu == gpu and (run.replaced or 0) > after), None)
+
+    def missing(self) -> Iterator[Fault]:
+        listed, confirmed = self._listed, bool(self._history.heartbeats) and not self._history.imported
+        for run in self._runs:
+            closed = run.replaced or run.next_first
+            start, end = run.last + run.interval, closed or FOREVER
+            absent = periods.split([(start, end)], listed)[0] if start < end else []
+            if self._history.imported:
+                # Another file of the same host may have been asked for fewer GPUs.
+                absent = [period for period in absent[:1] if period[0] == run.last + run.interval]
+            needed = max(longest_gap(run.interval), _SHORTEST_RECORDED_ABSENCE if self._history.imported else 0)
+            if periods.length(absent) >= needed:
+                yield self._fault(run, absent[0][0], closed, confirmed)
+            elif closed is None and periods.length(absent) > run.interval // 2:
+                self._history.look_again()
+
+    def short_of_declared(self, accounted_for: int) -> Iterator[Fault]:
+        """The GPUs that the settings promise and the host has never shown, less those already known to be lost."""
+        declared = self._history.declared.gpus
+        if not declared or not self._listed:
+            return
+        opened, interval = self._listed[0][0], self._history.spans[-1].interval
+        shown_from = sorted({start for tenures in self.tenures.values() for start, _ in tenures})
+        counts = [(at, len(self.during(at, at))) for at in shown_from]
+        for number in range(1, declared - accounted_for + 1):
+            closed = next((at for at, count in counts if count >= number), None)
+            if periods.length(periods.within(self._listed, opened, closed or FOREVER)) < longest_gap(interval):
+                if closed is None:
+                    self._history.look_again()
+                continue
+            shown = max((count for _, count in counts if count < number), default=0)
+            summary = f"the host shows {shown} of the {declared} GPUs that its pool's settings declare"
+            yield Fault(
+                causes.GPU_LOST, unseen_gpu(number), opened, closed, summary, [summary[0].upper() + summary[1:]]
+            )
+
+    @cached_property
+    def _listed(self) -> list[Period]:
+        """When the driver was listing its GPUs; without a heartbeat, when any GPU reported."""
+        heartbeats = [] if self._history.imported else self._history.heartbeats
+        listings = [span for span in heartbeats if span.signals.get("driver_state") == DriverState.OK]
+        return periods.union(map(_covered, listings if heartbeats else self._runs))
+
+    def _depart(self, at: Micros, gpu: str | None) -> None:
+        self._retire([name for name, run in self.expected.items() if gpu in (None, name) and run.last <= at], at)
+
+    def _retire(self, gpus: list[str], at: Micros) -> None:
+        for gpu in gpus:
+            self.expected.pop(gpu).replaced = at
+            self.tenures[gpu][-1] = (self.tenures[gpu][-1][0], at)
+
+    def _fault(self, run: _Run, opened: Micros, closed: Micros | None, confirmed: bool) -> Fault:
+        present = sum(other.first <= opened + other.interval and other.last >= opened for other in self._runs)
+        gone = sum(
+            other.last < opened < (other.replaced or other.next_first or FOREVER) - other.interval
+            for other in self._runs
+        )
+        return Fault(
+            causes.GPU_LOST,
+            run.gpu,
+            opened,
+            closed,
+            f"missing; the host shows {present} of its {present + max(gone, 1)} GPUs",
+            [f"Last reading of {run.gpu}: {to_iso(run.last)[:19]}Z"],
+            confidence=Confidence.CONFIRMED if confirmed else Confidence.LIKELY,
+        )
+
+    def _replaced_by(self, newcomer: _Run) -> _Run | None:
+        soon = newcomer.first + longest_gap(newcomer.interval)
+        absent = [
+            run
+            for run in self.expected.values()
+            if run.last < newcomer.first - newcomer.interval // 2 and (run.next_first or FOREVER) > soon
+        ]
+        slot = self._history.gpu(newcomer.gpu).pci
+        same_slot = [run for run in absent if slot and self._history.gpu(run.gpu).pci == slot]
+        return next(iter(same_slot or ([] if self._history.imported else absent)), None)
+
+
+def unseen_gpu(number: int) -> str:
+    """Stands for a declared GPU of which nothing is known."""
+    return f"unseen-{number}"
+
+
+def _covered(span: Span | _Run) -> Period:
+    return span.first, span.last + span.interval
+
+
+def _runs(spans: list[Span]) -> list[_Run]:
+    by_gpu: defaultdict[str, list[_Run]] = defaultdict(list)
+    for span in spans:
+        if not span.gpu:
+            continue
+        runs = by_gpu[span.gpu]
+        if runs and span.first - runs[-1].last <= longest_gap(max(span.interval, runs[-1].interval)):
+            runs[-1].last, runs[-1].interval = span.last, span.interval
+            continue
+        if runs:
+            runs[-1].next_first = span.first
+        runs.append(_Run(span.gpu, span.first, span.last, span.interval))
+    return sorted((run for runs in by_gpu.values() for run in runs), key=lambda run: run.first)

@@ -1,0 +1,225 @@
+"""Faults of CUDA on the host, of containers and of environments: the agent's reports, read as scenes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from fleetview_analysis.cuda import compatibility, root_cause
+from fleetview_analysis.cuda.explanations import CONFIRMED, POSSIBLE
+from fleetview_analysis.model.faults import Fault, Role
+from fleetview_analysis.model.history import History, Span
+from fleetview_analysis.rules import conditions
+from fleetview_core.catalog import causes
+from fleetview_core.catalog.causes import Action
+from fleetview_core.catalog.toolkits import version
+from fleetview_core.model.cuda_evidence import Card, Scene, Sign
+from fleetview_core.model.facts import Topic
+from fleetview_core.model.software import (
+    Container,
+    ContainerReport,
+    CudaReport,
+    CudaResult,
+    EnvironmentReport,
+    report_of,
+)
+from fleetview_core.util.times import MINUTE, Micros, to_iso
+
+_BLIPS, _BLIPS_IN = 5, 5 * MINUTE
+
+_SIGN_OF_CODE = {
+    34: Sign.STUB_LIBRARY,
+    102: Sign.NOT_LICENSED,
+    214: Sign.ECC_ERROR,
+    220: Sign.NVLINK_ERROR,
+    802: Sign.SYSTEM_NOT_READY,
+    803: Sign.DRIVER_COMBINATION,
+    804: Sign.COMPAT_UNSUPPORTED,
+    999: Sign.UNKNOWN_ERROR,
+    # From a program these mean a bug. The probe's kernel has none.
+    **dict.fromkeys((226, 700, 702, 710, 714, 715, 716, 718, 719), Sign.WRONG_RESULT),
+}
+_SIGN_OF_STAGE = {"timeout": Sign.DRIVER_STUCK, "wrong output": Sign.WRONG_RESULT}
+
+
+def faults(history: History) -> Iterator[Fault]:
+    yield from _cuda_faults(history)
+    yield from _while_reported(history, Topic.CUDA, _stopped_services)
+    yield from _while_reported(history, Topic.CONTAINERS, _container_faults)
+    yield from _while_reported(history, Topic.ENVIRONMENTS, _environment_faults)
+
+
+def scene_of_probe(result: CudaResult, report: CudaReport) -> Scene:
+    scene = Scene(driver=report.module_version)
+    scene.add(
+        _SIGN_OF_CODE.get(result.code or 0) or _SIGN_OF_STAGE.get(result.stage, Sign.CUDA_UNAVAILABLE), str(result)
+    )
+    scene.add(Sign.NVML_WORKS, "NVML answers")
+    if report.module_version:
+        scene.add("driver", f"The loaded module is {report.module_version}")
+    if "/compat/" in (report.library or ""):
+        scene.add(Sign.COMPAT_LIBRARY, f"libcuda is {report.library}")
+    elif report.library_version and result.code in (803, 804):
+        scene.library = report.library_version
+        scene.add("library", f"libcuda is {report.library}")
+    if result.stage == "missing" or any(one.outcome == "ok" for one in report.results.values()):
+        scene.add(Sign.UVM_LOADED, "CUDA starts, so nvidia_uvm works")
+    elif report.uvm_loaded is False or report.uvm_node is False:
+        scene.add(Sign.UVM_ABSENT, "/dev/nvidia-uvm is missing" if report.uvm_loaded else "nvidia_uvm is not loaded")
+    elif report.uvm_loaded:
+        scene.add(Sign.UVM_LOADED, "nvidia_uvm is loaded")
+    if report.suspended and result.code == 999:
+        scene.add(Sign.SUSPENDED, "The host has been suspended since it booted")
+    if report.nvswitch:
+        scene.add(Sign.HAS_NVSWITCH, "The host has NVSwitches")
+    if report.not_ready:
+        scene.add(Sign.NOT_SET_READY, "Confidential computing is on, and the GPUs' ready state is not set")
+    if not (report.nvswitch or report.fabric_manager or report.fabric_manager_installed):
+        scene.add(Sign.NO_NVSWITCH, "The host has no NVSwitch, and Fabric Manager is not installed")
+    elif not report.fabric_manager and (report.nvswitch or result.code == 802):
+        scene.add(Sign.FABRIC_MANAGER_DOWN, "nv-fabricmanager is not running")
+    return scene
+
+
+def _stopped_services(body: dict[str, Any], at: Micros, history: History) -> Iterator[Fault]:
+    report = report_of(body, CudaReport)
+    # Where CUDA fails, that is the fault to tell.
+    if any(result.outcome == "failed" for result in report.results.values()):
+        return
+    if "fabric-manager" in report.stopped:
+        summary = "Fabric Manager is not running; CUDA still starts, but will not after the next GPU reset"
+        evidence = ["nv-fabricmanager is not among the host's processes"]
+        yield Fault(causes.FABRIC_MANAGER, None, at, None, summary, evidence, severity_given=causes.Severity.WARNING)
+    if "imex" in report.stopped:
+        evidence = ["nvidia-imex is enabled and has a list of nodes, and is not among the host's processes"]
+        yield Fault(causes.IMEX_MISSING, None, at, None, "the IMEX service is not running", evidence)
+
+
+def _cuda_faults(history: History) -> Iterator[Fault]:
+    for gpu, spans in history.spans_by_gpu.items():
+        for stretch in _cuda_failures(history, spans):
+            fault = Fault(
+                causes.CUDA_UNAVAILABLE, gpu, stretch.opened, stretch.closed, "the CUDA check fails", role=Role.SYMPTOM
+            )
+            during = [
+                report for at, report in history.cuda_reports if at <= stretch.bad[-1].last and gpu in report.results
+            ]
+            report = next((report for report in reversed(during) if report.results[gpu].outcome == "failed"), None)
+            if report is None:
+                yield replace(fault, evidence=["fleetview.cuda.available is 0"])
+                continue
+            scene = scene_of_probe(report.results[gpu], report)
+            explanation = root_cause.explain(scene)[0]
+            fault.evidence = scene.quoted(*explanation.grounds) or [str(report.results[gpu])]
+            if explanation.confidence != POSSIBLE:
+                fault.cause, fault.confidence, fault.fix = explanation.cause, explanation.confidence, explanation.fix
+                fault.summary = _uncapitalised(explanation.summary)
+                if not fault.cause.remedy.drains:
+                    fault.action, fault.fix = Action.REPAIR_HOST, fault.fix or fault.cause.fix
+                fault.role = Role.SYMPTOM if fault.cause == causes.DRIVER_HUNG else Role.STATE
+                # Whosever library it is, it is the one that this host's jobs load.
+                fault.severity_given, fault.owner_given = (
+                    causes.Severity.CRITICAL,
+                    max(fault.cause.owner, causes.Owner.HOST, key=list(causes.Owner).index),
+                )
+            yield fault
+
+
+def _cuda_failures(history: History, spans: list[Span]) -> Iterator[conditions.Stretch]:
+    """One failed reading is not yet a failure, unless it keeps happening."""
+    found = list(conditions.find(history, spans, _cuda_fails))
+    repeated = {stretch.opened for stretch in conditions.find(history, spans, _cuda_fails, lasting=1)}
+    starts = [stretch.opened for stretch in found]
+    for position, stretch in enumerate(found):
+        around = range(max(0, position - _BLIPS + 1), min(position, len(found) - _BLIPS) + 1)
+        if stretch.opened in repeated or any(starts[i + _BLIPS - 1] - starts[i] <= _BLIPS_IN for i in around):
+            yield stretch
+
+
+def _cuda_fails(span: Span) -> bool | None:
+    return span.signals["cuda_available"] == 0 if "cuda_available" in span.signals else None
+
+
+def _while_reported(
+    history: History, topic: Topic, judge: Callable[[dict[str, Any], Micros, History], Iterator[Fault]]
+) -> Iterator[Fault]:
+    """A fault lasts from the first snapshot that shows it until the first that does not."""
+    current: dict[object, Fault] = {}
+    for snapshot in (snapshot for snapshot in history.snapshots if snapshot.topic == topic):
+        shown: dict[object, Fault] = {(f.cause, f.about, f.gpu): f for f in judge(snapshot.body, snapshot.at, history)}
+        for key, fault in current.items():
+            if key in shown:
+                shown[key].opened = fault.opened
+            else:
+                yield replace(fault, closed=snapshot.at)
+        current = shown
+    yield from current.values()
+
+
+def scene_of_container(container: Container, report: ContainerReport) -> Scene:
+    scene = Scene(engine=container.engine)
+    scene.add(Sign.IN_CONTAINER, f"{container.name} runs under {container.engine}")
+    scene.add(Sign.NVML_WORKS, "NVML answers on the host")
+    if container.access == "revoked":
+        scene.add(Sign.DEVICE_DENIED, f"{container.name}: {container.detail}")
+        if container.reloaded:
+            scene.add(Sign.RELOADED, f"systemd reloaded at {to_iso(container.reloaded)[:19]}Z")
+    elif container.at_risk:
+        scene.add(Sign.UNKNOWN_TO_SYSTEMD, f"{container.name}: its unit's DeviceAllow list lacks its NVIDIA devices")
+    elif container.access == "none" and container.cuda_image:
+        scene.add(Sign.NO_DEVICE, f"{container.name} runs a CUDA image and has no /dev/nvidia* devices")
+        others_have_gpus = any(other.engine == container.engine and other.gpus for other in report.containers)
+        # Docker's --gpus calls the toolkit's hook itself, registered or not.
+        has_hook = report.toolkit and container.engine == "docker"
+        if not (report.registered.get(container.engine) or report.cdi or others_have_gpus or has_hook):
+            toolkit = "" if report.toolkit else ", and nvidia-container-toolkit is not installed"
+            scene.add(Sign.RUNTIME_UNREGISTERED, f"The settings of {container.engine} name no nvidia runtime{toolkit}")
+        else:
+            scene.add(Sign.GPU_NOT_REQUESTED, scene.quoted(Sign.NO_DEVICE)[0])
+    return scene
+
+
+def _container_faults(body: dict[str, Any], at: Micros, history: History) -> Iterator[Fault]:
+    report = report_of(body, ContainerReport)
+    for container in report.containers:
+        if container.access == "ok" and not container.at_risk:
+            continue
+        # Clusters run many pods on CUDA images that are meant to have no GPU, and `host` lists those.
+        is_pod = container.engine in ("containerd", "cri-o")
+        scene = scene_of_container(container, report)
+        if is_pod and scene.has(Sign.GPU_NOT_REQUESTED):
+            continue
+        for explanation in root_cause.explain(scene):
+            for gpu in [*container.gpus] or (None,):
+                yield Fault(
+                    explanation.cause,
+                    gpu,
+                    min(at, container.reloaded or at),
+                    None,
+                    f"container {container.name}: {_uncapitalised(explanation.summary)}",
+                    scene.quoted(*explanation.grounds),
+                    fix=explanation.fix,
+                    confidence=CONFIRMED if container.at_risk else explanation.confidence,
+                    about=container.id,
+                )
+
+
+def _environment_faults(body: dict[str, Any], at: Micros, history: History) -> Iterator[Fault]:
+    report = report_of(body, EnvironmentReport)
+    for environment in report.environments:
+        where = environment.path + (f" in container {environment.container}" if environment.container else "")
+        # A CPU build of one framework beside a CUDA build of another is ordinary.
+        builds = [build for build in environment.builds if not build.cpu_only] or environment.builds
+        for build in builds:
+            for gpu in environment.gpus or report.capabilities:
+                card = Card(history.gpu(gpu).model, version(report.capabilities.get(gpu)))
+                found = compatibility.fit(build, card, report.driver, environment.compat_library)
+                # A process that holds a GPU has started CUDA, through whichever library, so only its kernels can fail.
+                if found.cause and (not environment.gpus or found.cause == causes.ARCH_UNSUPPORTED):
+                    summary = f"the build in {where} cannot run: {found.reason}"
+                    evidence = [f"{where}: {build}", f"{card.model or gpu}, driver {report.driver}"]
+                    fix = compatibility.fix_for(found, build, card, report.driver)
+                    yield Fault(found.cause, gpu, at, None, summary, evidence, fix=fix, about=where)
+
+
+def _uncapitalised(summary: str) -> str:
+    return summary if summary[1:2].isupper() or summary.startswith("Fabric") else summary[0].lower() + summary[1:]

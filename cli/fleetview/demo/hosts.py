@@ -1,0 +1,216 @@
+"""Simulated healthy hosts. Temperature follows power with a lag, each slot has its own offset, and load swings."""
+
+import math
+import random
+import uuid
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fleetview_core.catalog.events import EventKind
+from fleetview_core.catalog.metrics import HOST
+from fleetview_core.catalog.nvml_codes import CLOCK_REASONS, DriverState, NvmlError
+from fleetview_core.model.facts import (
+    DEFAULT_INTERVAL,
+    DriverEvent,
+    Gpu,
+    HostFacts,
+    Reading,
+    Snapshot,
+    Topic,
+    stable_id,
+)
+from fleetview_core.model.software import ContainerReport, EnvironmentReport, body_of
+from fleetview_core.parsers.kernel.messages import MessageReader
+from fleetview_core.util.times import SECOND, Micros
+
+_COOLING_SECONDS = 8
+_USERS = ("vision", "speech", "pretrain", "evals")
+
+
+class Model(NamedTuple):
+    name: str
+    pool: str
+    gpus: int
+    idle_watts: int
+    cap_watts: int
+    memory_gib: int
+    top_clock: int
+    degrees_per_watt: float
+    links: int
+    capability: str
+    vbios: str
+    driver: str = "570.86.15"
+    cuda: str = "12.8"
+
+
+H100 = Model("NVIDIA H100 80GB HBM3", "h100", 8, 70, 700, 80, 1980, 0.05, 18, "9.0", "96.00.74.00.01")
+A100 = Model("NVIDIA A100-SXM4-80GB", "a100", 8, 60, 400, 80, 1410, 0.08, 12, "8.0", "92.00.9E.00.01")
+K80 = Model("Tesla K80", "legacy", 8, 28, 149, 12, 875, 0.25, 0, "3.7", "80.21.1F.00.01", "470.256.02", "11.4")
+
+
+@dataclass
+class Card:
+    identity: Gpu
+    ambient: float
+    degrees_per_watt: float
+    clock_share: float
+    temperature: float
+    energy: int = 0
+    # What a fault puts in place of the healthy values.
+    forced: dict[str, int] = field(default_factory=dict)
+
+
+class SimulatedHost:
+    def __init__(self, name: str, model: Model, seed: int) -> None:
+        self.name, self.model = name, model
+        self._random = chance = random.Random(f"{seed}/{name}")
+        self.cards = [
+            Card(
+                Gpu(
+                    f"GPU-{uuid.UUID(int=chance.getrandbits(128))}",
+                    model.name,
+                    f"0000:{0x19 + 0x1C * index:02x}:00.0",
+                    index,
+                    str(chance.randrange(165 * 10**10, 166 * 10**10)),
+                ),
+                ambient=chance.uniform(18, 23),
+                degrees_per_watt=model.degrees_per_watt * chance.uniform(0.82, 1.18),
+                clock_share=chance.uniform(0.92, 1),
+                temperature=30,
+                energy=chance.randrange(10**11, 10**12),
+            )
+            for index in range(model.gpus)
+        ]
+        self.is_up = True
+        self.sources = {"nvml": "ok", "nvml-events": "ok", "kernel-log": "ok", "spool": "ok"}
+        self._job: dict[str, Any] | None = None
+        self._job_ends: Micros = 0
+        self._lines = 0
+        self.pending = self.blank()
+
+    def blank(self) -> HostFacts:
+        return HostFacts(self.name, self.model.pool, stable_id(self.name), simulated=True)
+
+    def describe(self, at: Micros) -> None:
+        config = {
+            "driver.version": self.model.driver,
+            "driver.installed_version": self.model.driver,
+            "cuda.version": self.model.cuda,
+        }
+        config |= {
+            "kernel.release": "6.8.0-51-generic",
+            "os.name": "Ubuntu 24.04.1 LTS",
+            "gpu.count": str(len(self.cards)),
+        }
+        card_config = {
+            "gpu.vbios": self.model.vbios,
+            "gpu.gsp_firmware": self.model.driver,
+            "gpu.power_limit": str(self.model.cap_watts),
+        }
+        card_config |= {"gpu.ecc_mode": "enabled", "gpu.mig_mode": "disabled", "gpu.persistence_mode": "enabled"}
+        card_config |= {"gpu.compute_mode": "default", "gpu.compute_capability": self.model.capability}
+        self.pending.snapshots += [
+            Snapshot(Topic.CONFIG, HOST, at, config),
+            Snapshot(Topic.SOURCES, HOST, at, self.sources),
+        ]
+        for card in self.cards:
+            gpu = card.identity
+            self.pending.gpus.append(Gpu(gpu.id, gpu.model, gpu.pci, gpu.index, gpu.serial, at))
+            self.pending.snapshots.append(Snapshot(Topic.CONFIG, gpu.id, at, card_config))
+
+    def log(self, at: Micros, line: str, count: int = 1) -> None:
+        """A kernel line, read by the same code as a real one."""
+        for message in MessageReader().feed(line):
+            self._lines += 1
+            event = DriverEvent(
+                stable_id(self._lines), at, at, message.kind, message.text, message.code, message.pci, count=count
+            )
+            self.pending.events.append(event)
+
+    def xid(self, at: Micros, gpu: int, code: int, text: str, count: int = 1) -> None:
+        self.log(at, f"NVRM: Xid (PCI:{(self.cards[gpu].identity.pci or '')[:-2]}): {code}, {text}", count)
+
+    def report(self, at: Micros, topic: Topic, report: ContainerReport | EnvironmentReport) -> None:
+        self.pending.snapshots.append(Snapshot(topic, HOST, at, body_of(report)))
+
+    def configure(self, at: Micros, changes: dict[str, str]) -> None:
+        self.pending.snapshots.append(Snapshot(Topic.CONFIG, HOST, at, changes))
+
+    def reset(self, gpu: int) -> None:
+        self.cards[gpu].forced, self.cards[gpu].energy = {}, 0
+
+    def boot(self, at: Micros) -> None:
+        for gpu in range(len(self.cards)):
+            self.reset(gpu)
+        self.is_up, self._job_ends = True, 0
+        self.pending.events.append(DriverEvent(stable_id("boot", at), at, at, EventKind.BOOT, "Boot", source="agent"))
+
+    def read(self, at: Micros) -> list[Reading]:
+        if at >= self._job_ends:
+            self._next_job(at)
+        # A job's GPUs pause together, to load data or save a checkpoint.
+        load = 0.0 if self._job is None else self._random.uniform(0, 0.5) if self._random.random() < 0.08 else 1.0
+        readings = [Reading(card.identity.id, at, self._values(card, load)) for card in self.cards]
+        return [*readings, Reading(HOST, at, {"driver_state": int(DriverState.OK)})]
+
+    def _next_job(self, at: Micros) -> None:
+        chance = self._random
+        self._job = None
+        if chance.random() < 0.85:
+            memory = int(chance.uniform(0.4, 0.95) * self.model.memory_gib * 1024) * 2**20
+            self._job = {"pid": chance.randrange(10**4, 10**6), "name": "python", "user": chance.choice(_USERS)}
+            self._job |= {"slurm_job": str(chance.randrange(400_000, 500_000)), "memory_bytes": memory}
+        self._job_ends = at + chance.randrange(300, 2400 if self._job else 600) * SECOND
+        for rank, card in enumerate(self.cards):
+            processes = [self._job | {"pid": self._job["pid"] + rank}] if self._job else []
+            self.pending.snapshots.append(Snapshot(Topic.PROCESSES, card.identity.id, at, {"list": processes}))
+
+    def _values(self, card: Card, load: float) -> dict[str, int]:
+        if card.forced.get("nvml_error") == NvmlError.GPU_IS_LOST:
+            return dict(card.forced)
+        model, noise, seconds = self.model, self._random.random, DEFAULT_INTERVAL / SECOND
+        watts = model.idle_watts + noise() * 3 + load * (model.cap_watts - model.idle_watts) * (0.94 + 0.05 * noise())
+        settled = card.ambient + card.degrees_per_watt * watts + noise() * 2
+        card.temperature = settled + (card.temperature - settled) * math.exp(-seconds / _COOLING_SECONDS)
+        card.energy += int(watts * seconds * 1000)
+        clock = model.top_clock * (card.clock_share - 0.08 * noise() ** 3 if load == 1 else 1 if self._job else 0.175)
+        return {
+            "utilization": round(load * (96 + 4 * noise())),
+            "memory_activity": round(load * (35 + 20 * noise())),
+            "memory_used": self._job["memory_bytes"] if self._job else 2**20,
+            "memory_total": model.memory_gib * 2**30,
+            "power": int(watts * 1000),
+            "power_limit": model.cap_watts * 1000,
+            "energy": card.energy,
+            "temperature": round(card.temperature),
+            "memory_temperature": round(card.temperature + 4 + 5 * load),
+            "sm_clock": round(clock / 15) * 15,
+            "memory_clock": 2619,
+            "clock_reasons": CLOCK_REASONS["sw_power_cap"] if load == 1 else 0 if self._job else CLOCK_REASONS["idle"],
+            "processes": int(self._job is not None),
+            "nvlink_links": model.links,
+            "nvlink_active": model.links,
+            **_STEADY,
+            **card.forced,
+        }
+
+
+_STEADY = (
+    {"pcie_width": 16, "pcie_max_width": 16, "pcie_generation": 5, "cuda_available": 1}
+    | {"fabric_state": 3, "fabric_health": 1}
+    | dict.fromkeys(
+        (
+            "ecc_corrected",
+            "ecc_uncorrected",
+            *("ecc_corrected_lifetime", "ecc_uncorrected_lifetime", "sram_threshold_exceeded", "remapped_corrected"),
+            *("pcie_replays", "nvlink_errors", "nvlink_replays", "nvlink_recoveries", "fabric_status"),
+            *("performance_state", "mig_enabled", "compute_mode"),
+            "remapped_uncorrected",
+            "remap_pending",
+            "remap_failed",
+            "recovery_action",
+            "nvml_error",
+        ),
+        0,
+    )
+)

@@ -1,1 +1,0 @@
-"""A simulated fleet, for the demo and for benchmarks."""

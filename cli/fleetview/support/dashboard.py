@@ -1,0 +1,54 @@
+"""Opens the dashboard, or stands in for it where there is no terminal."""
+
+import contextlib
+import sys
+import time
+
+import click
+
+from fleetview.commands import status
+from fleetview_core.client.collector import Client
+from fleetview_core.client.multi_site import Estate
+from fleetview_core.util import times
+
+_CHECK_SECONDS = 1
+
+
+def open_or_print(client: Client, keep_running: bool = False, theme: str | None = None, at: str | None = None) -> None:
+    if sys.stdin.isatty() and sys.stdout.isatty():
+        from fleetview_tui.app.dashboard import Dashboard
+
+        # A wrong URL or token is better told at the prompt than behind a blank screen.
+        client.status()
+        Dashboard(client, theme, times.parse_moment(at, times.now()) if at else None).run()
+    elif keep_running:
+        click.echo(f"Serving at {client.url}. With no terminal for the dashboard, changes are printed. Ctrl-C stops.")
+        with contextlib.suppress(KeyboardInterrupt):
+            _print_changes(client)
+    else:
+        status.print_status(client.status(at=at), client.url)
+
+
+def open_sites(estate: Estate, site: str | None, theme: str | None, at: str | None) -> None:
+    """On one site, or on the list of them all. The dashboard opens even if none answers."""
+    client = None if site is None else estate.client(site)
+    if sys.stdin.isatty() and sys.stdout.isatty():
+        from fleetview_tui.app.multi_site import SitesDashboard
+
+        SitesDashboard(estate, site, theme, times.parse_moment(at, times.now()) if at else None).run()
+    elif client:
+        status.print_status(client.status(at=at), client.url)
+    else:
+        status.print_sites(estate.status(at=at), as_json=False)
+
+
+def _print_changes(client: Client) -> None:
+    shown = None
+    while True:
+        current = client.status()
+        gist = (current["gpus"], [(problem["cause"], problem["hosts"]) for problem in current["problems"]])
+        if gist != shown:
+            click.echo()
+            status.print_status(current, client.url)
+        shown = gist
+        time.sleep(_CHECK_SECONDS)

@@ -1,0 +1,228 @@
+"""Options that several commands take. They work before or after the command's name."""
+
+import functools
+import importlib.util
+import logging
+import os
+import re
+import shlex
+import sys
+from collections.abc import Callable, Sized
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+
+import click
+
+from fleetview_core.catalog.causes import CAUSES
+from fleetview_core.config import settings as settings_file
+from fleetview_core.config.settings import Settings
+from fleetview_core.util.errors import FleetviewError
+
+if TYPE_CHECKING:
+    from fleetview_core.client.collector import Client
+    from fleetview_core.client.multi_site import Estate
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+_FLAGS = "fleetview.flags"
+_HOST_PARAMETERS = ("host", "hosts", "name", "other", "targets")
+_SERVER_MODULES = (
+    "aiohttp",
+    "apprise",
+    "cronsim",
+    "duckdb",
+    "google.rpc",
+    "jinja2",
+    "matplotlib",
+    "numpy",
+    "polars",
+    "sklearn",
+    "zlib_ng",
+)
+
+
+class Option(Protocol):
+    def __call__(self, command: Command, /) -> Command: ...
+
+
+class _KnowsHosts(Protocol):
+    def hosts(self, *, hosts: str | None, limit: int | None) -> Sized: ...
+
+
+def setting(key: str, *names: str, metavar: str, help: str) -> Option:
+    """A flag that overrides the setting `key`."""
+
+    def remember(context: click.Context, _: click.Parameter, value: str | None) -> None:
+        if value is not None:
+            context.meta.setdefault(_FLAGS, {})[key] = value
+
+    return click.option(*names, callback=remember, expose_value=False, metavar=metavar, help=help)
+
+
+def combined(*decorators: Option) -> Option:
+    def decorate(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def complete_host(context: click.Context, _: click.Parameter, start: str) -> list[str]:
+    """A shell waits for this, so it gives up soon and says nothing."""
+    from fleetview_core.client.collector import Client
+    from fleetview_core.client.multi_site import settings_for
+
+    try:
+        given = dict(context.meta.get(_FLAGS, {}))
+        found = Client(settings_for(_loaded(dict(given)), given.get("site")), timeout=1).hosts(
+            filter=shlex.quote(f"host:{start}"), sort="name", limit=500
+        )
+    except FleetviewError:
+        return []
+    return [host["host"] for host in found if host["host"].startswith(start) and host["host"].isprintable()]
+
+
+def _complete_cause(context: click.Context, _: click.Parameter, start: str) -> list[str]:
+    return [name for name in CAUSES if name.startswith(start)]
+
+
+config = setting("config", "--config", metavar="FILE", help="The settings file.")
+token_file = setting("token_file", "--token-file", metavar="FILE", help="A file that holds the token.")
+ca_file = setting("ca_file", "--ca-file", metavar="FILE", help="The authority of the collector's certificate.")
+_connection = combined(
+    setting("url", "--url", metavar="URL", help="The collector.  [default: the one on this machine]"),
+    setting("site", "--site", metavar="NAME", help="One of several sites."),
+    token_file,
+    ca_file,
+    config,
+)
+
+
+def connection(command: Command) -> Command:
+    """With several sites, a host may be given as `status` prints it: SITE/HOST."""
+
+    @functools.wraps(command)
+    def at_one_site(*arguments: Any, **given: Any) -> Any:
+        return command(*arguments, **(given | _without_site(given)))
+
+    return _connection(cast(Command, at_one_site))
+
+
+def _without_site(given: dict[str, Any]) -> dict[str, Any]:
+    named = {key: given[key] for key in _HOST_PARAMETERS if given.get(key) and "/" in "".join(given[key])}
+    context, chosen = click.get_current_context(), flags()
+    covers_all = "archive.url" in chosen or (context.info_name == "status" and "site" not in chosen)
+    if not named or covers_all or not (known := estate()):
+        return {}
+    prefix = re.compile(rf"(?<![^,\s])({'|'.join(map(re.escape, known.names))})/")
+    lists = {key: [value] if isinstance(value, str) else value for key, value in named.items()}
+    found = {site for values in lists.values() for value in values for site in prefix.findall(value)}
+    found.update(filter(None, [chosen.get("site")]))
+    if len(found) > 1:
+        raise FleetviewError(f"This command takes one site at a time, not {' and '.join(sorted(found))}.")
+    if found:
+        context.meta.setdefault(_FLAGS, {})["site"] = found.pop()
+    bare = {key: tuple(prefix.sub("", value) for value in values) for key, values in lists.items()}
+    return {key: values[0] if isinstance(named[key], str) else values for key, values in bare.items()}
+
+
+data = setting("collector.data", "--data", metavar="DIR", help="The folder for the database and the tokens.")
+collector = combined(
+    data,
+    setting("collector.listen", "--listen", metavar="HOST:PORT", help="Where to serve.  [default: 127.0.0.1:4318]"),
+    setting("collector.tls_cert", "--tls-cert", metavar="FILE", help="Serve TLS with this PEM certificate chain."),
+    setting("collector.tls_key", "--tls-key", metavar="FILE", help="Its key, if that is a file of its own."),
+)
+as_json: Option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+hosts: Option = click.option(
+    "--hosts", metavar="LIST", help="Only these hosts, such as 'gpu[001-064]'.", shell_complete=complete_host
+)
+cause: Option = click.option(
+    "--cause", metavar="CAUSE", help="Only this cause, such as gpu-lost.", shell_complete=_complete_cause
+)
+at: Option = click.option("--at", metavar="TIME", help="As the fleet stood then: 03:12, 2h or an ISO time.")
+signed = combined(
+    click.option("-m", "--comment", default="", metavar="TEXT", help="Why; it is kept with your name and the time."),
+    click.option("--by", metavar="NAME", help="Who.  [default: your login name]"),
+)
+period = combined(
+    click.option("--since", metavar="TIME", help="From this time: 2h, 7d, 03:12 or an ISO time."),
+    click.option("--until", metavar="TIME", help="Up to this time."),
+)
+
+
+def flags() -> dict[str, str]:
+    return dict(click.get_current_context().meta.get(_FLAGS, {}))
+
+
+def settings(site_as: str = "site") -> Settings:
+    """`site_as` is the setting that --site stands for, in a command that has one."""
+    return _loaded({site_as if key == "site" else key: value for key, value in flags().items()})
+
+
+def _loaded(given: dict[str, str]) -> Settings:
+    given.pop("site", None)
+    return settings_file.load(file=given.pop("config", None), flags=given)
+
+
+def estate() -> "Estate | None":
+    """The sites that the settings name, unless this call is told of one collector."""
+    from fleetview_core.client.multi_site import Estate
+
+    loaded = settings()
+    return Estate(loaded) if loaded.site and not ("url" in flags() or os.environ.get("FLEETVIEW_URL")) else None
+
+
+def client() -> "Client":
+    from fleetview_core.client.collector import Client
+    from fleetview_core.client.multi_site import settings_for
+
+    if {"url", "site"} <= flags().keys():
+        raise click.UsageError("Give --url or --site, not both.")
+    made = Client(settings_for(settings(), flags().get("site")))
+    if made.exposure and sys.stderr.isatty():
+        click.echo(f"Warning: {made.exposure}", err=True)
+    return made
+
+
+def require_known(client: _KnowsHosts, hosts: str | None) -> None:
+    """An empty answer about a mistyped host would read as an all-clear."""
+    if hosts and not client.hosts(hosts=hosts, limit=1):
+        complaint = f"No known host is in {hosts!r}."
+        if not click.get_current_context().params["as_json"]:
+            raise FleetviewError(complaint)
+        click.echo(complaint, err=True)
+
+
+def require_server() -> None:
+    _require("server", _SERVER_MODULES)
+
+
+def require_cluster() -> None:
+    _require("cluster", (*_SERVER_MODULES, "obstore", "distributed"))
+
+
+def _require(extra: str, modules: tuple[str, ...]) -> None:
+    try:
+        installed = all(importlib.util.find_spec(module) for module in modules)
+    except ModuleNotFoundError:
+        installed = False
+    if not installed:
+        raise FleetviewError(
+            f"This command needs the {extra} extra. Install it with:\n  pip install {_own_source(extra)!r}"
+        )
+
+
+def _own_source(extra: str) -> str:
+    """The requirement that adds the extra from wherever this copy came."""
+    import json
+    from importlib.metadata import distribution
+
+    origin = json.loads(distribution("fleetview").read_text("direct_url.json") or "{}")
+    if "url" not in origin:
+        return f"fleetview[{extra}]"
+    return f"fleetview[{extra}] @ {'git+' if 'vcs_info' in origin else ''}{origin['url']}"
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")

@@ -1,0 +1,1 @@
+"""Sends incidents to chat, pagers, webhooks and Alertmanager."""

@@ -1,0 +1,88 @@
+"""Writes one destination's messages into its outbox."""
+
+from fleetview_collector.alerting import wording
+from fleetview_collector.alerting.destinations import Destination
+from fleetview_collector.alerting.groups import Notice, Threads
+from fleetview_collector.alerting.routing import Concerns, Route
+from fleetview_collector.alerting.sent_alerts import Alert, Describe, Mirror
+from fleetview_collector.model.messages import Message
+from fleetview_collector.store.state.outbox import Memory, Outbox
+from fleetview_core import schemas
+from fleetview_core.config.alert_settings import AlertSettings
+from fleetview_core.util.times import MINUTE, Micros
+
+MOST_INCIDENTS_IN_A_WEBHOOK = 50
+REFRESH_EVERY = MINUTE
+
+
+class Planner:
+    def __init__(
+        self, destination: Destination, outbox: Outbox, timing: AlertSettings, kept: list[schemas.KeptReport]
+    ) -> None:
+        memory, route = outbox.memory(), destination.route or Route()
+        self._destination, self._outbox, self._refreshed = destination, outbox, 0
+        self._threads, self._mirror = Threads(route, timing, memory.threads), Mirror(route, timing, memory.firing)
+        # A new subscription starts with the next report.
+        self._reports = {name: memory.reports.get(name, _latest_id(kept, name)) for name in destination.reports}
+        self._stored_reports = memory.reports
+        self._firing = list(memory.firing.values())
+
+    def still_firing(self) -> list[Alert]:
+        """What Alertmanager must be reminded of. Any thread may ask."""
+        return self._firing
+
+    def plan(self, concerns: Concerns, describe: Describe, kept: list[schemas.KeptReport], now: Micros) -> int:
+        """Returns how many old messages were given up."""
+        try:
+            messages, changed = self._about_incidents(concerns, describe, now)
+        except Exception:
+            # What was not written down was not told.
+            memory = self._outbox.memory()
+            self._threads.threads, self._mirror.firing = memory.threads, memory.firing
+            raise
+        messages += self._about_reports(kept, now)
+        changed |= self._reports != self._stored_reports
+        self._stored_reports, self._firing = dict(self._reports), list(self._mirror.firing.values())
+        remembered = Memory(self._threads.threads, self._mirror.firing, self._reports) if changed else None
+        return self._outbox.add(messages, remembered, now)
+
+    def _about_incidents(self, concerns: Concerns, describe: Describe, now: Micros) -> tuple[list[Message], bool]:
+        if self._destination.route is None:
+            return [], False
+        if self._destination.kind == "alertmanager":
+            refresh = not 0 <= now - self._refreshed < REFRESH_EVERY
+            alerts = self._mirror.step(concerns, describe, now, refresh)
+            self._refreshed = now if refresh else self._refreshed
+            return [Message("alerts", now, alerts=alerts)] if alerts else [], bool(alerts)
+        notices = self._threads.step(concerns, now)
+        return [self._message(notice, describe, now) for notice in notices], self._threads.changed
+
+    def _message(self, notice: Notice, describe: Describe, now: Micros) -> Message:
+        still_open, ended = describe(notice.open), describe(notice.ended)
+        title, text = wording.title(notice, still_open, ended), wording.body(still_open, ended)
+        message = Message(notice.status, now, title, text, notice.severity.value, notice.thread, notice.keys)
+        if self._destination.kind == "webhook":
+            shown = [*wording.leading(still_open), *wording.leading(ended)]
+            message.details = {
+                "keys": notice.keys,
+                "hosts": sorted({host for one in still_open or ended for host in one["hosts"]}),
+                "incidents": shown[:MOST_INCIDENTS_IN_A_WEBHOOK],
+                "incidents_left_out": max(0, len(shown) - MOST_INCIDENTS_IN_A_WEBHOOK),
+            }
+        return message
+
+    def _about_reports(self, kept: list[schemas.KeptReport], now: Micros) -> list[Message]:
+        messages = []
+        for report in reversed(kept):
+            schedule, name = report["schedule"], report["id"]
+            if schedule in self._reports and name > self._reports[schedule]:
+                self._reports[schedule] = name
+                title = f"fleetview report: {schedule}, {report['generated'][:10]}"
+                messages.append(
+                    Message("report", now, title, f"In full: fleetview report --show {name}", report=report)
+                )
+        return messages
+
+
+def _latest_id(kept: list[schemas.KeptReport], schedule: str) -> str:
+    return max((one["id"] for one in kept if one["schedule"] == schedule), default="")

@@ -1,0 +1,85 @@
+"""Reads the incidents that alerts are about."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from duckdb import DuckDBPyConnection as Cursor
+
+from fleetview_analysis.model.incidents import Episode
+from fleetview_collector.alerting.routing import Concern, Concerns, speaks_for
+from fleetview_collector.evaluation.detectors.detector import Workbench
+from fleetview_collector.model.batch import COLUMN
+from fleetview_collector.queries import listings
+from fleetview_collector.store.state import incidents
+from fleetview_collector.store.state.registry import Host, Registry
+from fleetview_core import schemas
+from fleetview_core.catalog import causes
+from fleetview_core.catalog.metrics import HOST
+from fleetview_core.catalog.nvml_codes import DriverState
+from fleetview_core.util.times import DAY, HOUR, MINUTE, Micros
+
+# A host whose newest reading was this old when it arrived is replaying history.
+REPLAYED_AFTER = HOUR
+# How long a paused host may be away before its silence is news.
+LONGEST_REBOOT = 20 * MINUTE
+
+
+def current(bench: Workbench, now: Micros) -> Concerns:
+    """From memory alone."""
+    live = {one.id: one.episode for one in bench.ledger.all_open() if not one.episode.imported}
+    parents = defaultdict(list)
+    for key, parent in live.items():
+        for child in parent.children:
+            if child in live and speaks_for(parent, live[child]):
+                parents[child].append(key)
+    found = {}
+    for key, episode in live.items():
+        hosts = [host for name in episode.present_hosts if (host := bench.registry.hosts.get(name))]
+        acknowledged = bench.logbook.acknowledgement((key, *parents[key]), episode, now) is not None
+        found[key] = Concern(
+            key,
+            episode,
+            pools=frozenset(host.pool for host in hosts if host.pool),
+            parents=tuple(parents[key]),
+            silenced=bench.logbook.silence_of(episode, now) is not None,
+            acknowledged=acknowledged,
+            outgrown=next(
+                (one.id for one in bench.logbook.acknowledgements([key], now) if not one.covers(episode)), None
+            ),
+            # Neither begins an alert, and neither ends one.
+            is_excused=all(
+                _is_replayed(host, episode, now) or _is_planned_work(bench.registry, host, episode, now)
+                for host in hosts
+            ),
+        )
+    return found
+
+
+def _is_replayed(host: Host, episode: Episode, now: Micros) -> bool:
+    age = now - episode.opened
+    if host.newest:
+        # Where a replay ends, silence begins. Any other fresh incident comes from a fresh event.
+        is_news = age <= REPLAYED_AFTER and causes.HOST_SILENT.id not in (episode.cause, episode.common_cause)
+        return host.arrived - host.lag - host.newest > REPLAYED_AFTER and not is_news
+    # It has sent only events, or nothing although it is expected.
+    return host.declared is None and age > DAY
+
+
+def _is_planned_work(registry: Registry, host: Host, episode: Episode, now: Micros) -> bool:
+    """An upgrade under `agent pause` brings warnings, a mismatch and a reboot. Other critical faults are told."""
+    expected = {causes.HOST_SILENT.id, causes.DRIVER_LIBRARY_MISMATCH.id} & {episode.cause, episode.common_cause}
+    itself, latest = host.devices.get(HOST), registry.latest
+    if itself is None or itself.key >= len(latest) or (episode.severity == causes.Severity.CRITICAL and not expected):
+        return False
+    was_paused: bool = latest.item(itself.key, COLUMN["driver_state"]) == DriverState.PAUSED
+    return was_paused and now - min(host.newest + host.lag, host.arrived) <= LONGEST_REBOOT
+
+
+def described(
+    cursor: Cursor, bench: Workbench, concerns: Concerns, ids: Sequence[str], now: Micros
+) -> list[schemas.Incident]:
+    """The open ones as they were when the round began, and the ended ones from the store."""
+    found = [incidents.Incident(key, concerns[key].episode) for key in ids if key in concerns]
+    if ended := [key for key in ids if key not in concerns]:
+        found += incidents.select(cursor, "WHERE id IN (SELECT unnest(?::VARCHAR[]))", [ended])
+    return listings.incident_views(cursor, bench, found, now)

@@ -1,0 +1,90 @@
+"""Open incidents as alerting sees them, and which of them a destination takes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from fleetview_analysis.diagnosis.correlation import FLAPPING
+from fleetview_analysis.model.incidents import Episode
+from fleetview_core.catalog.causes import COLLECTOR_FAULT, Severity
+from fleetview_core.util.times import Micros
+
+# A host, a GPU of it or none, and the incident's topic.
+Place = tuple[str, str | None, str]
+# After its end was told, an incident that comes back within this time is no new page.
+REMEMBERED = 2 * FLAPPING
+
+
+@dataclass(frozen=True)
+class Concern:
+    id: str
+    episode: Episode
+    pools: frozenset[str] = frozenset()
+    # The open incidents that speak for it.
+    parents: tuple[str, ...] = ()
+    silenced: bool = False
+    acknowledged: bool = False
+    # The id of an acknowledgement that it has spread beyond.
+    outgrown: str | None = None
+    # Known only from old readings, or caused by planned work.
+    is_excused: bool = False
+
+    @property
+    def muted(self) -> bool:
+        return self.silenced or self.acknowledged
+
+    @cached_property
+    def places(self) -> frozenset[Place]:
+        episode = self.episode
+        return frozenset((hit.host or episode.host, hit.gpu, episode.topic) for hit in episode.present_impacts)
+
+
+Concerns = Mapping[str, Concern]
+
+
+@dataclass(frozen=True)
+class Route:
+    """An empty set takes all."""
+
+    severity: Severity = Severity.WARNING
+    owners: frozenset[str] = frozenset()
+    pools: frozenset[str] = frozenset()
+    causes: frozenset[str] = frozenset()
+
+    def takes(self, concern: Concern) -> bool:
+        episode = concern.episode
+        # A blind collector misses whatever this route is waiting for.
+        if episode.cause == COLLECTOR_FAULT.id:
+            return episode.severity.rank >= self.severity.rank
+        return (
+            not concern.is_excused
+            and episode.severity.rank >= self.severity.rank
+            and (not self.owners or episode.owner in self.owners)
+            and (not self.pools or not self.pools.isdisjoint(concern.pools))
+            and (not self.causes or episode.cause in self.causes or episode.common_cause in self.causes)
+        )
+
+
+def speaks_for(parent: Episode, child: Episode) -> bool:
+    """A child with another cause than most has another fix, so it is told by itself."""
+    return parent.common_cause in (None, child.cause)
+
+
+def calm_needed(resolve_wait: float, flapping: bool) -> float:
+    """How long an incident must stay away before its end is told. Once it has come back, it is given longer."""
+    return max(resolve_wait, FLAPPING) if flapping else resolve_wait
+
+
+class Stopwatches:
+    """How long each condition has held. One that is not asked about during a round starts again."""
+
+    def __init__(self) -> None:
+        self._before: dict[object, Micros] = {}
+        self._started: dict[object, Micros] = {}
+        self._now = 0
+
+    def begin_round(self, now: Micros) -> None:
+        self._before, self._started, self._now = self._started, {}, now
+
+    def elapsed(self, *condition: object) -> Micros:
+        return self._now - self._started.setdefault(condition, min(self._now, self._before.get(condition, self._now)))

@@ -1,0 +1,106 @@
+"""What one Alertmanager has been told: an alert for each incident, which it groups by its own rules."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fleetview_collector.alerting import wording
+from fleetview_collector.alerting.routing import REMEMBERED, Concern, Concerns, Route, Stopwatches, calm_needed
+from fleetview_core import schemas
+from fleetview_core.config.alert_settings import AlertSettings
+from fleetview_core.util import hostlists
+from fleetview_core.util.text import printable
+from fleetview_core.util.times import SECOND, Micros
+
+Describe = Callable[[Sequence[str]], list[schemas.Incident]]
+
+
+class Alert(Struct):
+    # Its identity, so they are kept as first sent until the severity changes.
+    labels: dict[str, str]
+    annotations: dict[str, str]
+    starts: Micros
+    ends: Micros | None = None
+
+
+class Mirror:
+    def __init__(self, route: Route, timing: AlertSettings, firing: dict[str, Alert]) -> None:
+        self.firing, self._route, self._watches = firing, route, Stopwatches()
+        self._group_wait, self._resolve_wait = timing.group_wait * SECOND, timing.resolve_wait * SECOND
+        # When each one's end was told, and those that have come back since.
+        self._ended: dict[str, Micros] = {}
+        self._flapping: set[str] = set()
+
+    def step(self, concerns: Concerns, describe: Describe, now: Micros, refresh: bool) -> list[Alert]:
+        """The alerts that begin or end now. `refresh` also brings the words of the others up to date."""
+        self._watches.begin_round(now)
+        wanted = {key: one for key, one in concerns.items() if self._route.takes(one) and not one.silenced}
+        reasons = {key: self._why_over(key, concerns.get(key), key in wanted) for key in self.firing}
+        over = {key: reason for key, reason in reasons.items() if reason}
+        # The wait gives a parent time to appear. A child that was sent before it stays until its own end.
+        due = [
+            key
+            for key, one in wanted.items()
+            if key in over
+            or (
+                key not in self.firing
+                and not any(parent in wanted for parent in one.parents)
+                and self._watches.elapsed("untold", key) >= self._group_wait
+            )
+        ]
+        kept = [key for key in self.firing if refresh and key in wanted and key not in over]
+        described = {one["id"]: one for one in describe([*due, *kept])}
+        news = [_ended(self.firing.pop(key), reason, now) for key, reason in over.items()]
+        self._ended = {key: at for key, at in self._ended.items() if now - at <= REMEMBERED}
+        self._flapping = (self._flapping - over.keys()) | (self._ended.keys() & due)
+        self._ended |= {key: now for key in over if key not in concerns}
+        for key in (key for key in kept if key in described):
+            self.firing[key] = replace(self.firing[key], annotations=_annotations(described[key]))
+        for key in (key for key in due if key in described):
+            self.firing[key] = alert_of(wanted[key], described[key], now)
+            news.append(self.firing[key])
+        return news
+
+    def _why_over(self, key: str, concern: Concern | None, wanted: bool) -> str | None:
+        if concern is None:
+            calm = calm_needed(self._resolve_wait, key in self._flapping)
+            return "no longer open" if self._watches.elapsed("gone", key) >= calm else None
+        if concern.silenced:
+            return "still open, and silenced in fleetview"
+        if concern.episode.severity != self.firing[key].labels["severity"]:
+            return f"still open, now as {concern.episode.severity}"
+        if concern.outgrown not in (None, self.firing[key].labels.get("outgrew")) and not concern.acknowledged:
+            return "still open, and has spread since it was acknowledged"
+        return None if wanted or concern.is_excused else "still open, and no longer routed here"
+
+
+def alert_of(concern: Concern, incident: schemas.Incident, now: Micros) -> Alert:
+    return Alert(_labels(concern), _annotations(incident), min(now, concern.episode.opened))
+
+
+def _ended(alert: Alert, reason: str, now: Micros) -> Alert:
+    return replace(alert, annotations=alert.annotations | {"outcome": reason}, ends=max(now, alert.starts))
+
+
+def _labels(concern: Concern) -> dict[str, str]:
+    episode = concern.episode
+    labels = {"alertname": episode.cause, "severity": episode.severity.value, "owner": episode.owner.value}
+    labels |= {"source": "fleetview", "incident": concern.id, "host": episode.host}
+    # Alertmanager tells nobody again unless the labels change.
+    labels["outgrew"] = concern.outgrown or ""
+    labels["pool"] = min(concern.pools) if len(concern.pools) == 1 else ""
+    return {name: wording.inert(printable(value)) for name, value in labels.items() if value}
+
+
+def _annotations(incident: schemas.Incident) -> dict[str, str]:
+    lines = {
+        "summary": incident["summary"],
+        "hosts": hostlists.abridged(incident["hosts"], 1000),
+        "changed": "; ".join(wording.changes([incident])[: wording.MOST_LINES]),
+        "fix": incident["fix"],
+    }
+    texts = {name: printable(line)[:2000] for name, line in lines.items()} | {
+        "description": wording.body([incident], [])
+    }
+    return {name: wording.inert(text) for name, text in texts.items() if text}

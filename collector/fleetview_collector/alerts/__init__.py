@@ -1,1 +1,0 @@
-"""Tells people, through the tools that they already run."""

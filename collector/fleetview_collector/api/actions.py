@@ -1,0 +1,214 @@
+"""Carries out what operators ask: acknowledge, silence, resolve, forget."""
+
+from typing import Annotated
+
+from duckdb import DuckDBPyConnection as Cursor
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from fleetview_analysis.model.history import Mended
+from fleetview_analysis.model.incidents import FLEET, Episode
+from fleetview_collector.evaluation.detectors.detector import Workbench
+from fleetview_collector.store.state.audit_log import Action, Detail
+from fleetview_collector.store.state.incidents import Incident
+from fleetview_collector.store.state.registry import Host
+from fleetview_core import schemas
+from fleetview_core.catalog.causes import CAUSES
+from fleetview_core.model.facts import longest_gap
+from fleetview_core.util import hostlists, pci, times
+from fleetview_core.util.errors import FleetviewError, suggestion
+from fleetview_core.util.times import DAY, Micros
+
+LONGEST_SILENCE = 90 * DAY
+SHORTEST_ID = 4
+
+
+class Request(Struct, forbid_unknown_fields=True):
+    # Ids or host lists.
+    targets: Annotated[list[str], Meta(min_length=1)]
+    by: Annotated[str, Meta(min_length=1, max_length=200)]
+    comment: Annotated[str, Meta(max_length=2000)] = ""
+    cause: str | None = None
+    duration: str = ""
+    maintenance: bool = False
+    gpu: str | None = None
+
+
+class Desk:
+    """Each method records its actions, and returns them with the open incidents that they concern."""
+
+    def __init__(self, cursor: Cursor, bench: Workbench, request: Request, now: Micros) -> None:
+        self._cursor, self._bench, self._request, self._now = cursor, bench, request, now
+        if request.cause is not None and request.cause not in CAUSES:
+            raise FleetviewError(f"{request.cause[:80]!r} is not a known cause.{suggestion(request.cause, CAUSES)}")
+
+    def ack(self) -> tuple[list[Action], list[Incident]]:
+        if not (chosen := self._incidents()):
+            raise FleetviewError("There is no such open incident. `fleetview incidents` lists them.")
+        return self._recorded([self._on("ack", one, _scope_of(one.episode)) for one in chosen]), chosen
+
+    def resolve(self) -> tuple[list[Action], list[Incident]]:
+        chosen = {one.id: one for one in self._incidents()}
+        children = {child for one in chosen.values() for child in one.episode.children if one.id in self._named_ids()}
+        chosen |= {one.id: one for one in self._bench.ledger.all_open() if one.id in children}
+        still_open = {one.id for one in self._bench.ledger.all_open()}
+        closing = {key for key, one in chosen.items() if self._can_be_resolved(one.episode)}
+        # A parent ends with its children.
+        closing |= {
+            key
+            for key, one in chosen.items()
+            if one.episode.children and closing.issuperset(still_open.intersection(one.episode.children))
+        }
+        actions = [
+            self._on("resolve", one, Detail(mended=self._mended(one))) for one in chosen.values() if one.id in closing
+        ]
+        return self._recorded(actions), list(chosen.values())
+
+    def silence(self) -> tuple[list[Action], list[Incident]]:
+        request, length = self._request, times.parse_length(self._request.duration)
+        if not 0 < length <= LONGEST_SILENCE:
+            raise FleetviewError(
+                "A silence lasts from a second to 90 days. For a retired host, see `fleetview forget`."
+            )
+        if request.maintenance and request.cause:
+            raise FleetviewError("Maintenance covers the whole host, so it takes no cause.")
+        names = self._host_names(request.targets)
+        silence = replace(self._action("silence", names), cause=request.cause, maintenance=request.maintenance)
+        return self._recorded([replace(silence, until=self._now + length)]), self._open_on(names)
+
+    def expire(self) -> tuple[list[Action], list[Incident]]:
+        in_force = self._bench.logbook.silences(self._now)
+        ended: dict[str, tuple[Action, list[str]]] = {}
+        for target in self._request.targets:
+            named = [one for one in in_force if len(target) >= SHORTEST_ID and one.id.startswith(target)]
+            hosts = set() if named else set(self._expanded(target))
+            named = named or [one for one in in_force if not hosts.isdisjoint(one.hosts)]
+            if not named:
+                raise FleetviewError(f"No silence in force matches {target[:100]!r}. See `fleetview silence --list`.")
+            for one in named:
+                # Hosts that were not named keep their part of it.
+                rest = [host for host in ended.get(one.id, (one, one.hosts))[1] if hosts and host not in hosts]
+                ended[one.id] = one, rest
+        actions = [replace(one, until=self._now, ended_by=self._request.by) for one, _ in ended.values()]
+        for one, rest in ended.values():
+            kept = replace(self._action("silence", rest), author=one.author, comment=one.comment, until=one.until)
+            actions += [replace(kept, cause=one.cause, maintenance=one.maintenance)] if rest else []
+        return self._recorded(actions), []
+
+    def forget(self) -> tuple[list[Action], list[Incident]]:
+        hosts = [self._bench.registry.hosts.get(name) for name in self._host_names(self._request.targets)]
+        known = [host for host in hosts if host]
+        gpu = self._missing_gpu(known) if self._request.gpu else None
+        if not gpu:
+            self._check_retired(known)
+        names = [host.name for host in known]
+        own = [
+            one
+            for one in self._open_on(names)
+            if one.episode.host != FLEET and (not gpu or all(hit.gpu == gpu for hit in one.episode.present_impacts))
+        ]
+        closings = [self._on("resolve", one, Detail(outright=True)) for one in own]
+        forgettings = [replace(self._action("forget", [name]), gpu=gpu) for name in names]
+        return self._recorded(forgettings + closings)[: len(names)], own
+
+    def _recorded(self, actions: list[Action]) -> list[Action]:
+        self._bench.logbook.record(self._cursor, actions)
+        if resolved := [one.incident for one in actions if one.kind == "resolve" and one.incident]:
+            self._bench.ledger.apply_resolutions(self._cursor, resolved)
+        return actions
+
+    def _action(self, kind: schemas.ActionKind, hosts: list[str]) -> Action:
+        return Action(kind, self._now, self._request.by, self._request.comment.strip(), hosts)
+
+    def _on(self, kind: schemas.ActionKind, incident: Incident, detail: Detail) -> Action:
+        action = self._action(kind, incident.episode.present_hosts)
+        return replace(action, incident=incident.id, cause=incident.episode.cause, detail=detail)
+
+    def _can_be_resolved(self, episode: Episode) -> bool:
+        """Nothing is recorded of one that would stay open, or its history would say that it had been mended."""
+        if episode.imported or episode.last_evidence is not None:
+            return episode.imported or (episode.last_evidence or 0) <= self._now
+        return episode.only_logged
+
+    def _mended(self, incident: Incident) -> Mended | None:
+        episode = incident.episode
+        began = episode.opened, max(hit.since for hit in episode.impacts)
+        own = episode.host != FLEET and not episode.imported
+        return Mended(self._now, episode.cause, frozenset(hit.gpu for hit in episode.impacts), began) if own else None
+
+    def _named_ids(self) -> dict[str, str]:
+        """The target that names each incident."""
+        starts = {one for one in self._request.targets if len(one) >= SHORTEST_ID} - self._bench.registry.hosts.keys()
+        lengths, found = set(map(len, starts)), self._bench.ledger.all_open()
+        named = {one.id: one.id[:length] for one in found for length in lengths if one.id[:length] in starts}
+        if len(set(named.values())) < len(named):
+            raise FleetviewError("That is the start of several incidents' ids. Give more of it.")
+        return named
+
+    def _incidents(self) -> list[Incident]:
+        named = self._named_ids()
+        rest = [target for target in self._request.targets if target not in named.values()]
+        names = set(self._host_names(rest, "open incident or "))
+        # An incident of several hosts goes only with all of them.
+        return [
+            one
+            for one in self._bench.ledger.all_open()
+            if (one.id in named or names.issuperset(one.episode.present_hosts))
+            and self._request.cause in (None, one.episode.cause)
+        ]
+
+    def _open_on(self, names: list[str]) -> list[Incident]:
+        hosts = set(names)
+        return [one for one in self._bench.ledger.all_open() if hosts.issuperset(one.episode.present_hosts)]
+
+    def _expanded(self, target: str) -> list[str]:
+        return [target] if target in self._bench.registry.hosts else hostlists.expand(target)
+
+    def _host_names(self, targets: list[str], other: str = "") -> list[str]:
+        """A list may name hosts that are yet to come, but not only such."""
+        known, names = self._bench.registry.hosts, list[str]()
+        for target in targets:
+            names += (listed := self._expanded(target))
+            if not any(name in known for name in listed):
+                raise FleetviewError(f"No {other}known host matches {target[:100]!r}.{suggestion(target, list(known))}")
+        return list(dict.fromkeys(names))
+
+    def _check_retired(self, hosts: list[Host]) -> None:
+        if reporting := [host.name for host in hosts if host.live and not host.is_stale(self._now)]:
+            raise FleetviewError(
+                f"Still reporting: {hostlists.abridged(reporting)}. Stop the agent first, or use `fleetview silence`."
+            )
+        if all(self._bench.analyst.verdict(host).has_left for host in hosts):
+            raise FleetviewError(f"Already gone from the fleet: {hostlists.abridged([host.name for host in hosts])}.")
+        pools = {name: pool for name, pool in self._bench.settings.pool.items() if not pool.autoscaled}
+        for name, pool in pools.items():
+            if declared := {host.name for host in hosts}.intersection(hostlists.expand(pool.hosts)):
+                raise FleetviewError(
+                    f"The collector's settings expect {hostlists.abridged(declared)}. Change [pool.{name}] first."
+                )
+
+    def _missing_gpu(self, hosts: list[Host]) -> str:
+        host, name = hosts[0], self._request.gpu or ""
+        verdict, address = self._bench.analyst.verdict(host), pci.normalise(name)
+        if len(hosts) > 1 or not host.live:
+            raise FleetviewError("--gpu goes with one live host.")
+        if unread := [gpu for gpu in verdict.unread if gpu in (name, address) and pci.normalise(gpu)]:
+            return unread[0]
+        fitting = [
+            device
+            for device in host.gpus
+            if device.gpu.id not in verdict.retired
+            and (name in (device.gpu.id, str(device.gpu.index)) or device.gpu.pci == (address or ""))
+        ]
+        if not fitting:
+            raise FleetviewError(f"{host.name} has no GPU {name[:100]!r}. `fleetview host {host.name}` lists them.")
+        # When one goes, the next takes over its index.
+        device = min(fitting, key=lambda device: self._bench.registry.newest[device.key])
+        if host.newest - self._bench.registry.newest[device.key] <= longest_gap(host.interval):
+            raise FleetviewError(f"The driver still lists {device.gpu.name}. Take it out of the host first.")
+        return device.gpu.id
+
+
+def _scope_of(episode: Episode) -> Detail:
+    gpus = frozenset(hit.gpu for hit in episode.present_impacts)
+    return Detail(episode.severity, None if episode.host == FLEET else gpus)

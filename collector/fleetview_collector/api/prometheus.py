@@ -1,0 +1,156 @@
+"""The fleet in Prometheus's text format. What is not known has no sample, so it never reads as zero."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from fleetview_analysis.availability.usability import GPU_STATES
+from fleetview_collector.app.pipeline import Pipeline
+from fleetview_collector.queries import fleet, problems
+from fleetview_collector.queries.fleet_state import HostNow, Standing
+from fleetview_core.catalog.causes import Severity
+from fleetview_core.catalog.metrics import GPU_METRICS
+from fleetview_core.util.times import SECOND
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+
+# Its labels, already written out, and its value.
+Sample = tuple[str, float]
+
+
+def exposition(standing: Standing, pipeline: Pipeline, per_gpu: bool) -> bytes:
+    """Of live hosts. Written by hand, because prometheus-client formats a GPU's labels again for each of its series."""
+    families = [*_fleet(standing), *_incidents(standing, pipeline), *_health(standing, pipeline)]
+    return b"".join([*families, *(_gpus(standing) if per_gpu else ())])
+
+
+def _labels(**values: str | None) -> str:
+    return ",".join(f'{name}="{value.translate(_ESCAPES)}"' for name, value in values.items() if value)
+
+
+def _family(name: str, meaning: str, samples: Iterable[Sample], kind: str = "gauge") -> bytes:
+    name = f"fleetview_{name}{'_total' if kind == 'counter' else ''}"
+    lines = [f"{name}{{{labels}}} {value}\n" if labels else f"{name} {value}\n" for labels, value in samples]
+    return "".join([f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n", *lines]).encode(errors="replace")
+
+
+def _fleet(standing: Standing) -> Iterator[bytes]:
+    pools: dict[str, list[HostNow]] = {} if standing.hosts else {"": []}
+    for now in standing.hosts:
+        pools.setdefault(now.host.pool or "", []).append(now)
+    unchecked = (standing.states == GPU_STATES.index("available")) & np.isnan(standing.values("cuda_available"))
+    yield _family(
+        "gpus",
+        "Expected GPUs by state.",
+        [
+            (_labels(pool=pool, state=state), sum(now.counts[state] for now in hosts))
+            for pool, hosts in pools.items()
+            for state in GPU_STATES
+        ],
+    )
+    yield _family("gpus_cuda_not_checked", "Available GPUs that have no CUDA check.", [("", int(unchecked.sum()))])
+    yield _family(
+        "hosts",
+        "Hosts by state.",
+        [
+            (_labels(pool=pool, state=state), sum(now.state == state for now in hosts))
+            for pool, hosts in pools.items()
+            for state in fleet.STATE_ORDER
+        ],
+    )
+    yield _family(
+        "host_unusable_gpus",
+        "A host's GPUs in a state other than available. A host with none has no sample.",
+        [
+            (_labels(host=now.host.name, pool=now.host.pool, state=state), now.counts[state])
+            for now in standing.hosts
+            for state in GPU_STATES
+            if state != "available" and now.counts[state]
+        ],
+    )
+    blind = Counter(
+        source for now in standing.hosts if not now.maintenance for source in standing.blind_spots(now.host)
+    )
+    yield _family(
+        "blind_hosts", "Hosts on which a source fails.", [(_labels(source=name), n) for name, n in blind.items()]
+    )
+
+
+def _incidents(standing: Standing, pipeline: Pipeline) -> Iterator[bytes]:
+    logbook, at = pipeline.bench.logbook, standing.at
+    live = [one for one in standing.incidents if not one.episode.imported]
+    parents = problems.parents_of(live)
+    kinds = Counter[str]()
+    for one in live:
+        episode = one.episode
+        acknowledged = logbook.acknowledgement((one.id, parents[one.id].id if one.id in parents else None), episode, at)
+        handling = "silenced" if logbook.silence_of(episode, at) else "acknowledged" if acknowledged else "none"
+        child = "true" if one.id in parents else "false"
+        kinds[
+            _labels(cause=episode.cause, severity=episode.severity, owner=episode.owner, handling=handling, child=child)
+        ] += 1
+    yield _family("incidents", "Open incidents. A child is one that hangs under a parent.", kinds.items())
+    totals = Counter(one.episode.severity for one in live if not problems.is_spoken_for(one, parents))
+    yield _family(
+        "open_incidents",
+        "Open incidents, with a parent in place of the children that share its cause.",
+        [(_labels(severity=severity), totals[severity]) for severity in Severity],
+    )
+    yield _family("silences", "Silences in force.", [("", len(logbook.silences(at)))])
+
+
+def _health(standing: Standing, pipeline: Pipeline) -> Iterator[bytes]:
+    jobs, newest = pipeline.jobs, max((min(now.host.newest, now.host.arrived) for now in standing.hosts), default=0)
+    yield _family(
+        "collector_errors", "Faults of the collector itself; `status` names them.", [("", len(pipeline.errors))]
+    )
+    yield _family(
+        "last_reading_timestamp_seconds", "The time of the newest reading.", [("", newest / SECOND)] if newest else []
+    )
+    seconds = dict(jobs.seconds)
+    yield _family(
+        "job_duration_seconds",
+        "How long a job's last run took.",
+        [(_labels(name=name), seconds[name]) for name in seconds],
+    )
+    yield _family(
+        "job_failing",
+        "Whether a job's last run failed.",
+        [(_labels(name=name), int(name in jobs.failures)) for name in seconds],
+    )
+    yield _family(
+        "destination_failing",
+        "Whether alerts fail to reach a destination, or were lately lost.",
+        [(_labels(name=name), int(f"notify.{name}" in pipeline.complaints)) for name in pipeline.bench.settings.notify],
+    )
+
+
+def _gpus(standing: Standing) -> Iterator[bytes]:
+    places = [(now.host, gpu) for now in standing.hosts for gpu in standing.gpus[now.slots]]
+    labels = [_labels(host=host.name, gpu=gpu.id) for host, gpu in places]
+    described = [
+        _labels(pool=host.pool, model=gpu.model, pci=gpu.pci, index=None if gpu.index is None else str(gpu.index))
+        for host, gpu in places
+    ]
+    yield _family(
+        "gpu_info",
+        "What a GPU is.",
+        [(f"{own},{more}".rstrip(","), 1) for own, more in zip(labels, described, strict=True)],
+    )
+    yield _family(
+        "gpu_state",
+        "A GPU's present state.",
+        [
+            (f'{own},state="{GPU_STATES[state]}"', 1)
+            for own, state in zip(labels, standing.states.tolist(), strict=True)
+        ],
+    )
+    for metric in GPU_METRICS:
+        values = standing.values(metric.key) / metric.unit.per_column
+        if len(known := np.flatnonzero(~np.isnan(values))):
+            samples = zip(map(labels.__getitem__, known.tolist()), values[known].tolist(), strict=True)
+            kind = "counter" if metric.instrument == "counter" else "gauge"
+            yield _family(f"gpu_{metric.column}", f"{metric.label}.", samples, kind)

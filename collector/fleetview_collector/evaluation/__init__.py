@@ -1,0 +1,1 @@
+"""Runs analysis over new data, and stores the incidents that it finds."""

@@ -1,0 +1,1 @@
+"""Analyses that run periodically over many hosts."""

@@ -1,0 +1,1 @@
+"""Decodes what hosts send, and commits it."""

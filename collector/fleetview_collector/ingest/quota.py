@@ -1,0 +1,74 @@
+"""Bounds the hosts and GPUs that the collector keeps in memory, however many requests they come in."""
+
+import numpy as np
+
+from fleetview_collector.model.batch import Delivery, Rejections
+from fleetview_collector.store.state.registry import Host, Registry
+from fleetview_core.catalog.metrics import HOST
+from fleetview_core.model.facts import MAX_GPUS_PER_HOST
+from fleetview_core.util import times
+from fleetview_core.util.errors import FleetviewError
+
+MAX_HOSTS = 100_000
+HOST_IS_PRESENT_FOR = times.DAY
+# Departed ones stay in memory too, at about 1 KiB each.
+MAX_DEVICES_EVER = 4_000_000
+
+
+def within(deliveries: list[Delivery], registry: Registry, rejections: Rejections) -> list[Delivery]:
+    """Those that fit. Requests that wait for one commit do not see each other, and may pass a limit together."""
+    kept, hosts = [], registry.hosts
+    new_hosts: set[str] = set()
+    new_gpus: dict[str, set[str]] = {}
+    for delivery in deliveries:
+        facts, host = delivery.facts, hosts.get(delivery.facts.host)
+        named = {*(gpu.id for gpu in facts.gpus), *(snapshot.gpu for snapshot in facts.snapshots)}
+        named.update(delivery.rows.gpus if delivery.rows else ())
+        fresh = named.difference(host.devices if host else {}, (HOST,))
+        added = fresh | new_gpus.get(facts.host, set()) if fresh else fresh
+        if not host and facts.host not in new_hosts and not _has_room_for_hosts(registry, len(new_hosts) + 1):
+            reason = f"the collector has its limit of {MAX_HOSTS:,} hosts"
+        elif added and not _has_room_for_gpus(registry, host, len(added)):
+            reason = f"more than {MAX_GPUS_PER_HOST:,} GPUs on one host"
+        elif added and len(registry.devices) + len(added) > MAX_DEVICES_EVER:
+            reason = f"the store has its limit of {MAX_DEVICES_EVER:,} GPUs, past and present"
+        else:
+            kept.append(delivery)
+            if not host:
+                new_hosts.add(facts.host)
+            if added:
+                new_gpus[facts.host] = added
+            continue
+        rejections.add(reason, _parts(delivery), facts.host)
+    return kept
+
+
+def check(deliveries: list[Delivery], registry: Registry) -> None:
+    """For senders that have no partial success."""
+    rejections = Rejections()
+    within(deliveries, registry, rejections)
+    if rejections.counts:
+        raise FleetviewError(f"Not stored: {next(iter(rejections.counts))}.")
+
+
+def _has_room_for_hosts(registry: Registry, more: int) -> bool:
+    if len(registry.hosts) + more <= MAX_HOSTS:
+        return True
+    since = times.now() - HOST_IS_PRESENT_FOR
+    return sum(not 0 < host.arrived < since for host in list(registry.hosts.values())) + more <= MAX_HOSTS
+
+
+def _has_room_for_gpus(registry: Registry, host: Host | None, more: int) -> bool:
+    """An autoscaled name gets other cards at each launch. Only those that came with its latest readings count."""
+    if host is None or len(host.gpus) + more <= MAX_GPUS_PER_HOST:
+        return more <= MAX_GPUS_PER_HOST
+    since, newest = host.newest - host.interval // 2, registry.newest
+    present = sum((newest.item(one.key) or one.gpu.at or since) >= since for one in host.gpus)
+    return present + more <= MAX_GPUS_PER_HOST
+
+
+def _parts(delivery: Delivery) -> int:
+    """Its data points, or else its log records."""
+    if delivery.rows:
+        return int(np.isfinite(delivery.rows.values).sum())
+    return len(delivery.facts.gpus) + len(delivery.facts.events) + len(delivery.facts.snapshots) or 1

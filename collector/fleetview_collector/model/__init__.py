@@ -1,0 +1,1 @@
+"""The types that the collector's parts exchange."""

@@ -1,0 +1,41 @@
+"""What waits in an outbox, and how sending it can fail."""
+
+import secrets
+from typing import Any, Protocol
+
+from msgspec import Struct, field
+
+from fleetview_collector.alerting.sent_alerts import Alert
+from fleetview_core import schemas
+from fleetview_core.util.times import Micros
+
+
+class Message(Struct):
+    # A thread's status, or `report`, `test` or `alerts`.
+    status: str
+    created: Micros
+    title: str = ""
+    text: str = ""
+    severity: str = "info"
+    thread: str | None = None
+    # A pager's dedup keys; the last is the current one.
+    keys: list[str] = []
+    # The rest of a webhook's body.
+    details: dict[str, Any] = {}
+    alerts: list[Alert] = []
+    report: schemas.KeptReport | None = None
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+
+
+class NotSent(Exception):
+    """Its text never holds the destination's URL."""
+
+    def __init__(self, reason: str, *, final: bool = False, retry_after: float = 0) -> None:
+        super().__init__(reason)
+        # Whether the same message would only be refused again.
+        self.final, self.retry_after = final, retry_after
+
+
+class Sender(Protocol):
+    async def send(self, message: Message, report: str | None) -> None:
+        """`report` is the content of the message's report. Raises NotSent."""

@@ -1,1 +1,0 @@
-"""OTLP/HTTP requests to deliveries."""

@@ -1,0 +1,1 @@
+"""Answers to the API's questions. They only read."""

@@ -1,0 +1,65 @@
+"""The whole fleet in a given number of cells."""
+
+import math
+from itertools import groupby
+
+import numpy as np
+
+from fleetview_analysis.availability.usability import AVAILABLE
+from fleetview_collector.model.batch import Floats
+from fleetview_collector.queries.fleet import STATE_ORDER, over_hosts
+from fleetview_collector.queries.fleet_state import HostNow, Standing
+from fleetview_core import schemas
+from fleetview_core.catalog.causes import Owner, Severity
+from fleetview_core.catalog.metrics import BY_KEY
+
+# By GPU state.
+_LETTERS = "ocum"
+
+
+def of(standing: Standing, cells: int, metric: schemas.MapMetric) -> schemas.FleetMap:
+    """A cell for each GPU where they fit with a space after each host; else for each host, or for several."""
+    live = [(number, now) for number, now in enumerate(standing.hosts) if now.host.live]
+    live.sort(key=lambda entry: (entry[1].host.pool or "", entry[1].host.name))
+    per_gpu = sum(max(1, now.counts["total"]) + 1 for _, now in live) <= cells
+    together = 1 if per_gpu else max(1, math.ceil(len(live) / cells))
+    found = schemas.FleetMap(per_gpu=per_gpu, hosts_per_block=together, hosts=[], pools=[], states=[], values=[])
+    values = _values(standing, metric, per_gpu)
+    for pool, members in groupby(live, key=lambda entry: entry[1].host.pool):
+        hosts = list(members)
+        for start in range(0, len(hosts), together):
+            number, now = min(
+                hosts[start : start + together], key=lambda entry: _rank(entry[1], metric, values, entry[0], per_gpu)
+            )
+            whole = not (per_gpu and now.counts["total"])
+            found["hosts"].append(now.host.name)
+            found["pools"].append(pool)
+            found["states"].append(now.state[0] if whole else _gpu_letters(standing, now))
+            own = values[now.slots] if per_gpu else values[number : number + 1]
+            found["values"].append([None if math.isnan(value) else round(value) for value in own.tolist()])
+    return found
+
+
+def _values(standing: Standing, metric: schemas.MapMetric, per_gpu: bool) -> Floats:
+    if metric == "state":
+        return np.zeros(0)
+    return standing.values(metric) / BY_KEY[metric].unit.per_column if per_gpu else over_hosts(standing, metric)
+
+
+def _rank(now: HostNow, metric: schemas.MapMetric, values: Floats, number: int, per_gpu: bool) -> float:
+    if metric == "state" or per_gpu:
+        return STATE_ORDER[now.state]
+    return math.inf if math.isnan(values[number]) else -float(values[number])
+
+
+def _gpu_letters(standing: Standing, now: HostNow) -> str:
+    """An available GPU shows the worst incident that is open on it."""
+    worst: dict[str | None, str] = {}
+    for episode in (one.episode for one in reversed(now.incidents)):
+        if episode.severity != Severity.INFO and episode.owner != Owner.APPLICATION:
+            own = (hit.gpu for hit in episode.present_impacts if hit.host in (None, now.host.name))
+            worst.update(dict.fromkeys(own, episode.severity[0]))
+    return "".join(
+        worst.get(gpu.id, worst.get(None, "o")) if state == AVAILABLE else _LETTERS[state]
+        for gpu, state in zip(standing.gpus[now.slots], standing.states[now.slots].tolist(), strict=True)
+    )

@@ -1,0 +1,103 @@
+"""One host and its GPUs in full."""
+
+import math
+from typing import Any
+
+from duckdb import DuckDBPyConnection as Cursor
+
+from fleetview_analysis.availability.usability import GPU_STATES
+from fleetview_collector.evaluation.detectors.detector import Workbench
+from fleetview_collector.model.batch import COLUMN
+from fleetview_collector.queries import listings
+from fleetview_collector.queries.fleet import HostList
+from fleetview_collector.queries.fleet_state import UNREAD, Standing
+from fleetview_collector.queries.problems import worst_first
+from fleetview_collector.store.state import records
+from fleetview_collector.store.state.registry import Device
+from fleetview_core import schemas
+from fleetview_core.catalog.metrics import BY_KEY, GPU_METRICS, HOST
+from fleetview_core.model.facts import Gpu, Topic
+from fleetview_core.model.software import CudaReport, report_of
+from fleetview_core.util.times import FOREVER, to_iso
+
+
+class HostPage:
+    def __init__(self, cursor: Cursor, bench: Workbench, standing: Standing) -> None:
+        """`standing` is of the one host."""
+        self._cursor, self._bench, self._standing, (self._now,) = cursor, bench, standing, standing.hosts
+        self._host = self._now.host
+        keys = [device.key for device in self._host.devices.values()]
+        self._snapshots = records.current_snapshots(cursor, keys, standing.at if standing.is_past else FOREVER)
+        self._probed = report_of(self._own(Topic.CUDA), CudaReport).results
+
+    def detail(self) -> schemas.HostDetail:
+        bench, standing, host = self._bench, self._standing, self._host
+        parents = [one for one in standing.incidents if one.episode.children and host.name in one.episode.present_hosts]
+        incidents = sorted([*parents, *self._now.incidents], key=worst_first)
+        return {
+            **HostList(standing, bench.logbook, bench.configurations.of(self._cursor, [host])).summary(0),
+            "time": to_iso(standing.at),
+            "gpus": self.gpus(),
+            "config": self._own(Topic.CONFIG),
+            "sources": standing.sources(host),
+            "containers": self._own(Topic.CONTAINERS).get("containers", []),
+            "container_toolkit": {k: v for k, v in self._own(Topic.CONTAINERS).items() if k != "containers"},
+            "environments": self._own(Topic.ENVIRONMENTS).get("environments", []),
+            "incidents": listings.incident_views(self._cursor, bench, incidents, standing.at),
+            "silences": [one.view() for one in bench.logbook.on_host(host.name, "silence") if one.holds(standing.at)],
+        }
+
+    def gpus(self) -> list[schemas.GpuDetail]:
+        standing = self._standing
+        slots = zip(
+            standing.gpus, standing.keys.tolist(), standing.fresh.tolist(), standing.states.tolist(), strict=True
+        )
+        found = [self._gpu(gpu, key, fresh, GPU_STATES[state]) for gpu, key, fresh, state in slots]
+        return sorted(found, key=lambda one: (one["index"] is None, one["index"], one["pci"] or "", one["gpu"]))
+
+    def removed_gpu(self, device: Device) -> schemas.GpuDetail:
+        return self._gpu(device.gpu, device.key, False, "unknown")
+
+    def _own(self, topic: Topic) -> dict[str, Any]:
+        itself = self._host.devices.get(HOST)
+        return self._snapshots.get((itself.key, topic), {}) if itself else {}
+
+    def _gpu(self, gpu: Gpu, key: int, fresh: bool, state: schemas.GpuState) -> schemas.GpuDetail:
+        newest, values = self._standing.reading(key)
+        read = ((metric, values[COLUMN[metric.key]]) for metric in (GPU_METRICS if key != UNREAD else ()))
+        metrics = {metric.column: metric.to_column(int(value)) for metric, value in read if not math.isnan(value)}
+        missing, config, processes = (
+            self._snapshots.get((key, topic), {}) for topic in (Topic.MISSING, Topic.CONFIG, Topic.PROCESSES)
+        )
+        probed, cuda = self._probed.get(gpu.id) if fresh else None, metrics.get("cuda_available") if fresh else None
+        unchecked: schemas.CudaState = "not checked"
+        if probed and probed.outcome in ("skipped", "inconclusive"):
+            unchecked = probed.outcome
+        on_it = (
+            one.episode.cause
+            for one in self._now.incidents
+            if any(
+                hit.gpu in (gpu.id, None) and hit.host in (None, self._host.name) for hit in one.episode.present_impacts
+            )
+        )
+        return schemas.GpuDetail(
+            gpu=gpu.id,
+            index=gpu.index,
+            pci=gpu.pci,
+            model=gpu.model,
+            serial=gpu.serial,
+            state=state,
+            causes=list(dict.fromkeys(on_it)),
+            cuda=unchecked if cuda is None else "ok" if cuda else "failed",
+            cuda_detail=str(probed) if probed else None,
+            last_seen=to_iso(newest) if newest else None,
+            stale=not fresh,
+            metrics=metrics,
+            missing={
+                BY_KEY[name].column: why
+                for name, why in missing.items()
+                if name in BY_KEY and BY_KEY[name].column not in metrics
+            },
+            config=config,
+            processes=processes.get("list", []),
+        )

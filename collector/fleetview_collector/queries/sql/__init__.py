@@ -1,0 +1,1 @@
+"""Runs an operator's SQL in a confined process."""

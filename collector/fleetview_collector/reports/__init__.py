@@ -1,0 +1,1 @@
+"""Builds, formats and keeps reports."""

@@ -1,0 +1,70 @@
+"""What a report is made of, whatever its format. Every string is plain text."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fleetview_core import schemas
+
+
+class Figure(NamedTuple):
+    value: str
+    label: str
+
+
+@dataclass(frozen=True)
+class Figures:
+    items: list[Figure]
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: str
+
+
+@dataclass(frozen=True)
+class Table:
+    # The headings first.
+    rows: list[list[str]]
+    # The columns from this one on hold numbers.
+    numbers_from: int
+
+
+class Item(NamedTuple):
+    title: str
+    # A severity or a risk.
+    tag: str
+    lines: list[str]
+
+
+@dataclass(frozen=True)
+class Items:
+    items: list[Item]
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Charts appear in HTML alone, so each has its figures in a table too."""
+
+    points: list[schemas.AvailabilityPoint]
+
+
+@dataclass(frozen=True)
+class Bars:
+    unit: str
+    # A label and a value each, and whether it is drawn muted.
+    bars: list[tuple[str, float, bool]]
+
+
+Block = Figures | Heading | Paragraph | Table | Items | Timeline | Bars
+
+
+@dataclass(frozen=True)
+class Document:
+    title: str
+    subtitle: str
+    sections: list[tuple[str, list[Block]]]

@@ -1,0 +1,215 @@
+"""Chooses what a reader sees of a report, and in what order."""
+
+from collections.abc import Iterator
+
+from fleetview_collector.reports.blocks import (
+    Bars,
+    Block,
+    Document,
+    Figure,
+    Figures,
+    Heading,
+    Item,
+    Items,
+    Paragraph,
+    Table,
+    Timeline,
+)
+from fleetview_core import schemas
+from fleetview_core.format import wording
+from fleetview_core.model import sites
+from fleetview_core.schemas import drift
+from fleetview_core.schemas.drift import Drift
+from fleetview_core.schemas.reports import AvailabilityPart, DriftPart, Report, XidPart
+from fleetview_core.util import hostlists, times
+from fleetview_core.util.text import counted
+
+MOST_ROWS = 15
+MOST_COLUMNS = 6
+MOST_ITEMS = 30
+
+_TITLES = {"drift": "Configuration drift", "availability": "GPU availability", "xid": "Xid errors", "all": "GPU fleet"}
+
+
+def compare_drift(now: list[Drift], before: list[Drift], compared_with: str | None, hosts: int) -> DriftPart:
+    """A host that moves from one wrong value to another has new drift, and has fixed nothing."""
+    now, before = list(filter(drift.is_drift, now)), list(filter(drift.is_drift, before))
+
+    def place(row: Drift) -> tuple[str | None, str, str]:
+        return row.get("site"), row["host"], row["key"]
+
+    known, drifting = {(place(row), row["actual"]) for row in before}, set(map(place, now))
+    return DriftPart(
+        compared_with=compared_with,
+        hosts=hosts,
+        new=[row for row in now if (place(row), row["actual"]) not in known],
+        fixed=[row for row in before if place(row) not in drifting],
+        still_open=[row for row in now if (place(row), row["actual"]) in known],
+    )
+
+
+def document(report: Report) -> Document:
+    sections = []
+    if "availability" in report:
+        sections.append((_TITLES["availability"], list(_availability(report["availability"]))))
+    if "drift" in report:
+        sections.append((_TITLES["drift"], list(_drift(report["drift"]))))
+    if "xid" in report:
+        sections.append((_TITLES["xid"], list(_xids(report["xid"]))))
+    period = f"{_time(report['since'])} to" if report["kind"] != "drift" else "As of"
+    parts = (
+        f"{period} {_time(report['until'])} UTC",
+        report["hosts"],
+        *_sites(report),
+        "simulated data" if report["simulated"] else None,
+    )
+    return Document(f"{_TITLES[report['kind']]} report", " · ".join(filter(None, parts)), sections)
+
+
+def _sites(report: Report) -> Iterator[str]:
+    """With those whose archive ends early, since their last hours count neither way."""
+    ends = report.get("sites", {})
+    if ends:
+        yield f"{'site' if len(ends) == 1 else 'sites'} {hostlists.fold(ends)}"
+    for site, end in sites.behind(ends, report["until"]).items():
+        yield f"{site} only to {_time(end)}"
+
+
+def _availability(part: AvailabilityPart) -> Iterator[Block]:
+    if not part["groups"]:
+        yield Paragraph("No live host reported in this period.")
+        return
+    yield Figures(
+        [
+            Figure(wording.percent(part["availability"]), "available, of the time observed"),
+            Figure(wording.hours(part["unavailable_seconds"]), "GPU-hours lost"),
+            _count(part.get("host_outages", part["failures"]), "outage"),
+            Figure(wording.duration(part["mttr_seconds"]), "mean time to repair"),
+        ]
+    )
+    yield from map(Paragraph, [wording.observed(part), *wording.availability_notes(part)])
+    yield Timeline(part["timeline"])
+    if part["drops"]:
+        yield Heading("Drops")
+        yield from _items([_incident(drop) for drop in sites.with_full_names(part["drops"])])
+    if part["by_cause"]:
+        yield Heading("Where the time went")
+        lost = [(one["group"] or "", one["unavailable_seconds"], one["unknown_seconds"]) for one in part["by_cause"]]
+        bars = [(name, (down or unseen) / 3600, not down) for name, down, unseen in lost if down or unseen]
+        yield Bars("GPU-hours lost (grey: not observed)", bars[:MOST_ROWS])
+        yield from _table(wording.availability_table("cause", part["by_cause"]), 1)
+    if "by_site" in part:
+        yield Heading("By site")
+        yield from _table(wording.availability_table("site", part["by_site"]), 1, len(part["by_site"]))
+    yield Heading("By pool")
+    yield from _table(wording.availability_table("pool", part["groups"]), 1)
+    if worst := [group for group in part["by_host"] if group["unavailable_seconds"]]:
+        yield Heading("Hosts that lost the most")
+        yield from _table(wording.availability_table("host", worst), 1)
+    yield Paragraph(
+        "An outage is one host losing GPUs, however many. MTBF is a GPU's available time for each failure. "
+        "MTTR runs from a failure until it is usable again."
+    )
+
+
+def _drift(part: DriftPart) -> Iterator[Block]:
+    if not part["hosts"]:
+        yield Paragraph("No host has reported its configuration.")
+        return
+    groups = [("New", part["new"]), ("Fixed", part["fixed"]), ("Still open", part["still_open"])]
+    lines = [(name, drift.lines(sites.with_full_names(rows))) for name, rows in groups]
+    yield Figures([Figure(f"{len(found):,}", name.lower()) for name, found in lines])
+    drifting = len({(r.get("site"), r["host"]) for r in (*part["new"], *part["still_open"]) if r["kind"] != "rollout"})
+    against = (
+        f"Compared with {_time(part['compared_with'])} UTC." if part["compared_with"] else "This is the first report."
+    )
+    yield Paragraph(f"Drift on {drifting:,} of {counted(part['hosts'], 'host')}. {against}")
+    for name, found in lines:
+        if found:
+            yield Heading(name)
+            yield from _items([_drift_line(line, fixed=name == "Fixed") for line in found])
+
+
+def _drift_line(line: drift.Line, fixed: bool) -> Item:
+    lead = line.lead
+    details = [f"{value}: {hostlists.fold(hosts)}" for value, hosts in line.sides.items() if len(line.sides) > 1]
+    details += [f"Also differs: {', '.join(line.also)}"] if line.also else []
+    details += [] if fixed else [f"Since {_time(line.since)}. {lead['fix']}"]
+    return Item(hostlists.fold(line.hosts), "fixed" if fixed else lead["risk"], [lead["summary"], *details])
+
+
+def _xids(part: XidPart) -> Iterator[Block]:
+    codes = part["by_code"]
+    serious = [row for row in codes if row["severity"] == "critical"]
+    yield Figures(
+        [
+            _count(sum(row["occurrences"] for row in serious), "critical error"),
+            Figure(
+                f"{sum(row['occurrences'] for row in codes if row['owner'] == 'application'):,}", "from jobs' own bugs"
+            ),
+            _count(len(part["repeat_offenders"]), "repeat offender"),
+        ]
+    )
+    # A report that an earlier release kept does not say.
+    if "observed" in part:
+        yield Paragraph(f"Live GPUs were observed for {wording.share_observed(part['observed'])} of this period.")
+    yield from map(Paragraph, wording.xid_notes(codes))
+    if part["repeat_offenders"]:
+        yield Heading("Repeat offenders")
+        yield from _items([_incident(one) for one in sites.with_full_names(part["repeat_offenders"])])
+    if not codes:
+        yield Paragraph("No Xid was logged in this period.")
+        return
+    yield Heading("By code")
+    bars = [(wording.code_name(r["kind"], r["code"]), float(r["occurrences"]), r not in serious) for r in codes]
+    yield Bars("Times (grey: not critical)", bars[:MOST_ROWS])
+    yield from _table(wording.xid_table("code", codes), 2)
+    for by, rates in (("model", part["by_model"]), ("driver", part["by_driver"])):
+        telling = [row for row in rates if row["severity"] != "info"]
+        if len({row["group"] for row in telling}) > 1:
+            yield Heading(f"By {by}, per 1,000 GPU-days")
+            yield from _table(_side_by_side(telling), 1)
+    yield Paragraph("A burst of lines on one GPU counts once. Before is the period of the same length before this one.")
+
+
+def _side_by_side(rates: list[schemas.XidRate]) -> list[list[str]]:
+    """A row for each code, and a column for each of the groups that were watched the longest."""
+    days = {row["group"]: row["gpu_days"] or 0 for row in rates}
+    groups = sorted(days, key=lambda group: (-days[group], group or ""))[:MOST_COLUMNS]
+    cells: dict[str, dict[str | None, str]] = {}
+    for row in rates:
+        said = f"{wording.rate(row['per_1000_gpu_days'])} ({row['occurrences']:,}×)" if row["occurrences"] else "0"
+        cells.setdefault(wording.code_name(row["kind"], row["code"]), {})[row["group"]] = said
+    headings = ["Code", *(group or "(none)" for group in groups)]
+    return [headings, *([code, *(own.get(group, "0") for group in groups)] for code, own in cells.items())]
+
+
+def _count(number: int, noun: str) -> Figure:
+    return Figure(*counted(number, noun).split(" ", 1))
+
+
+def _incident(incident: schemas.Incident) -> Item:
+    opened, closed = times.from_iso(incident["opened"]), incident["closed"] and times.from_iso(incident["closed"])
+    when = f"for {times.spelled_duration(int(closed) - opened)}" if closed else "still open"
+    serials = [line for line in incident["evidence"] if line.startswith("Serial number")]
+    lines = [incident["summary"], f"From {_time(incident['opened'])}, {when}", *serials]
+    return Item(hostlists.fold(incident["hosts"]), "closed" if closed else incident["severity"], lines)
+
+
+def _table(rows: list[list[str]], numbers_from: int, most: int = MOST_ROWS) -> Iterator[Block]:
+    yield Table(rows[: most + 1], numbers_from)
+    yield from _more(len(rows) - 1 - most)
+
+
+def _items(items: list[Item]) -> Iterator[Block]:
+    yield Items(items[:MOST_ITEMS])
+    yield from _more(len(items) - MOST_ITEMS)
+
+
+def _more(left_out: int) -> Iterator[Block]:
+    if left_out > 0:
+        yield Paragraph(f"And {left_out:,} more; the JSON format has them all.")
+
+
+def _time(iso: str) -> str:
+    return iso[:16].replace("T", " ")

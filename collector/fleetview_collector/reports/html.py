@@ -1,0 +1,28 @@
+"""A report as one page that needs no other file, script or network."""
+
+import jinja2
+from markupsafe import Markup
+
+from fleetview_collector.reports import charts
+from fleetview_collector.reports.blocks import Bars, Block, Document, Timeline
+from fleetview_core.util.text import printable
+
+_PAGES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__ or "", "."),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    finalize=lambda value: value if isinstance(value, Markup) else printable(str(value)),
+)
+
+
+def page(document: Document) -> str:
+    template = _PAGES.get_template("page.html.jinja")
+    return template.render(document=document, kind=lambda block: type(block).__name__, chart=_chart) + "\n"
+
+
+def _chart(block: Block) -> Markup:
+    if isinstance(block, Timeline):
+        return Markup(charts.timeline(block.points))
+    return Markup(charts.bars(block.bars, block.unit) if isinstance(block, Bars) else "")

@@ -1,0 +1,218 @@
+"""The tables, and the public views over them. Times are stored as microseconds since the Unix epoch."""
+
+from duckdb import DuckDBPyConnection
+
+from fleetview_analysis.model.history import AT_FIRST, SIGNALS
+from fleetview_collector.store.db import alert_tables, anomaly_tables
+from fleetview_core.catalog.causes import CAUSES, Action, Severity
+from fleetview_core.catalog.events import MILESTONES
+from fleetview_core.catalog.metrics import GPU_METRICS, METRICS
+from fleetview_core.util.times import FOREVER
+
+# `arrived` is the time of the commit, and rises with every commit. A row that `replaces` has gained values, and stands
+# in for any frozen or sealed row of the same device and time.
+_READING = {
+    "gpu_key": "INTEGER",
+    **dict.fromkeys(("ts", "arrived", "step"), "BIGINT"),
+    **dict.fromkeys(("imported", "replaces"), "BOOLEAN"),
+    **dict.fromkeys((metric.key for metric in METRICS), "BIGINT"),
+}
+
+# A host's own readings and snapshots are those of its GPU with the empty id.
+TABLES = {
+    "meta": {"key": "VARCHAR", "value": "VARCHAR"},
+    "uptime": {"since": "BIGINT", "until": "BIGINT"},
+    "host": {
+        "host": "VARCHAR",
+        "pool": "VARCHAR",
+        "machine_id": "VARCHAR",
+        "live": "BOOLEAN",
+        "simulated": "BOOLEAN",
+        "declared": "BIGINT",
+        "own_token": "BOOLEAN",
+        "first_sent": "BIGINT",
+    },
+    "device": {
+        "gpu_key": "INTEGER",
+        **dict.fromkeys(("host", "gpu", "model", "pci", "serial"), "VARCHAR"),
+        "gpu_index": "INTEGER",
+        "described": "BIGINT",
+    },
+    # New readings; those on their way to Parquet, which no longer change; and each device's newest sealed one.
+    **dict.fromkeys(("reading", "frozen_reading", "last_reading"), _READING),
+    # `raw` is false once only its rollup is left.
+    "sealed_file": {
+        "name": "VARCHAR",
+        **dict.fromkeys(("shard", "since", "until", "arrived", "readings"), "BIGINT"),
+        **dict.fromkeys(("bytes", "crc", "rollup_bytes", "rollup_crc"), "BIGINT"),
+        "raw": "BOOLEAN",
+    },
+    # The only sealed files that may be deleted: expired, rewritten, or still being written. Paths start at the day.
+    "discarded_file": {"path": "VARCHAR"},
+    # Sealed files that the archive has, and those that were rewritten and so must leave it.
+    **{table: {"name": "VARCHAR"} for table in ("archived_file", "replaced_file")},
+    "span": {
+        "gpu_key": "INTEGER",
+        **dict.fromkeys(("since", "until", "step", "first_energy", "last_energy"), "BIGINT"),
+        "imported": "BOOLEAN",
+        **dict.fromkeys((*SIGNALS, *AT_FIRST), "BIGINT"),
+    },
+    "driver_event": {
+        **dict.fromkeys(("host", "id", "kind", "gpu", "pci", "message", "source"), "VARCHAR"),
+        **dict.fromkeys(("ts", "last_ts", "code", "count", "arrived"), "BIGINT"),
+    },
+    "snapshot": {"gpu_key": "INTEGER", "topic": "VARCHAR", "ts": "BIGINT", "body": "VARCHAR", "arrived": "BIGINT"},
+    "import_fingerprint": {"host": "VARCHAR", "fingerprint": "VARCHAR", "first_reading": "BIGINT"},
+    "incident": {
+        **dict.fromkeys(("id", "job", "host", "cause", "severity", "state", "episode"), "VARCHAR"),
+        **dict.fromkeys(("opened", "closed", "revision"), "BIGINT"),
+        **dict.fromkeys(("hosts", "children"), "VARCHAR[]"),
+        "imported": "BOOLEAN",
+    },
+    "availability": {
+        **dict.fromkeys(("host", "gpu", "state", "cause", "driver"), "VARCHAR"),
+        **dict.fromkeys(("since", "until", "repaired"), "BIGINT"),
+    },
+    "action": {
+        **dict.fromkeys(
+            ("id", "kind", "author", "comment", "incident", "gpu", "cause", "ended_by", "detail"), "VARCHAR"
+        ),
+        **dict.fromkeys(("ts", "until"), "BIGINT"),
+        "hosts": "VARCHAR[]",
+        "maintenance": "BOOLEAN",
+    },
+    # Who was running on a GPU when it logged an event.
+    "event_owner": dict.fromkeys(("host", "id", "job", "user"), "VARCHAR"),
+    **anomaly_tables.TABLES,
+    **alert_tables.TABLES,
+}
+
+UNSEALED = "(FROM reading UNION ALL BY NAME FROM frozen_reading)"
+
+MILESTONE_KINDS = ", ".join(f"'{kind}'" for kind in MILESTONES)
+
+# Each event with its GPU. A kernel line gives only an address, which means the card that was there at the time.
+RESOLVED_EVENTS = f"""
+    SELECT e.* REPLACE (coalesce(named.gpu, slot.gpu, e.gpu) AS gpu, coalesce(e.pci, named.pci) AS pci)
+    FROM driver_event e
+    LEFT JOIN device named ON named.host = e.host AND named.gpu = e.gpu
+    LEFT JOIN (
+        SELECT host, pci, gpu, CASE WHEN row_number() OVER by_arrival = 1 THEN 0 ELSE fitted END AS since,
+            coalesce(lead(fitted) OVER by_arrival, {FOREVER}) AS until
+        FROM (
+            WITH card AS (
+                SELECT *, count(*) OVER (PARTITION BY host, pci) AS cards
+                FROM device SEMI JOIN driver_event USING (host, pci)
+            ), stay AS (SELECT gpu_key, since FROM span SEMI JOIN (FROM card WHERE cards > 1) USING (gpu_key))
+            SELECT host, pci, gpu, coalesce(since, described) AS fitted FROM card LEFT JOIN stay USING (gpu_key)
+            QUALIFY gpu IS DISTINCT FROM lag(gpu) OVER (PARTITION BY host, pci ORDER BY fitted, gpu)
+        ) WINDOW by_arrival AS (PARTITION BY host, pci ORDER BY fitted, gpu)
+    ) slot ON slot.host = e.host AND slot.pci = e.pci AND e.ts >= slot.since AND e.ts < slot.until
+"""
+
+# Each incident with the id of the one that it hangs under.
+INCIDENTS_WITH_PARENT = """
+    SELECT incident.*, link.parent FROM incident LEFT JOIN (
+        SELECT child, arg_max(id, (cause = 'availability-drop', opened)) AS parent
+        FROM (SELECT id, cause, opened, unnest(children) AS child FROM incident WHERE state != 'retracted')
+        GROUP BY child
+    ) link ON link.child = incident.id
+"""
+
+
+def _looked_up(key: str, values: dict[str, str]) -> str:
+    return f"(MAP {values!r})[{key}]"
+
+
+# An incident's fields, as `Episode` gives them. One that an earlier release stored has its cause's usual remedy.
+CODES = "coalesce((episode->'codes')::INTEGER[], [])"
+_USUAL = _looked_up("cause", {key: one.remedy.value for key, one in CAUSES.items()})
+_GIVEN = f"coalesce(episode->>'remedy_given', {_USUAL})"
+_LATER = _looked_up(_GIVEN, {one.value: one.at(Severity.WARNING).value for one in Action})
+REMEDY = f"(CASE WHEN severity = 'critical' THEN {_GIVEN} ELSE {_LATER} END)"
+
+
+def timestamp(column: str) -> str:
+    return f"make_timestamp({column})::TIMESTAMPTZ"
+
+
+METRIC_COLUMNS = ", ".join(
+    f"{metric.key}{'' if metric.unit.per_column == 1 else f' / {metric.unit.per_column}'} AS {metric.column}"
+    for metric in GPU_METRICS
+)
+
+VIEWS = {
+    "samples": f"""
+        SELECT {timestamp("ts")} AS ts, host, gpu, {METRIC_COLUMNS}
+        FROM every_reading JOIN device USING (gpu_key) WHERE gpu != ''
+    """,
+    "hosts": "SELECT host, pool, machine_id, NOT live AS imported, simulated FROM host",
+    "gpus": f"""
+        SELECT host, gpu, model, pci, gpu_index AS "index", serial, pool,
+            {timestamp("first_seen")} AS first_seen, {timestamp("last_seen")} AS last_seen
+        FROM device JOIN host USING (host)
+        LEFT JOIN (
+            SELECT gpu_key, min(since) AS first_seen, max(until) AS last_seen
+            FROM (SELECT gpu_key, since, until FROM span UNION ALL SELECT gpu_key, ts, ts FROM {UNSEALED}) GROUP BY ALL
+        ) USING (gpu_key)
+        -- A card that was known by its address alone, until a driver named it, is listed once.
+        WHERE gpu != '' AND (gpu IS DISTINCT FROM pci OR NOT EXISTS (
+            FROM device named WHERE named.host = device.host AND named.pci = device.pci AND named.gpu != named.pci
+        ))
+    """,
+    "events": f"""
+        SELECT {timestamp("ts")} AS ts, host, gpu, pci, kind, code, count, message,
+            {timestamp("last_ts")} AS last_ts, source
+        FROM ({RESOLVED_EVENTS}) WHERE kind NOT IN ({MILESTONE_KINDS})
+    """,
+    "restarts": f"""
+        SELECT {timestamp("ts")} AS ts, host, kind, message FROM driver_event WHERE kind IN ({MILESTONE_KINDS})
+    """,
+    "config": f"""
+        WITH point AS (
+            SELECT gpu_key, ts, unnest(map_entries(body::JSON::MAP(VARCHAR, VARCHAR)), recursive := true)
+            FROM snapshot WHERE topic = 'config'
+        ), change AS (
+            FROM point QUALIFY value IS DISTINCT FROM lag(value) OVER (PARTITION BY gpu_key, key ORDER BY ts, value)
+        )
+        SELECT host, nullif(gpu, '') AS gpu, key, value, {timestamp("ts")} AS since,
+            {timestamp("lead(ts) OVER (PARTITION BY gpu_key, key ORDER BY ts, value)")} AS until
+        FROM change JOIN device USING (gpu_key)
+    """,
+    "availability": f"""
+        SELECT host, gpu, state, cause, driver, {timestamp("since")} AS since,
+            {timestamp(f"nullif(until, {FOREVER})")} AS until
+        FROM availability
+    """,
+    "actions": f"""
+        SELECT id, {timestamp("ts")} AS ts, kind, author, comment, hosts, incident, gpu, cause, maintenance,
+            {timestamp("until")} AS until, ended_by
+        FROM action
+    """,
+    "incidents": f"""
+        SELECT id, cause, severity, episode->>'owner' AS owner, episode->>'confidence' AS confidence, state, parent,
+            {timestamp("opened")} AS opened, {timestamp("closed")} AS closed, nullif(host, '') AS host, hosts,
+            list_sort(list_distinct(episode->>'$.impacts[*].gpu')) AS gpus, episode->>'summary' AS summary,
+            episode->>'$.evidence[*]' AS evidence, episode->>'fix' AS fix, imported, {REMEDY} AS remedy,
+            {CODES} AS codes
+        FROM ({INCIDENTS_WITH_PARENT}) WHERE state != 'retracted'
+    """,
+}
+
+
+def create(connection: DuckDBPyConnection) -> None:
+    """Adds the tables and columns that are missing. A metric that a later release adds is empty for the past."""
+    present = set(
+        connection.execute("SELECT table_name, column_name FROM duckdb_columns() WHERE NOT internal").fetchall()
+    )
+    for table, columns in TABLES.items():
+        if not any(name == table for name, _ in present):
+            create_table(connection, table)
+            continue
+        for column, kind in columns.items():
+            if (table, column) not in present:
+                connection.execute(f"ALTER TABLE {table} ADD COLUMN {column} {kind}")
+
+
+def create_table(connection: DuckDBPyConnection, table: str) -> None:
+    connection.execute(f"CREATE TABLE {table} ({', '.join(map(' '.join, TABLES[table].items()))})")

@@ -1,0 +1,1 @@
+"""Readings: the recent ones in DuckDB, and the older ones in Parquet files."""

@@ -1,0 +1,171 @@
+"""Moves frozen readings to Parquet. Nothing changes for a reader until one commit, so a crash leaves only litter."""
+
+import secrets
+import shutil
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from duckdb import DuckDBPyConnection as Cursor
+
+from fleetview_collector.store.db import schema
+from fleetview_collector.store.db.database import quoted, replace_rows, scalar, transaction
+from fleetview_collector.store.samples import inventory, sealed
+from fleetview_collector.store.samples.sealed import COLUMNS, ROLLED_UP, ROLLUP_STEP, SHARD_KEYS
+from fleetview_core.util import times
+from fleetview_core.util.folders import sync
+from fleetview_core.util.times import DAY, HOUR, MINUTE, Micros
+
+# About 100 MiB.
+ROWS_AT_ONCE = 250_000
+
+_LASTING = "COMPRESSION zstd, PARQUET_VERSION v2, ROW_GROUP_SIZE 65536, DICTIONARY_SIZE_LIMIT 0"
+_PASSING = "FORMAT parquet, COMPRESSION snappy, PARQUET_VERSION v2, DICTIONARY_SIZE_LIMIT 0"
+
+
+class Interrupted(Exception):
+    """The collector is stopping."""
+
+
+def freeze(cursor: Cursor) -> None:
+    """For the writer's thread. Dropping a whole table later is far cheaper than deleting its rows."""
+    if not scalar(cursor, "SELECT count(*) FROM frozen_reading"):
+        with transaction(cursor):
+            cursor.execute("DROP TABLE frozen_reading; ALTER TABLE reading RENAME TO frozen_reading")
+            schema.create_table(cursor, "reading")
+
+
+def seal(cursor: Cursor, data: Path, stop: threading.Event) -> None:
+    count, arrived = cursor.execute("SELECT count(*), max(arrived) FROM frozen_reading").fetchall()[0]
+    if not count:
+        return
+    inventory.save(cursor, data)
+    scratch = data / "scratch" / "sealing"
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    try:
+        spilled = _spilled_by_shard(cursor, scratch, stop) if count > ROWS_AT_ONCE else {}
+        written: list[dict[str, Any]] = []
+        for shard, since, until in _pieces(cursor):
+            _check(stop)
+            source = sealed.parquet(spilled[shard], alike=True) if spilled else "frozen_reading"
+            of_shard = f"gpu_key BETWEEN {shard * SHARD_KEYS} AND {(shard + 1) * SHARD_KEYS - 1}"
+            rows = f"SELECT {COLUMNS} FROM {source} WHERE {of_shard} AND ts BETWEEN {since} AND {until}"
+            written.append(write(cursor, data, rows, shard, since) | {"arrived": arrived})
+        rewritten, replaced = _without_replaced_rows(cursor, data)
+        with transaction(cursor):
+            cursor.execute("DELETE FROM sealed_file WHERE list_contains(?::VARCHAR[], name)", [replaced])
+            cursor.execute("INSERT INTO replaced_file SELECT unnest(?::VARCHAR[])", [replaced])
+            sealed.discard(cursor, replaced)
+            list_files(cursor, written + rewritten)
+            keep_last_readings(cursor, "frozen_reading")
+            cursor.execute("DROP TABLE frozen_reading")
+            schema.create_table(cursor, "frozen_reading")
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _spilled_by_shard(cursor: Cursor, scratch: Path, stop: threading.Event) -> dict[int, list[Path]]:
+    """Hosts report in any order, so reading a shard straight from the table would take a pass over all the others."""
+    for start in range(0, scalar(cursor, "SELECT max(rowid) FROM frozen_reading") + 1, ROWS_AT_ONCE):
+        _check(stop)
+        cursor.execute(
+            f"""COPY (SELECT {COLUMNS}, gpu_key // {SHARD_KEYS} AS shard FROM frozen_reading
+            WHERE rowid >= {start} AND rowid < {start + ROWS_AT_ONCE})
+            TO {quoted(scratch / str(start))} ({_PASSING}, PARTITION_BY shard)"""
+        )
+    found = defaultdict(list)
+    for path in scratch.glob("*/shard=*/*"):
+        found[int(path.parent.name.removeprefix("shard="))].append(path)
+    return dict(found)
+
+
+def _pieces(cursor: Cursor) -> Iterator[tuple[int, Micros, Micros]]:
+    """A shard and a period for each file. Sparse hours of one day share a file, and so does a stray end of one."""
+    cursor.execute(
+        f"""SELECT gpu_key // {SHARD_KEYS} AS shard, min(ts), max(ts), count(*) FROM frozen_reading
+        GROUP BY shard, ts // {HOUR} ORDER BY ALL"""
+    )
+    pieces: list[list[int]] = []
+    for shard, since, until, count in cursor.fetchall():
+        last = pieces[-1] if pieces and pieces[-1][0] == shard else None
+        is_stray = last and since - last[2] < MINUTE and min(until - since, last[2] - last[1]) < 10 * MINUTE
+        if last and (is_stray or (since // DAY == last[1] // DAY and last[3] + count <= ROWS_AT_ONCE)):
+            last[2:] = until, last[3] + count
+        else:
+            pieces.append([shard, since, until, count])
+    return ((shard, since, until) for shard, since, until, _ in pieces)
+
+
+def _without_replaced_rows(cursor: Cursor, data: Path) -> tuple[list[dict[str, Any]], list[str]]:
+    """New copies of the files whose rows have since gained values, and those files' names."""
+    cursor.execute(
+        f"""SELECT name, shard, since, arrived, bytes, crc FROM sealed_file file WHERE raw AND EXISTS (
+            FROM frozen_reading WHERE replaces AND gpu_key // {SHARD_KEYS} = shard AND ts BETWEEN since AND until
+        )"""
+    )
+    copies, names = [], []
+    for name, shard, since, arrived, size, crc in cursor.fetchall():
+        file = sealed.File(sealed.path_of(data, name, rollup=False), size, crc)
+        if not file.is_sound():
+            file.set_aside()
+            continue
+        rows = f"FROM {sealed.parquet([file.path])} ANTI JOIN (FROM frozen_reading WHERE replaces) USING (gpu_key, ts)"
+        copies.append(write(cursor, data, rows, shard, since) | {"arrived": arrived})
+        names.append(name)
+    return copies, names
+
+
+def list_files(cursor: Cursor, files: list[dict[str, Any]]) -> None:
+    """Takes what `write` returned."""
+    filled = [one for one in files if one["readings"]]
+    replace_rows(cursor, "sealed_file", "name", filled)
+    sealed.keep(cursor, [one["name"] for one in filled])
+
+
+def write(cursor: Cursor, data: Path, rows: str, shard: int, start: Micros) -> dict[str, Any]:
+    name = f"{times.to_datetime(start):%Y-%m-%d/%Y-%m-%dT%H%M}-{shard}-{secrets.token_hex(4)}"
+    raw, rollup = (sealed.path_of(data, name, rollup) for rollup in (False, True))
+    # First, so that what a crash leaves behind is known to be litter.
+    sealed.discard(cursor, [name])
+    raw.parent.mkdir(parents=True, exist_ok=True)
+    cursor.execute(f"COPY (FROM ({rows}) ORDER BY gpu_key, ts) TO {quoted(raw)} ({_LASTING})")
+    totals = ", ".join(f"sum({key})::BIGINT AS {key}, count({key}) AS {key}_count" for key in ROLLED_UP)
+    cursor.execute(
+        f"""COPY (SELECT gpu_key, ts // {ROLLUP_STEP} * {ROLLUP_STEP} AS ts, max(step) AS step, {totals}
+        FROM {sealed.parquet([raw])} GROUP BY ALL ORDER BY 1, 2) TO {quoted(rollup)} ({_LASTING})"""
+    )
+    for path in (raw, rollup, raw.parent, raw.parents[1], data):
+        sync(path)
+    [(since, until, count)] = cursor.execute(
+        f"SELECT min(ts), max(ts), count(*) FROM {sealed.parquet([raw])}"
+    ).fetchall()
+    entry = {"name": name, "shard": shard, "since": since, "until": until, "readings": count, "raw": True}
+    return entry | sizes(raw, rollup)
+
+
+def sizes(raw: Path | None, rollup: Path | None) -> dict[str, int]:
+    figures: dict[str, int] = {}
+    for prefix, path in (("", raw), ("rollup_", rollup)):
+        figures |= {
+            f"{prefix}bytes": path.stat().st_size if path else 0,
+            f"{prefix}crc": sealed.crc_of(path) if path else 0,
+        }
+    return figures
+
+
+def keep_last_readings(cursor: Cursor, readings: str) -> None:
+    cursor.execute(
+        f"""CREATE OR REPLACE TEMP TABLE newest AS
+        FROM (SELECT gpu_key, max(ts) AS ts FROM {readings} GROUP BY ALL) new
+        WHERE NOT EXISTS (FROM last_reading old WHERE old.gpu_key = new.gpu_key AND old.ts > new.ts);
+        DELETE FROM last_reading WHERE gpu_key IN (SELECT gpu_key FROM newest);
+        INSERT INTO last_reading BY NAME FROM {readings} SEMI JOIN newest USING (gpu_key, ts)"""
+    )
+
+
+def _check(stop: threading.Event) -> None:
+    if stop.is_set():
+        raise Interrupted

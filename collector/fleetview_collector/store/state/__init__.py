@@ -1,0 +1,1 @@
+"""Everything stored but readings: hosts, events, incidents and operators' actions."""

@@ -1,0 +1,148 @@
+"""What operators did, with who and when. Nothing is ever removed, so analysis can read it as fact."""
+
+import secrets
+import threading
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+
+import msgspec
+from duckdb import DuckDBPyConnection as Cursor
+from msgspec import Struct, field
+
+from fleetview_analysis.model.history import Mended
+from fleetview_analysis.model.incidents import Episode
+from fleetview_analysis.model.periods import Period
+from fleetview_collector.store.db.database import replace_rows, transaction
+from fleetview_core import schemas
+from fleetview_core.catalog.causes import Severity
+from fleetview_core.util.times import FOREVER, Micros, to_iso
+
+
+class Detail(Struct, frozen=True, omit_defaults=True):
+    """The incident as it was when it was acted on."""
+
+    severity: Severity | None = None
+    # Of an incident on one host. The action's own hosts are the scope of any other.
+    gpus: frozenset[str | None] | None = None
+    mended: Mended | None = None
+    # Closed whatever the evidence says, because its host or GPU was forgotten.
+    outright: bool = False
+
+
+class Action(Struct, frozen=True, dict=True):
+    kind: schemas.ActionKind
+    ts: Micros
+    author: str
+    comment: str
+    hosts: list[str]
+    incident: str | None = None
+    gpu: str | None = None
+    cause: str | None = None
+    maintenance: bool = False
+    until: Micros | None = None
+    ended_by: str | None = None
+    detail: Detail = Detail()
+    id: str = field(default_factory=lambda: secrets.token_hex(4))
+
+    def holds(self, at: Micros) -> bool:
+        return self.ts <= at < (self.until or FOREVER)
+
+    @cached_property
+    def _named(self) -> frozenset[str]:
+        return frozenset(self.hosts)
+
+    def covers(self, episode: Episode) -> bool:
+        hosts, gpus = self._named, self.detail.gpus
+        since_then = (hit for hit in episode.present_impacts if hit.until is None or hit.until > self.ts)
+        return (self.detail.severity or episode.severity).rank >= episode.severity.rank and all(
+            (hit.host or episode.host) in hosts and (gpus is None or hit.gpu in gpus or None in gpus or not hit.gpu)
+            for hit in since_then
+        )
+
+    def view(self) -> schemas.Action:
+        return schemas.Action(
+            id=self.id,
+            kind=self.kind,
+            ts=to_iso(self.ts),
+            by=self.author,
+            comment=self.comment,
+            hosts=self.hosts,
+            incident=self.incident,
+            gpu=self.gpu,
+            cause=self.cause,
+            maintenance=self.maintenance,
+            until=None if self.until is None else to_iso(self.until),
+            ended_by=self.ended_by,
+        )
+
+
+class Logbook:
+    """Any thread may read or add."""
+
+    def __init__(self, cursor: Cursor) -> None:
+        self._lock, self.revision = threading.Lock(), 0
+        # Each by action id, oldest first.
+        self._silences: dict[str, Action] = {}
+        self._by_host: defaultdict[str, dict[str, Action]] = defaultdict(dict)
+        self._by_incident: defaultdict[str, dict[str, Action]] = defaultdict(dict)
+        names = Action.__struct_fields__
+        for row in cursor.execute(f"SELECT {', '.join(names)} FROM action ORDER BY ts").fetchall():
+            stored = dict(zip(names, row, strict=True))
+            self._remember(msgspec.convert(stored | {"detail": msgspec.json.decode(stored["detail"])}, Action))
+
+    def record(self, cursor: Cursor, actions: list[Action]) -> None:
+        """One with a known id replaces it."""
+        rows = [msgspec.structs.asdict(one) | {"detail": msgspec.json.encode(one.detail).decode()} for one in actions]
+        with self._lock:
+            with transaction(cursor):
+                replace_rows(cursor, "action", "id", rows)
+            for action in actions:
+                self._remember(action)
+            self.revision += 1
+
+    def silences(self, at: Micros | None) -> list[Action]:
+        """Those in force at that time; with None, all."""
+        return [one for one in list(self._silences.values()) if at is None or one.holds(at)]
+
+    def on_host(self, host: str, kind: schemas.ActionKind) -> list[Action]:
+        return [one for one in list(self._by_host.get(host, {}).values()) if one.kind == kind]
+
+    def on_incident(self, incident: str) -> list[Action]:
+        return list(self._by_incident.get(incident, {}).values())
+
+    def maintenance(self, host: str) -> tuple[Period, ...]:
+        return tuple((one.ts, one.until or FOREVER) for one in self.on_host(host, "silence") if one.maintenance)
+
+    def acknowledgement(self, incidents: Iterable[str | None], episode: Episode, at: Micros) -> Action | None:
+        """Given to the incident or to a parent. One lapses when the incident gets worse or spreads."""
+        return next((one for one in self.acknowledgements(incidents, at) if one.covers(episode)), None)
+
+    def acknowledgements(self, incidents: Iterable[str | None], at: Micros) -> list[Action]:
+        """Each incident's, latest first."""
+        actions = (one for key in incidents if key for one in reversed(self.on_incident(key)))
+        return [one for one in actions if one.kind == "ack" and one.ts <= at]
+
+    def resolution(self, incident: str, at: Micros = FOREVER) -> Action | None:
+        return next(
+            (one for one in reversed(self.on_incident(incident)) if one.kind == "resolve" and one.ts <= at), None
+        )
+
+    def silence_of(self, episode: Episode, at: Micros) -> Action | None:
+        """An incident is silenced when all its hosts are."""
+        found = None
+        for host in episode.present_hosts if self._silences else ():
+            fitting = (
+                one for one in self.on_host(host, "silence") if one.cause in (None, episode.cause, episode.common_cause)
+            )
+            if (found := next((one for one in fitting if one.holds(at)), None)) is None:
+                return None
+        return found
+
+    def _remember(self, action: Action) -> None:
+        if action.kind == "silence":
+            self._silences[action.id] = action
+        if action.incident:
+            self._by_incident[action.incident][action.id] = action
+        for host in action.hosts:
+            self._by_host[host][action.id] = action

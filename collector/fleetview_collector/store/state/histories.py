@@ -1,0 +1,56 @@
+"""Reads hosts' histories from the store, no further back than a diagnosis needs."""
+
+from duckdb import DuckDBPyConnection as Cursor
+
+from fleetview_analysis.diagnosis.correlation import FLAPPING
+from fleetview_analysis.model import clocks
+from fleetview_analysis.model.history import History
+from fleetview_collector.store.db.database import horizons_of
+from fleetview_collector.store.state import records, state_runs
+from fleetview_collector.store.state.registry import Host, Registry
+from fleetview_core.model.facts import IMPORTED
+from fleetview_core.util.times import DAY, FOREVER, Micros
+
+# New data changes nothing that was over this long before it.
+REACH = DAY
+# Faults this far apart are never folded together.
+_APART = 2 * FLAPPING
+
+
+def horizons(cursor: Cursor, news_from: dict[str, Micros]) -> dict[str, Micros]:
+    """By host: a time before its news at which nothing was wrong, so that what came earlier cannot matter."""
+    found = {host: max(0, at - REACH) for host, at in news_from.items()}
+    unsettled = {host: at for host, at in found.items() if at}
+    while unsettled:
+        joined, parameters = horizons_of("host", unsettled)
+        cursor.execute(
+            f"""SELECT host, greatest(0, min(opened) - {_APART}) FROM incident JOIN {joined} USING (host)
+            WHERE job = 'host' AND NOT imported AND state != 'retracted' AND horizon > 0
+                AND opened < horizon + {_APART} AND coalesce(closed, {FOREVER}) > horizon - {_APART}
+            GROUP BY host""",
+            parameters,
+        )
+        unsettled = dict(cursor.fetchall())
+        found |= unsettled
+    return found
+
+
+def load(cursor: Cursor, registry: Registry, since: dict[Host, Micros]) -> dict[Host, list[History]]:
+    """A host's own history first. Files imported under a live host's name are judged apart from it, and whole."""
+    devices = {host: list(host.devices.values()) for host in since}
+    by_key = {device.key: since[host] for host, listed in devices.items() for device in listed}
+    all_spans, software = state_runs.by_host(cursor, registry, by_key), records.software_by_device(cursor, by_key)
+    all_events = records.events_by_host(cursor, {host.name: at for host, at in since.items()})
+    found = {}
+    for host, listed in devices.items():
+        gpus, events = [device.gpu for device in listed if device.gpu.id], all_events[host.name]
+        recorded_spans = [span for span in all_spans[host.name] if span.imported]
+        recorded = History(host.name, gpus, recorded_spans, [e for e in events if e.source == IMPORTED], True)
+        # Spans beyond its newest reading date from a clock that has since been put back.
+        own_spans = [span for span in all_spans[host.name] if not span.imported and span.first <= host.newest]
+        own_events = clocks.not_after_arrival([event for event in events if event.source != IMPORTED], host.ahead)
+        own = History(host.name, gpus, own_spans, own_events)
+        found[host] = [own] if host.live else []
+        found[host] += [recorded] if recorded.spans or recorded.events or not host.live else []
+        found[host][0].snapshots = [snapshot for device in listed for snapshot in software[device.key]]
+    return found

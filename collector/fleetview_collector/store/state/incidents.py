@@ -1,0 +1,204 @@
+"""Keeps incidents: each job's fresh findings are matched against its stored ones, so that ids stay."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+from duckdb import DuckDBPyConnection as Cursor
+
+from fleetview_analysis.model.incidents import FLEET, Episode
+from fleetview_collector.store.db.database import OF_HOSTS, horizons_of, replace_rows, scalar, transaction
+from fleetview_collector.store.state.audit_log import Logbook
+from fleetview_core.model.facts import stable_id
+from fleetview_core.util.times import FOREVER, Micros
+
+_DECODER = msgspec.json.Decoder(Episode)
+
+
+@dataclass(frozen=True)
+class Incident:
+    id: str
+    episode: Episode
+    retracted: bool = False
+
+    @property
+    def state(self) -> str:
+        return "retracted" if self.retracted else "open" if self.episode.closed is None else "closed"
+
+
+class Ledger:
+    """Each job writes only its own incidents. Any thread may read the open ones, which are also kept in memory."""
+
+    def __init__(self, cursor: Cursor, logbook: Logbook) -> None:
+        self._lock, self._logbook = threading.RLock(), logbook
+        # By host (or FLEET), then id. The inner ones are replaced, never changed.
+        self._open: dict[str, dict[str, Incident]] = {}
+        # Rises with every write, and is stored with each incident that the write changed.
+        self.revision: int = scalar(cursor, "SELECT max(revision) FROM incident") or 0
+        self._remember(select(cursor, "WHERE state = 'open'"))
+
+    def open_on(self, host: str) -> list[Incident]:
+        return list(self._open.get(host, {}).values())
+
+    def all_open(self) -> list[Incident]:
+        return [incident for found in list(self._open.values()) for incident in found.values()]
+
+    def update(
+        self, cursor: Cursor, job: str, stored: Iterable[Incident], episodes: Iterable[Episode]
+    ) -> list[Incident]:
+        """`episodes` replace `stored`, of which any that none continues is retracted. Returns them all."""
+        by_host: defaultdict[str, tuple[list[Incident], list[Episode]]] = defaultdict(lambda: ([], []))
+        for incident in stored:
+            by_host[incident.episode.host][0].append(incident)
+        for episode in episodes:
+            by_host[episode.host][1].append(episode)
+        before = {incident.id: incident for old, _ in by_host.values() for incident in old}
+        matched = [incident for old, new in by_host.values() for incident in reconcile(old, new)]
+        with self._lock:
+            current = list(map(self._as_resolved, matched))
+            if changed := [incident for incident in current if incident != before.get(incident.id)]:
+                with transaction(cursor):
+                    replace_rows(cursor, "incident", "id", [_row(one, job, self.revision + 1) for one in changed])
+                self._remember(changed)
+                self.revision += 1
+        return current
+
+    def apply_resolutions(self, cursor: Cursor, ids: list[str]) -> None:
+        """Closes at once what its job would close at its next run."""
+        with self._lock:
+            chosen = "WHERE state = 'open' AND list_contains($ids, id)"
+            for (job,) in cursor.execute(f"SELECT DISTINCT job FROM incident {chosen}", {"ids": ids}).fetchall():
+                stored = select(cursor, f"{chosen} AND job = $job", {"ids": ids, "job": job})
+                self.update(cursor, job, stored, [incident.episode for incident in stored])
+
+    def _as_resolved(self, incident: Incident) -> Incident:
+        """Evidence from after the operator's word opens it again."""
+        said, episode = self._logbook.resolution(incident.id), incident.episode
+        if said and (said.detail.outright or episode.imported or (episode.last_evidence or FOREVER) <= said.ts):
+            return Incident(incident.id, episode.ended(said.ts), incident.retracted)
+        return incident
+
+    def _remember(self, incidents: list[Incident]) -> None:
+        touched = {one.episode.host: dict(self._open.get(one.episode.host, {})) for one in incidents}
+        for incident in incidents:
+            if incident.state == "open":
+                touched[incident.episode.host][incident.id] = incident
+            else:
+                touched[incident.episode.host].pop(incident.id, None)
+        self._open.update(touched)
+
+
+def select(cursor: Cursor, clauses: str, parameters: object = None) -> list[Incident]:
+    rows = cursor.execute(f"SELECT id, episode, state FROM incident {clauses}", parameters).fetchall()
+    return [decoded(*row) for row in rows]
+
+
+def decoded(incident_id: str, episode: str, state: str) -> Incident:
+    return Incident(incident_id, _DECODER.decode(episode), state == "retracted")
+
+
+def of_job(cursor: Cursor, job: str, hosts: list[str] | None = None, since: Micros = 0) -> list[Incident]:
+    """Those not closed before `since`, oldest first, with the retracted ones so that their ids can come back."""
+    return select(
+        cursor,
+        f"""WHERE job = $job AND coalesce(closed, {FOREVER}) >= $since AND {OF_HOSTS} ORDER BY opened, id""",
+        {"job": job, "hosts": hosts, "since": since},
+    )
+
+
+def from_horizons(cursor: Cursor, job: str, horizons: dict[str, Micros]) -> list[Incident]:
+    """By host: those opened from its horizon on, and all imported ones."""
+    joined, parameters = horizons_of("host", horizons)
+    clauses = f"JOIN {joined} USING (host) WHERE job = $job AND (imported OR opened >= horizon) ORDER BY opened, id"
+    return select(cursor, clauses, {**parameters, "job": job})
+
+
+def reconcile(stored: list[Incident], episodes: list[Episode]) -> list[Incident]:
+    """One host's incidents as they now stand. A stored one that no episode continues is retracted."""
+    unclaimed = {incident.id: incident for incident in stored}
+    by_start = {_start(incident.episode): incident for incident in sorted(stored, key=lambda i: not i.retracted)}
+    exact = [
+        unclaimed.pop(match.id, None) if (match := by_start.get(_start(episode))) else None for episode in episodes
+    ]
+    taken = {incident.id for incident in stored}
+    current = []
+    for episode, match in zip(episodes, exact, strict=True):
+        overlapping = (
+            other for other in unclaimed.values() if not other.retracted and _continues(other.episode, episode)
+        )
+        if match := match or next(overlapping, None):
+            unclaimed.pop(match.id, None)
+        current.append(Incident(match.id if match else _new_id(episode, taken), episode))
+    return current + [Incident(incident.id, incident.episode, retracted=True) for incident in unclaimed.values()]
+
+
+def _row(incident: Incident, job: str, revision: int) -> dict[str, object]:
+    episode = incident.episode
+    return (
+        {"id": incident.id, "job": job, "host": episode.host, "hosts": episode.hosts, "cause": episode.cause}
+        | {"severity": episode.severity, "state": incident.state, "opened": episode.opened, "closed": episode.closed}
+        | {"imported": episode.imported, "children": episode.children, "revision": revision}
+        | {"episode": msgspec.json.encode(episode).decode()}
+    )
+
+
+def _start(episode: Episode) -> tuple[object, ...]:
+    first = episode.impacts[0]
+    return episode.cause, episode.topic, episode.imported, episode.opened, first.host, first.gpu
+
+
+def _continues(old: Episode, new: Episode) -> bool:
+    if (old.cause, old.topic, old.imported) != (new.cause, new.topic, new.imported):
+        return False
+    if old.opened > (new.closed or FOREVER) or new.opened > (old.closed or FOREVER):
+        return False
+    if new.host == FLEET:
+        return not set(old.hosts).isdisjoint(new.hosts)
+    return any(
+        None in (before.gpu, after.gpu) or before.gpu == after.gpu or (before.pci and before.pci == after.pci)
+        for before in old.impacts
+        for after in new.impacts
+    )
+
+
+def _new_id(episode: Episode, taken: set[str]) -> str:
+    candidates = (stable_id(episode.host, *_start(episode), attempt)[:12] for attempt in range(len(taken) + 1))
+    fresh = next(candidate for candidate in candidates if candidate not in taken)
+    taken.add(fresh)
+    return fresh
+
+
+def changed_since(cursor: Cursor, job: str, revision: int) -> list[tuple[str, bool, Micros]]:
+    """Each host on which the job has changed incidents, whether those are imported, and the earliest opening."""
+    return cursor.execute(
+        """SELECT host, imported, min(opened)
+        FROM (SELECT unnest(hosts) AS host, imported, opened FROM incident WHERE job = ? AND revision > ?)
+        GROUP BY ALL""",
+        [job, revision],
+    ).fetchall()
+
+
+class Undecided(NamedTuple):
+    """A job replaces `stored` with all that it finds to have lasted until `since`, which began from `start` on."""
+
+    since: Micros
+    start: Micros
+    stored: list[Incident]
+
+
+def undecided(cursor: Cursor, job: str, news_from: Micros, hosts: list[str] | None = None) -> Undecided:
+    """An open incident may turn out to have ended before the news."""
+    earliest = f"SELECT min(opened) FROM incident WHERE job = $job AND state = 'open' AND {OF_HOSTS}"
+    since = min(news_from, scalar(cursor, earliest, {"job": job, "hosts": hosts}) or FOREVER)
+    stored = of_job(cursor, job, hosts, since)
+    return Undecided(since, min([since, *(one.episode.opened for one in stored if not one.retracted)]), stored)
+
+
+def open_at(cursor: Cursor, at: Micros) -> list[Incident]:
+    found = select(
+        cursor, f"WHERE state != 'retracted' AND opened <= $at AND coalesce(closed, {FOREVER}) > $at", {"at": at}
+    )
+    return [Incident(one.id, one.episode.as_of(at)) for one in found]

@@ -1,0 +1,89 @@
+"""Carries a card's logged faults with it, when its host is renamed or it is moved to another."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from duckdb import DuckDBPyConnection as Cursor
+from msgspec.structs import replace
+
+from fleetview_analysis.model.clocks import CLOCK_AHEAD
+from fleetview_collector.store.state import incidents, records, state_runs
+from fleetview_collector.store.state.audit_log import Logbook
+from fleetview_collector.store.state.registry import Device, Host, Registry
+from fleetview_core.catalog.causes import GPU_LOST, Owner
+from fleetview_core.catalog.events import RESTARTS
+from fleetview_core.model.facts import DriverEvent
+from fleetview_core.util import times
+from fleetview_core.util.times import FOREVER, Micros, to_iso
+
+
+class Carried(NamedTuple):
+    # Dated at the card's first reading on its new host.
+    event: DriverEvent
+    logged: Micros
+
+
+def successors(registry: Registry, hosts: Iterable[Host]) -> set[Host]:
+    """The hosts to which their cards have gone."""
+    return {
+        other.host
+        for device in (device for host in hosts for device in host.gpus)
+        for other in registry.places.get(device.gpu.id, ())
+        if _follows(registry, other, device)
+    }
+
+
+def carried(
+    cursor: Cursor, registry: Registry, logbook: Logbook, horizons: dict[Host, Micros]
+) -> dict[Host, list[Carried]]:
+    """By host: the lines behind the faults that its cards brought with them, from its horizon on."""
+    before = {
+        device: max(earlier, key=lambda other: registry.newest.item(other.key))
+        for host in horizons
+        for device in host.gpus
+        if len(places := registry.places.get(device.gpu.id, ())) > 1
+        and (earlier := [other for other in places if _follows(registry, device, other)])
+    }
+    left = {device.key: registry.newest.item(other.key) for device, other in before.items()}
+    arrivals, found = state_runs.first_after(cursor, left) if left else {}, defaultdict(list)
+    for device, other in before.items():
+        if arrivals.get(device.key, -1) < horizons[device.host]:
+            continue
+        if codes := set(_open_codes(cursor, logbook, other, left[device.key])):
+            names = [one.host.name for one in registry.places[device.gpu.id] if one.host.live]
+            for host, event in records.latest_of_card(cursor, names, device.gpu.id, codes, arrivals[device.key]):
+                # Such a sender could otherwise backdate a fault to take another host's card out of service.
+                if registry.hosts[host].own_token and event.arrived > arrivals[device.key] + CLOCK_AHEAD:
+                    continue
+                message = f"{event.message} (logged on {host} at {to_iso(event.last)[:19]}Z)"
+                at = arrivals[device.key]
+                found[device.host].append(
+                    Carried(replace(event, at=at, last=at, pci=None, message=message), event.last)
+                )
+    return found
+
+
+def with_carried(events: list[DriverEvent], brought: list[Carried]) -> list[DriverEvent]:
+    """A boot since the fault has reset the card, as it would have on its old host."""
+    restarts = [event.at for event in events if event.kind in RESTARTS]
+    kept = [one.event for one in brought if not any(one.logged < at <= one.event.at for at in restarts)]
+    return sorted([*events, *kept], key=lambda event: event.at) if kept else events
+
+
+def _follows(registry: Registry, later: Device, earlier: Device) -> bool:
+    """A card that its host may still be reporting has not moved: virtual machines can share a UUID."""
+    last, host = registry.newest.item(earlier.key), earlier.host
+    has_left = last < host.newest - host.interval // 2 or host.is_stale(times.now())
+    return host.live and later.host.live and has_left and 0 < last < registry.newest.item(later.key)
+
+
+def _open_codes(cursor: Cursor, logbook: Logbook, device: Device, left: Micros) -> Iterator[int]:
+    """Of its faults that nothing but its leaving has ended. A card that answers is no longer lost."""
+    for one in incidents.of_job(cursor, "host", [device.host.name], since=left):
+        episode, resolution = one.episode, logbook.resolution(one.id)
+        if one.retracted or episode.imported or episode.owner != Owner.HARDWARE or episode.cause == GPU_LOST.id:
+            continue
+        was_open = any(hit.gpu == device.gpu.id and (hit.until or FOREVER) >= left for hit in episode.impacts)
+        if was_open and not (resolution and resolution.detail.mended):
+            yield from episode.codes

@@ -1,0 +1,96 @@
+"""Reads Xids as occurrences, and notes which job each came from."""
+
+from typing import Any
+
+import msgspec
+from duckdb import DuckDBPyConnection as Cursor
+
+from fleetview_analysis.fleet import xid_hits
+from fleetview_analysis.fleet.xid_hits import ONE_OCCURRENCE, Hit
+from fleetview_collector.store.db.database import OF_HOSTS, as_parameter, horizons_of, rows_of, transaction
+from fleetview_collector.store.db.schema import RESOLVED_EVENTS
+from fleetview_core.catalog.xids import details
+from fleetview_core.model.facts import IMPORTED
+from fleetview_core.util.times import FOREVER, MINUTE, Micros
+
+# A process may first be listed just after it has crashed the GPU.
+_LISTED_LATE = MINUTE
+_CODED = "kind IN ('xid', 'sxid')"
+
+
+def news(cursor: Cursor, after: Micros, upto: Micros) -> dict[str, Micros]:
+    """By host: the earliest Xid that has arrived between these times, or whose process list has."""
+    cursor.execute(
+        f"""WITH listed AS (
+            SELECT host, min(ts) - {_LISTED_LATE} AS since FROM snapshot JOIN device USING (gpu_key)
+            WHERE topic = 'processes' AND arrived > $after AND arrived <= $upto GROUP BY host
+        )
+        SELECT host, min(ts) FROM driver_event LEFT JOIN listed USING (host)
+        WHERE {_CODED} AND (ts >= since OR (arrived > $after AND arrived <= $upto)) GROUP BY host""",
+        {"after": after, "upto": upto},
+    )
+    return dict(cursor.fetchall())
+
+
+def note_owners(cursor: Cursor, since: dict[str, Micros]) -> None:
+    joined, parameters = horizons_of("host", since)
+    cursor.execute(
+        f"""WITH event AS MATERIALIZED (
+            SELECT e.host, id, ts, message, gpu_key FROM ({RESOLVED_EVENTS}) e
+            JOIN {joined} h ON h.host = e.host JOIN device ON device.host = e.host AND device.gpu = e.gpu
+            WHERE {_CODED} AND ts >= horizon AND source != '{IMPORTED}'
+        ), listing AS MATERIALIZED (
+            SELECT gpu_key, ts, body FROM snapshot SEMI JOIN event USING (gpu_key) WHERE topic = 'processes'
+        )
+        SELECT host, id, message, earlier.body, CASE WHEN later.ts - event.ts <= {_LISTED_LATE} THEN later.body END
+        FROM event
+        ASOF LEFT JOIN listing earlier ON earlier.gpu_key = event.gpu_key AND earlier.ts <= event.ts
+        ASOF LEFT JOIN listing later ON later.gpu_key = event.gpu_key AND later.ts > event.ts""",
+        parameters,
+    )
+    rows = []
+    for host, event, message, *bodies in cursor.fetchall():
+        listings: list[Any] = [msgspec.json.decode(body).get("list", []) if body else [] for body in bodies]
+        job, user = xid_hits.owner_of(details(message).pid, listings)
+        rows += [{"host": host, "id": event, "job": job, "user": user}] if job or user else []
+    if rows:
+        with transaction(cursor):
+            cursor.execute(
+                f"""DELETE FROM event_owner old USING {rows_of("event_owner")} new
+                WHERE old.host = new.host AND old.id = new.id""",
+                as_parameter(rows),
+            )
+            cursor.execute(f"INSERT INTO event_owner BY NAME FROM {rows_of('event_owner')}", as_parameter(rows))
+
+
+def read(cursor: Cursor, hosts: list[str] | None, since: Micros, until: Micros = FOREVER) -> list[Hit]:
+    """Oldest first."""
+    cursor.execute(
+        f"""WITH line AS (
+            SELECT host, gpu, pci, kind, code, source = '{IMPORTED}' AS imported, job, "user", ts, last_ts, count,
+                nullif(nullif(regexp_extract(message, 'name=([^,]*)', 1), ''), '<unknown>') AS process
+            FROM ({RESOLVED_EVENTS}) LEFT JOIN event_owner USING (host, id)
+            WHERE {_CODED} AND {OF_HOSTS} AND last_ts >= $since AND ts <= $until
+        ), marked AS (
+            SELECT *, hash(host, gpu, pci, kind, code, imported, job) AS alike,
+                ts - lag(last_ts) OVER by_time > {ONE_OCCURRENCE}
+                    OR process != lag(process IGNORE NULLS) OVER by_time AS starts
+            FROM line WINDOW by_time AS (PARTITION BY alike ORDER BY ts, last_ts)
+        ), numbered AS (
+            SELECT *, count(*) FILTER (starts) OVER (PARTITION BY alike ORDER BY ts, last_ts) AS number FROM marked
+        )
+        SELECT host, gpu, pci, kind, code, min(ts), max(last_ts), sum(count), imported, job, min("user"), min(process)
+        FROM numbered GROUP BY host, gpu, pci, kind, code, imported, job, number ORDER BY min(ts), host, gpu, code""",
+        {"hosts": hosts, "since": since, "until": until},
+    )
+    return [Hit(*row) for row in cursor.fetchall()]
+
+
+def widespread_jobs(cursor: Cursor, jobs: list[str]) -> set[str]:
+    """Those that were running at Xids on more than one host."""
+    cursor.execute(
+        """SELECT job FROM event_owner WHERE job IN (SELECT unnest(?::VARCHAR[]))
+        GROUP BY job HAVING count(DISTINCT host) > 1""",
+        [jobs],
+    )
+    return {job for (job,) in cursor.fetchall()}

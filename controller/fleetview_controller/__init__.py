@@ -1,0 +1,1 @@
+"""The one part that talks to a scheduler."""

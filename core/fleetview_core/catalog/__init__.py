@@ -1,0 +1,1 @@
+"""Tables of what fleetview knows: components, metrics, causes, Xids and toolkits."""

@@ -1,0 +1,1 @@
+"""Settings, baselines and tokens, as operators write them."""

@@ -1,0 +1,92 @@
+"""The collector's tokens on disk: `DATA/tokens/ROLE`, `ROLE.previous` during a rotation, and `hosts/NAME`."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from enum import StrEnum
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from fleetview_core.parsers.files import read_exactly
+from fleetview_core.util.errors import FleetviewError
+from fleetview_core.util.folders import write_atomically
+
+
+class Role(StrEnum):
+    AGENT = "agent"
+    VIEWER = "viewer"
+    OPERATOR = "operator"
+
+
+class TokenFiles:
+    def __init__(self, data: Path) -> None:
+        self.folder, self.hosts = data / "tokens", data / "tokens/hosts"
+
+    def create_missing(self) -> None:
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        for role in (role for role in Role if not (self.folder / role).exists()):
+            self._write(self.folder / role)
+
+    def all(self) -> Iterator[tuple[Path, Role, str | None]]:
+        """Each file, with its role and the one host that it may report."""
+        for role in Role:
+            yield from ((path, role, None) for path in (self.folder / role, self._previous(role)) if path.exists())
+        with contextlib.suppress(FileNotFoundError):
+            own = (path for path in self.hosts.iterdir() if path.suffix != ".partial")
+            yield from ((path, Role.AGENT, unquote(path.name)) for path in own)
+
+    def rotate(self, role: Role) -> Path:
+        if self._previous(role).exists():
+            raise FleetviewError(f"The last rotation is not finished. Run `fleetview token retire {role}` first.")
+        self._write(self._previous(role), read_token(self.folder / role))
+        return self._write(self.folder / role)
+
+    def retire(self, role: Role) -> None:
+        if not self._previous(role).exists():
+            raise FleetviewError(f"There is no earlier {role} token. `fleetview token rotate {role}` makes a new one.")
+        self._previous(role).unlink()
+
+    def for_host(self, name: str) -> Path:
+        if not self.hosts.exists():
+            self.hosts.mkdir(mode=0o700)
+            self._hand_over(self.hosts)
+        path = self._of_host(name)
+        return path if path.exists() else self._write(path)
+
+    def revoke_host(self, name: str) -> None:
+        if not self._of_host(name).exists():
+            raise FleetviewError(f"{name} has no token of its own.")
+        self._of_host(name).unlink()
+
+    def _previous(self, role: Role) -> Path:
+        return self.folder / f"{role}.previous"
+
+    def _of_host(self, name: str) -> Path:
+        return self.hosts / quote(name, safe="").replace("..", "%2E%2E")
+
+    def _write(self, path: Path, token: str | None = None) -> Path:
+        partial = path.with_name(f"{path.name}.new.partial")
+        write_atomically(partial, f"{token or secrets.token_hex(24)}\n".encode())
+        self._hand_over(partial)
+        return partial.replace(path)
+
+    def _hand_over(self, path: Path) -> None:
+        """Root may run the command, and the collector's own user must read the result."""
+        owner = self.folder.stat()
+        if os.geteuid() == 0:
+            os.chown(path, owner.st_uid, owner.st_gid)
+
+
+def read_token(path: Path) -> str:
+    try:
+        return checked_token(read_exactly(path, 4096), "it")
+    except FleetviewError as error:
+        raise FleetviewError(f"Token file {path}: {error}") from None
+
+
+def checked_token(token: str, subject: str) -> str:
+    token = token.strip()
+    if not (token and token.isascii() and token.isprintable() and " " not in token):
+        raise FleetviewError(f"{subject} must be one word of printable ASCII.")
+    return token

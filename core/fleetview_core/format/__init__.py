@@ -1,0 +1,1 @@
+"""Wording that the terminal and the reports share."""

@@ -1,0 +1,1 @@
+"""The types that describe what was observed on a host."""

@@ -1,0 +1,178 @@
+"""What was observed of CUDA, containers and Python environments. Each report is the body of a snapshot."""
+
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from fleetview_core.catalog.nvml_codes import DriverState
+from fleetview_core.model.facts import HostFacts
+from fleetview_core.util.times import Micros
+
+# CUresult. The driver cannot name a code that is newer than itself, so the names are kept here.
+CUDA_ERRORS = {
+    1: "INVALID_VALUE",
+    2: "OUT_OF_MEMORY",
+    3: "NOT_INITIALIZED",
+    34: "STUB_LIBRARY",
+    36: "CALL_REQUIRES_NEWER_DRIVER",
+    46: "DEVICE_UNAVAILABLE",
+    100: "NO_DEVICE",
+    101: "INVALID_DEVICE",
+    102: "DEVICE_NOT_LICENSED",
+    200: "INVALID_IMAGE",
+    209: "NO_BINARY_FOR_GPU",
+    214: "ECC_UNCORRECTABLE",
+    218: "INVALID_PTX",
+    220: "NVLINK_UNCORRECTABLE",
+    221: "JIT_COMPILER_NOT_FOUND",
+    222: "UNSUPPORTED_PTX_VERSION",
+    223: "JIT_COMPILATION_DISABLED",
+    226: "CONTAINED",
+    304: "OPERATING_SYSTEM",
+    700: "ILLEGAL_ADDRESS",
+    702: "LAUNCH_TIMEOUT",
+    710: "ASSERT",
+    714: "HARDWARE_STACK_ERROR",
+    715: "ILLEGAL_INSTRUCTION",
+    716: "MISALIGNED_ADDRESS",
+    718: "INVALID_PC",
+    719: "LAUNCH_FAILED",
+    802: "SYSTEM_NOT_READY",
+    803: "SYSTEM_DRIVER_MISMATCH",
+    804: "COMPAT_NOT_SUPPORTED_ON_DEVICE",
+    **dict.fromkeys(range(805, 811), "MPS_ERROR"),
+    999: "UNKNOWN",
+}
+
+Outcome = Literal["ok", "failed", "inconclusive", "skipped"]
+
+
+class CudaResult(Struct, omit_defaults=True, frozen=True):
+    outcome: Outcome
+    # The call that failed, or `timeout`, `crash`, `missing`, `wrong output`, `no library`.
+    stage: str = ""
+    code: int | None = None
+    detail: str = ""
+    # Whether a kernel was run, rather than only the GPU listed.
+    active: bool = False
+
+    def __str__(self) -> str:
+        if self.code is not None:
+            return f"{self.stage}: CUDA error {self.code} ({CUDA_ERRORS.get(self.code, 'a newer code')})"
+        return self.detail or ("a kernel ran correctly" if self.active else "CUDA starts and lists the GPU")
+
+
+class CudaReport(Struct, omit_defaults=True):
+    """By GPU id, with the host facts that explain a failure. None is "could not tell"."""
+
+    results: dict[str, CudaResult] = {}
+    library: str | None = None
+    library_version: str | None = None
+    module_version: str | None = None
+    uvm_loaded: bool | None = None
+    uvm_node: bool | None = None
+    suspended: bool = False
+    nvswitch: bool = False
+    fabric_manager: bool = False
+    fabric_manager_installed: bool = False
+    # Of `fabric-manager` and `imex`: those that this host needs, where its processes can be seen and they do not run.
+    stopped: list[str] = []
+    # Confidential computing is on, and the GPUs have not been told to accept work.
+    not_ready: bool = False
+
+
+class Container(Struct, omit_defaults=True):
+    id: str
+    name: str
+    engine: str
+    started: Micros = 0
+    # `none`: it has no GPU devices. `never`: it sees them, and is not known ever to have been allowed them.
+    access: Literal["ok", "revoked", "never", "none", "not checked"] = "not checked"
+    gpus: list[str] = []
+    cuda_image: bool = False
+    # Whether the next systemd reload will take its GPUs away.
+    at_risk: bool = False
+    # The last reload before access was found gone.
+    reloaded: Micros | None = None
+    detail: str = ""
+
+
+class ContainerReport(Struct, omit_defaults=True):
+    """Only the containers that have GPUs or a CUDA image."""
+
+    containers: list[Container] = []
+    toolkit: bool = False
+    cdi: bool = False
+    # By engine: whether the nvidia runtime is registered with it.
+    registered: dict[str, bool] = {}
+
+
+class Build(Struct, omit_defaults=True, frozen=True):
+    framework: str
+    version: str | None = None
+    # The CUDA toolkit that it was built with: `12.1`, or `12` where only that much is known.
+    cuda: str | None = None
+    cpu_only: bool = False
+    # As read from the build itself: `sm_80`, `sm_90a`, `compute_120`.
+    architectures: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        flavour = "CPU only" if self.cpu_only else f"CUDA {self.cuda or 'unknown'}"
+        return f"{' '.join(filter(None, (self.framework, self.version)))} ({flavour})"
+
+
+class Environment(Struct, omit_defaults=True):
+    path: str
+    container: str | None = None
+    builds: list[Build] = []
+    # Those that its processes use. Empty for one that the settings list: it is judged against every GPU.
+    gpus: list[str] = []
+    # The version of the forward-compatibility libcuda that its processes load.
+    compat_library: str | None = None
+    # Why it could not be read.
+    problem: str | None = None
+
+
+class EnvironmentReport(Struct, omit_defaults=True):
+    environments: list[Environment] = []
+    # What they would run on: the driver's version, and each GPU's compute capability.
+    driver: str | None = None
+    capabilities: dict[str, str] = {}
+
+
+class Survey(Struct):
+    """One look at a host, and at the process that took it."""
+
+    facts: HostFacts
+    in_container: bool
+    # The errno of opening /dev/nvidiactl; 0 if it may be opened.
+    device_error: int
+    in_job: bool = False
+    gpus_on_the_bus: int = 0
+    # Neither the PCI bus nor the driver shows any sign of an NVIDIA GPU.
+    has_no_gpu: bool = False
+    visible_devices: str | None = None
+    # Every UUID that CUDA_VISIBLE_DEVICES could name.
+    selectors: list[str] = []
+    driver_state: DriverState = DriverState.WAITING
+    driver_detail: str = ""
+    driver_code: int | None = None
+    # The time ran out before the driver had had its fair share of it.
+    driver_is_late: bool = False
+    driver: str | None = None
+    capabilities: dict[str, str] = {}
+    cuda: CudaReport = msgspec.field(default_factory=CudaReport)
+    unseen: list[str] = []
+
+
+Report = TypeVar("Report", CudaReport, ContainerReport, EnvironmentReport)
+
+
+def body_of(report: CudaReport | ContainerReport | EnvironmentReport) -> dict[str, Any]:
+    body: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(report))
+    return body
+
+
+def report_of(body: dict[str, Any], shape: type[Report]) -> Report:
+    return msgspec.convert(body, shape)

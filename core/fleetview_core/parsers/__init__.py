@@ -1,0 +1,1 @@
+"""Parsers of the files and text that users bring."""

@@ -1,0 +1,1 @@
+"""Parsers of dcgm-exporter's metrics."""

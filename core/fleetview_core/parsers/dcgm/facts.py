@@ -1,0 +1,96 @@
+"""One host's dcgm-exporter samples to host facts, whether scraped, relayed over OTLP or saved."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from fleetview_core.catalog.metrics import HOST
+from fleetview_core.model.facts import Gpu, HostFacts, Reading, Snapshot, Topic
+from fleetview_core.parsers.dcgm import values
+from fleetview_core.parsers.dcgm.previous import Memory, Past, usual_interval
+from fleetview_core.parsers.dcgm.values import Sample
+from fleetview_core.parsers.recording import register
+from fleetview_core.parsers.smi import values as smi_values
+from fleetview_core.util.times import SECOND, Micros
+
+# The fields of one scrape may be stamped this far apart.
+ONE_SCRAPE = 2 * SECOND
+
+
+def add(facts: HostFacts, samples: Iterable[Sample], memory: Memory, interval: Micros | None = None) -> None:
+    """Without an interval, it is learnt from the samples' times."""
+    by_gpu = _by_gpu(facts, samples)
+    gaps: list[Micros] = []
+    drivers: dict[Micros, str] = {}
+    with memory.lock:
+        for position, gpu in enumerate(facts.gpus):
+            if gpu.id not in by_gpu:
+                continue
+            scrapes = list(_scrapes(by_gpu[gpu.id]))
+            past = memory.of(facts.host, gpu.id, scrapes[0][0].at)
+            # An unchanged description keeps its time, so that the collector does not store it again.
+            if past.described is None or replace(past.described, at=gpu.at) != gpu:
+                past.described = replace(gpu, at=scrapes[0][0].at)
+            facts.gpus[position] = past.described
+            for scrape in scrapes:
+                _add_scrape(facts, gpu, scrape, past)
+                gaps += past.gaps if len(scrapes) == 1 else list(past.gaps)[-1:]
+                driver = _label(scrape, "DCGM_FI_DRIVER_VERSION") or _label(scrape, "DCGM_FI_SYSTEM_DRIVER_VERSION")
+                drivers[scrape[0].at] = driver or drivers.get(scrape[0].at, "")
+        for at, driver in sorted(drivers.items()):
+            snapshot = Snapshot(Topic.CONFIG, HOST, at, smi_values.host_config({"driver_version": driver}))
+            if snapshot.body and memory.of(facts.host, HOST, at).is_news(snapshot):
+                facts.snapshots.append(snapshot)
+    facts.interval = interval or usual_interval(gaps)
+
+
+def _by_gpu(facts: HostFacts, samples: Iterable[Sample]) -> dict[str, list[Sample]]:
+    by_gpu = defaultdict(list)
+    # Rows with equal labels mostly share one mapping.
+    by_labels: dict[int, Gpu | None] = {}
+    ids: dict[Gpu, str] = {}
+    for sample in list(samples):
+        if id(sample.labels) not in by_labels:
+            by_labels[id(sample.labels)] = values.gpu_of(sample.labels)
+        if gpu := by_labels[id(sample.labels)]:
+            if gpu not in ids:
+                ids[gpu] = register(facts, gpu)
+            by_gpu[ids[gpu]].append(sample)
+    return by_gpu
+
+
+def _scrapes(samples: list[Sample]) -> Iterator[list[Sample]]:
+    scrape: list[Sample] = []
+    stamped: dict[str, Micros] = {}
+    for sample in sorted(samples, key=lambda sample: sample.at):
+        if scrape and (
+            sample.at - scrape[0].at > ONE_SCRAPE or sample.at - stamped.get(sample.field, sample.at) > SECOND // 20
+        ):
+            yield scrape
+            scrape, stamped = [], {}
+        scrape.append(sample)
+        stamped.setdefault(sample.field, sample.at)
+    yield scrape
+
+
+def _add_scrape(facts: HostFacts, gpu: Gpu, scrape: list[Sample], past: Past) -> None:
+    at, read = scrape[0].at, values.values_of(scrape)
+    past.note_reading(at)
+    # A GPU that gives nothing but blanks has not answered.
+    if read.values:
+        facts.readings.append(Reading(gpu.id, at, read.values))
+    facts.events += past.xid_events(gpu, values.xids_of(scrape), at)
+    config = smi_values.gpu_config({"vbios_version": _label(scrape, "DCGM_FI_DEV_VBIOS_VERSION")}, read.values)
+    bodies: dict[Topic, dict[str, Any]] = {
+        Topic.MISSING: read.missing,
+        Topic.PROCESSES: {"list": values.processes_of(scrape)},
+        **({Topic.CONFIG: config} if config else {}),
+    }
+    snapshots = (Snapshot(topic, gpu.id, at, body) for topic, body in bodies.items())
+    facts.snapshots += filter(past.is_news, snapshots)
+
+
+def _label(scrape: list[Sample], name: str) -> str:
+    return next((sample.labels[name] for sample in scrape if sample.labels.get(name)), "")

@@ -1,0 +1,174 @@
+"""Splits pasted text into its scenes, and passes the tool output in it to the readers that import uses."""
+
+import contextlib
+import re
+from dataclasses import dataclass, field
+from datetime import UTC
+from itertools import islice, pairwise
+
+from fleetview_core.catalog.nvml_codes import HW_SLOWDOWN_BITS, POWER_SAVING_STATE, slowdown_in_words
+from fleetview_core.catalog.toolkits import version
+from fleetview_core.model.cuda_evidence import Scene, Sign
+from fleetview_core.model.facts import HostFacts
+from fleetview_core.parsers import documents
+from fleetview_core.parsers.paste import error_lines, transcripts, versions
+from fleetview_core.parsers.paste.lines import Lines
+from fleetview_core.parsers.paste.phrases import PHRASES
+from fleetview_core.parsers.recording import Hints, Recording
+from fleetview_core.parsers.smi import csv_header, csv_log
+from fleetview_core.util import pci
+from fleetview_core.util.errors import FleetviewError
+from fleetview_core.util.times import MINUTE, Micros
+
+MAX_BYTES = 64 * 2**20
+MAX_SCENES = 8
+UNNAMED_HOST = "pasted"
+
+# What an attempt came to. Every other sign is about its surroundings.
+OUTCOMES = tuple(sign for sign in Sign if sign.value <= Sign.WRONG_RESULT.value and sign != Sign.SOME_TROUBLE)
+
+_QUERY_FIELD = re.compile(
+    r"(?m)^[ \t]*(Remapped Rows|ECC Errors|Retired Pages|Clocks (Event|Throttle) Reasons|GPU Link Info"
+    r"|Fabric|MIG Mode|Product Name +:.*|GPU Recovery Action +:.*)\s*$"
+)
+_LOOSE_XID = r"(?i)\bxid(?:[ _]?errors?|[ _]?code|criticalerror)?\W{0,4}(?:xid\W)?(\d{2,3})\b(?![.:]\d)"
+_DOUBT = re.compile(r"(?i)\b(no|not|never|without|clean|worried|thought|suspected|old|previous|replaced)\b")
+# Source code that handles an error, and prose that denies one or tells of another machine's.
+_NOT_A_REPORT = re.compile(
+    r"^\s*(except|raise|assert|if|elif|catch) .*(:|\)|\{)\s*$"
+    r"|(?i:\b(nothing|never|hasn't|haven't|has not|have not|didn't|did not|doesn't|no sign)\b"
+    r"[^.]{0,30}\b(fall|fell|lost|hang|hung|suspend)|\b(predecessor|(old|previous) (one|card|node|host|gpu)) had\b)"
+)
+_FAILURES = tuple(set(OUTCOMES) - {Sign.KERNEL_RAN, Sign.CUDA_STARTS, Sign.ARCH_WARNING, Sign.LIBRARY_MISSING})
+
+
+@dataclass
+class Paste:
+    # In the order in which they appear.
+    scenes: list[Scene]
+    hosts: list[HostFacts]
+    # Every line that has the form of an error.
+    errors: list[str] = field(default_factory=list)
+
+
+def read(text: str, now: Micros) -> Paste:
+    lines = Lines.of(text)
+    if "Start of NVIDIA bug report" in text[:20_000]:
+        # Its thousands of lines quote old logs and help texts. The import readers know which parts to trust.
+        return Paste([], _host_facts(text, lines, now))
+    paste = Paste(_scenes(lines), _host_facts(text if len(text) > 2**20 else lines.text, lines, now))
+    paste.errors = error_lines.find(lines)
+    _add_passing_states(paste)
+    return paste
+
+
+def scene_of(lines: Lines) -> Scene:
+    scene = _signs_in(lines)
+    versions.read(lines, scene)
+    for found, line in lines.by_line(_LOOSE_XID):
+        if not _DOUBT.search(line):
+            scene.named_xids.setdefault(int(found[1]), line)
+    if scene.has(Sign.KERNEL_RAN) and _signs_in(_after_last_success(lines)).has(*_FAILURES):
+        # A success disproves only what came before it.
+        scene.quotes[Sign.CUDA_STARTS] = scene.quotes.pop(Sign.KERNEL_RAN)
+    return scene
+
+
+def _signs_in(lines: Lines) -> Scene:
+    scene = Scene()
+    for sign, phrases in PHRASES.items():
+        quotes = (quote for _, quote in islice(lines.anywhere(phrases), 20) if not _NOT_A_REPORT.search(quote))
+        for quote in islice(quotes, 3):
+            scene.add(sign, quote)
+    transcripts.read(lines, scene)
+    return scene
+
+
+def _after_last_success(lines: Lines) -> Lines:
+    success = re.compile(rf"device='cuda|buffer size|Executing op|{transcripts.SAMPLE_PASSED}")
+    last = max((number for number, line in enumerate(lines.lines) if success.search(line)), default=len(lines.lines))
+    return Lines(lines.lines[last + 1 :])
+
+
+def _add_passing_states(paste: Paste) -> None:
+    """Too brief for an incident, but someone thought them worth pasting."""
+    for values in (reading.values for facts in paste.hosts for reading in facts.readings[:10_000]):
+        if values.get("clock_reasons", 0) & HW_SLOWDOWN_BITS:
+            paste.scenes[-1].add(Sign.SLOWED, slowdown_in_words(values["clock_reasons"], values))
+        width, is_awake = values.get("pcie_width", 16), values.get("performance_state", 0) < POWER_SAVING_STATE
+        slow_under_load = values.get("pcie_generation", 3) <= 2 and values.get("utilization", 0) >= 50
+        if slow_under_load or (is_awake and width * 4 <= values.get("pcie_max_width", 0)):
+            paste.scenes[-1].add(Sign.LINK_NARROW, f"PCIe generation {values.get('pcie_generation', '?')}, x{width}")
+
+
+def _scenes(lines: Lines) -> list[Scene]:
+    parts = [Lines(lines.lines[start:end]) for start, end in pairwise([0, *_boundaries(lines), len(lines.lines)])]
+    whole = scene_of(lines)
+    scenes = [scene_of(part) for part in parts] if len(parts) > 1 else []
+    # Versions that are merely listed side by side make no scenes of their own.
+    if sum(scene.has(*OUTCOMES) for scene in scenes) < 2:
+        return [whole]
+    for scene in scenes:
+        scene.cards, scene.driver = scene.cards or whole.cards, scene.driver or whole.driver
+        scene.gpu_count, scene.engine = scene.gpu_count or whole.gpu_count, scene.engine or whole.engine
+        for key in ("cards", "driver", Sign.NVML_WORKS, Sign.IN_CONTAINER):
+            if key in whole.quotes:
+                scene.quotes.setdefault(key, whole.quotes[key])
+    return scenes
+
+
+def _boundaries(lines: Lines) -> list[int]:
+    """Where another build or driver is first named, moved back to the start of its paragraph or command."""
+    found: list[int] = []
+    current: dict[str, tuple[object, ...]] = {}
+    last_named = 0
+    for number, line in enumerate(lines.lines):
+        for kind, source in (
+            ("torch", versions.TORCH),
+            ("driver", r"NVIDIA-SMI \S+ +Driver Version: (\S+)|^Nvidia driver version: (\d\S+)"),
+        ):
+            if (
+                not (named := re.search(source, line))
+                or re.match(r"\W*\[(pip3?|conda)\]", line)
+                or versions.is_an_aside(line)
+            ):
+                continue
+            value = named[named.lastindex or 1]
+            identity = (version(value)[:2], value.partition("+")[2])
+            before = current.get(kind, identity)
+            if before[0] != identity[0] or (before[1] and identity[1] and before[1] != identity[1]):
+                earlier = range(number, max(last_named, number - 8), -1)
+                found.append(next((at for at in earlier if not lines.lines[at - 1].strip()), number))
+                current = {}
+            current[kind], last_named = identity, number
+    return found[:MAX_SCENES]
+
+
+def _host_facts(text: str, lines: Lines, now: Micros) -> list[HostFacts]:
+    hints = Hints(now, UNNAMED_HOST, zone=UTC, interval=MINUTE, date_order="mdy")
+    recording = Recording(hints)
+    with contextlib.suppress(FleetviewError):
+        recording = documents.read(_made_whole(text), hints)
+    for number, line in enumerate(lines.lines):
+        # A CSV in the middle of other text ends where its rows do.
+        if (
+            re.match(r"[a-z_.]+( \[\S+\])?(, ?[a-z_.]+( \[\S+\])?)+$", line.strip())
+            and "CSV log" not in recording.formats
+        ):
+            rest = lines.lines[number:]
+            end = next((at for at, row in enumerate(rest) if row.count(",") != line.count(",")), len(rest))
+            with contextlib.suppress(FleetviewError):
+                if header := csv_header.find([line]):
+                    csv_log.read(rest[:end], header, recording)
+    return list(recording.hosts.values())
+
+
+def _made_whole(text: str) -> str:
+    """People paste the part of an output that they think matters."""
+    if (first := _QUERY_FIELD.search(text)) and not re.search(r"(?m)^[^\w\n]*GPU [0-9A-Fa-f]{4,8}:", text):
+        text = f"{text[: first.start()]}\nGPU 0000:00:00.0\n{text[first.start() :]}"
+    if "NVIDIA-SMI" not in text and (row := re.search(r"(?m)^\| +\d+ .*\| *[0-9A-F]{8}:", text)):
+        text = f"{text[: row.start()]}| NVIDIA-SMI - Driver Version: -\n{text[row.start() :]}"
+    # An Xid's address may have been blanked, and its code wrapped onto the next line.
+    text = re.sub(rf"Xid \((?!(?:PCI:)?{pci.PATTERN})[^)\n]*\)", "Xid (PCI:0000:00:00)", text)
+    return re.sub(r"(Xid \([^)\n]*\):?)\s*\n\s*(\d)", r"\1 \2", text)

@@ -1,0 +1,1 @@
+"""Parsers of nvidia-smi's output."""

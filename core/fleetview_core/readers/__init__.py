@@ -1,1 +1,0 @@
-"""Readers of NVIDIA's and the kernel's text formats."""

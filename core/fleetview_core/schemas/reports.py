@@ -1,0 +1,47 @@
+"""The JSON of `report`. Every other format is made from it."""
+
+from typing import NotRequired, TypedDict
+
+from fleetview_core import schemas
+from fleetview_core.schemas.drift import Drift
+
+
+class DriftPart(TypedDict):
+    # The time of the report, or the moment, that it is compared with.
+    compared_with: str | None
+    hosts: int
+    new: list[Drift]
+    fixed: list[Drift]
+    still_open: list[Drift]
+
+
+class AvailabilityPart(schemas.Availability):
+    by_cause: list[schemas.AvailabilityGroup]
+    by_host: list[schemas.AvailabilityGroup]
+    # In a report from an archive.
+    by_site: NotRequired[list[schemas.AvailabilityGroup]]
+    drops: list[schemas.Incident]
+
+
+class XidPart(TypedDict):
+    # The share of the period in which the GPUs were being watched.
+    observed: float
+    by_code: list[schemas.XidRate]
+    by_model: list[schemas.XidRate]
+    by_driver: list[schemas.XidRate]
+    repeat_offenders: list[schemas.Incident]
+
+
+class Report(TypedDict):
+    kind: str
+    generated: str
+    since: str
+    until: str
+    # The host list that it is limited to.
+    hosts: str | None
+    simulated: bool
+    # In a report from an archive: the time up to which it has each site.
+    sites: NotRequired[dict[str, str]]
+    availability: NotRequired[AvailabilityPart]
+    drift: NotRequired[DriftPart]
+    xid: NotRequired[XidPart]

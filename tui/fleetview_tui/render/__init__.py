@@ -1,0 +1,1 @@
+"""The API's answers as Rich text, for the dashboard and the commands alike."""

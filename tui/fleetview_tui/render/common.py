@@ -1,0 +1,236 @@
+"""The API's answers as Rich text, for the dashboard and the commands alike.
+
+Everything goes through `Text`, which reads no markup, and outside text through `printable` as well.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from fleetview_core import schemas
+from fleetview_core.catalog import causes
+from fleetview_core.format.wording import NO_VALUE
+from fleetview_core.util import hostlists, times
+from fleetview_core.util.text import counted, printable
+from fleetview_core.util.times import Micros
+
+# A state is never colour alone.
+_MARKS = {
+    **dict.fromkeys(("critical", "unavailable"), ("✖", "bold red")),
+    "warning": ("▲", "yellow"),
+    "unknown": ("?", "cyan"),
+    "maintenance": ("◆", "blue"),
+    **dict.fromkeys(("ok", "available"), ("●", "green")),
+    **dict.fromkeys(("info", "closed", "recording", "silenced", "change"), ("·", "dim")),
+}
+_SOURCES = {
+    "kernel-log": "Cannot see the kernel log",
+    "nvml": "Cannot read NVML",
+    "nvml-events": "Cannot see NVML's events",
+    "cuda": "The CUDA check gives no answer",
+    "containers": "Cannot check containers",
+    "environments": "Cannot read environments",
+    "configuration": "Cannot read the configuration",
+    "spool": "The spool is failing",
+    "identity": "Several machines report under one name",
+    "clock": "The clock is wrong",
+}
+
+Cells = list[Text]
+
+
+def plain(outside: object, style: str = "") -> Text:
+    return Text(NO_VALUE if outside is None else printable(str(outside)), style)
+
+
+def marked(state: str, label: str | None = None) -> Text:
+    return plain(*mark(state, label))
+
+
+def mark(state: str, label: str | None = None) -> tuple[str, str]:
+    """Its text and its style."""
+    glyph, style = _MARKS.get(state, ("·", ""))
+    return f"{glyph} {state if label is None else label}", style
+
+
+def cut(text: Text, width: int) -> Text:
+    text.truncate(width, overflow="ellipsis")
+    return text
+
+
+def number(value: float | None, unit: str = "", dim: bool = False) -> Text:
+    return Text(amount(value, unit), "dim" if dim else "", justify="right")
+
+
+def amount(value: float | None, unit: str = "") -> str:
+    return NO_VALUE if value is None else f"{value:,.0f}{unit}"
+
+
+def age(moment: str | None, now: Micros) -> str:
+    return NO_VALUE if moment is None else times.format_duration(now - times.from_iso(moment))
+
+
+def since(moment: str, now: Micros) -> str:
+    return f"{times.format_local(times.from_iso(moment), now)} ({age(moment, now)} ago)"
+
+
+def labelled(rows: Iterable[tuple[str, RenderableType]], indent: int = 2) -> RenderableType:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="dim", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, content in rows:
+        grid.add_row(plain(label), content)
+    return Padding(grid, (0, 0, 0, indent))
+
+
+def table(headings: Sequence[str], rows: Iterable[Cells]) -> Table:
+    """The last column wraps; the others never do."""
+    grid = Table(box=None, pad_edge=False, header_style="bold", padding=(0, 1))
+    for position, heading in enumerate(headings):
+        grid.add_column(plain(heading), no_wrap=position < len(headings) - 1, overflow="fold")
+    for cells in rows:
+        grid.add_row(*cells)
+    return grid
+
+
+def fleet_state(status: schemas.Status) -> str:
+    """Never ok while a site is out of sight."""
+    counts: dict[str, object] = dict(status["hosts"])
+    counts["unknown"] = counts["unknown"] or any(not site["status"] for site in status.get("sites", ()))
+    worst = (state for state in ("critical", "unknown", "warning") if counts[state])
+    return next(worst, "ok" if status["gpus"]["total"] else "unknown")
+
+
+def headline(status: schemas.Status) -> Text:
+    gpus, hosts = status["gpus"], status["hosts"]
+    empty = "No host had reported by then" if status["past"] else "No host reports yet"
+    line = marked(fleet_state(status), status["headline"] if hosts["total"] or "sites" in status else empty)
+    line.stylize("bold")
+    if to_drain := schemas.hosts_to_drain(status):
+        line.append(f"; {counted(to_drain, 'host')} to drain", "not bold")
+    if gpus["unknown"]:
+        line.append(f"; {counted(gpus['unknown'], 'GPU')} unknown", "not bold")
+    if gpus["maintenance"]:
+        line.append(f"; {gpus['maintenance']:,} in maintenance", "not bold")
+    return Text.assemble(line, " ", Text(" SIMULATED ", "reverse")) if status["simulated"] else line
+
+
+def caveats(status: schemas.Status) -> list[Text]:
+    """What the headline does not cover."""
+    lines = [marked("critical", f"Collector: {error}") for error in status["collector_errors"]]
+    for source, hosts in status["blind_spots"].items():
+        lines.append(marked("unknown", f"{blind_spot(source)} on {hostlists.abridged(hosts)}"))
+    if status["imported_incidents"]:
+        lines.append(marked("info", f"{counted(status['imported_incidents'], 'open incident')} in imported recordings"))
+    return lines
+
+
+def blind_spot(source: str) -> str:
+    return _SOURCES.get(source, f"Cannot see {source}")
+
+
+def coverage(status: schemas.Status) -> Text:
+    parts = [counted(status["hosts"]["total"], "host")]
+    if status["last_reading"]:
+        parts.append(f"last reading {age(status['last_reading'], times.from_iso(status['time']))} ago")
+    if status["cuda_not_checked"]:
+        parts.append(f"CUDA not checked on {counted(status['cuda_not_checked'], 'GPU')}")
+    return Text(" · ".join(parts), "dim")
+
+
+def how_to_add_a_host(url: str) -> Text:
+    return plain(f"On a GPU host, run: fleetview agent --collector {url} --token-file DATA/tokens/agent")
+
+
+def brief(summary: str) -> str:
+    """For a table's last column: without the PCI address."""
+    return re.sub(r"^(GPU \d+) \([0-9a-f:.]+\)", r"\1", summary)
+
+
+def handling(acknowledged: bool, silenced: bool) -> str:
+    return "silenced" if silenced else "acked" if acknowledged else ""
+
+
+def problem(found: schemas.Problem, now: Micros) -> RenderableType:
+    facts = (found["severity"], found["owner"], f"for {age(found['since'], now)}", "acked" * found["acknowledged"])
+    title = Text.assemble(
+        marked(found["severity"], found["cause"]),
+        "  ",
+        plain(hostlists.abridged(found["hosts"]), "bold"),
+        plain(f"  {', '.join(filter(None, facts))}", "dim"),
+    )
+    return Group(title, why_and_fix(found))
+
+
+def why_and_fix(found: schemas.Problem, indent: int = 2) -> RenderableType:
+    return labelled([("Why", plain(found["summary"])), ("Fix", plain(found["fix"]))], indent)
+
+
+def action(done: schemas.Action, now: Micros) -> Text:
+    """Who, when and why."""
+    until = f", until {times.format_local(times.from_iso(done['until']), now)}" if done["until"] else ""
+    comment = f": {done['comment']}" if done["comment"] else ""
+    return plain(f"by {done['by']} at {times.format_local(times.from_iso(done['ts']), now)}{until}{comment}")
+
+
+def incident(
+    found: schemas.Incident, now: Micros, evidence: bool = True, more: Iterable[tuple[str, Text]] = ()
+) -> RenderableType:
+    state = found["severity"] if found["state"] == "open" else "closed"
+    details = [found["severity"], found["owner"], found["confidence"], *(["imported"] if found["imported"] else [])]
+    title = Text.assemble(
+        marked(state, found["cause"]),
+        "  ",
+        plain(hostlists.abridged(found["hosts"]), "bold"),
+        plain(f"  {', '.join(details)}", "dim"),
+    )
+    when = since(found["opened"], now)
+    if found["closed"]:
+        when += f"; closed after {age(found['opened'], times.from_iso(found['closed']))}"
+    rows: list[tuple[str, RenderableType]] = [("Why", plain(found["summary"])), ("Fix", plain(found["fix"]))]
+    rows += [("Since", plain(when)), *more]
+    if found["changes"]:
+        rows.append(("Changed", Group(*(plain(change["summary"]) for change in found["changes"]))))
+    done = (("Acked", found["acknowledged"]), ("Silenced", found["silenced"]), ("Resolved", found["resolved"]))
+    rows += [(label, action(one, now)) for label, one in done if one]
+    if evidence:
+        lines = [plain(line) for line in found["evidence"] if line not in found["summary"]]
+        rows += [("Evidence", Group(*lines))] if lines else []
+        rows.append(("Id", plain(found["id"] + (f", part of {found['parent']}" if found["parent"] else ""))))
+    return Group(title, labelled(rows))
+
+
+def incident_detail(found: schemas.IncidentDetail, now: Micros) -> RenderableType:
+    detail = incident(found, now, more=[("Verify", plain(found["verify"]))])
+    return spaced([detail, titled("Timeline", steps(found["timeline"], now))])
+
+
+def still_open(found: schemas.Incident) -> str:
+    """Why an operator's word did not close it."""
+    clears = causes.CAUSES[found["cause"]].clears.partition(", and for Xids")[0].rstrip(".")
+    once_idle = " If it is mended and idle, resolve it again five minutes after its last job."
+    way_out = {
+        **{cause.id: once_idle for cause in (causes.THERMAL_OUTLIER, causes.STRAGGLER, causes.UNUSUAL_BEHAVIOUR)},
+        causes.HOST_SILENT.id: " If the host is retired, use `fleetview forget`.",
+        causes.GPU_LOST.id: " If the GPU was taken out for good, use `fleetview forget --gpu`.",
+    }
+    return (
+        f"Still open: {found['cause']} on {hostlists.abridged(found['hosts'])}. {found['summary']}. "
+        f"It closes {clears[0].lower()}{clears[1:]}.{way_out.get(found['cause'], '')}"
+    )
+
+
+def steps(found: Iterable[schemas.Step], now: Micros) -> RenderableType:
+    return labelled((times.format_local(times.from_iso(step["ts"]), now), plain(step["summary"])) for step in found)
+
+
+def titled(title: str, content: RenderableType) -> RenderableType:
+    return Group(plain(title, "bold"), content)
+
+
+def spaced(parts: Iterable[RenderableType]) -> RenderableType:
+    return Group(*[item for part in parts for item in (Text(), part)][1:])

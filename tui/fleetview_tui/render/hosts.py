@@ -1,0 +1,202 @@
+"""One host as Rich text."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+from rich.console import RenderableType
+from rich.text import Text
+
+from fleetview_core import schemas
+from fleetview_core.format.wording import NO_VALUE
+from fleetview_core.model.software import Build
+from fleetview_core.schemas.drift import Drift
+from fleetview_core.util import times
+from fleetview_core.util.text import counted
+from fleetview_tui.render import common
+from fleetview_tui.render.common import Cells, labelled, marked, number, plain, table, titled
+
+GPU_HEADINGS = ("GPU", "PCI", "State", "Util", "GiB", "Temp", "Power", "CUDA")
+
+_ACCESS = {"ok": "ok", "revoked": "critical", "at risk": "warning", "not checked": "unknown"}
+_CUDA = {"ok": "ok", "failed": "critical"}
+
+
+def host(found: schemas.HostDetail, drift: list[Drift]) -> RenderableType:
+    gpus = [table(GPU_HEADINGS, (gpu_cells(gpu, found["imported"]) for gpu in found["gpus"]))] if found["gpus"] else []
+    return common.spaced([title(found), *trouble(found), *gpus, *software(found), *configuration(found, drift)])
+
+
+def title(found: schemas.HostDetail) -> Text:
+    counts, now = found["gpu_counts"], times.from_iso(found["time"])
+    usable = f"{counts['available']} of {counted(counts['total'], 'GPU')} usable"
+    seen = f"read {common.age(found['last_seen'], now)} ago" if found["last_seen"] else "no readings"
+    parts = [
+        seen,
+        found["model"],
+        found["pool"] and f"pool {found['pool']}",
+        "simulated" if found["simulated"] else None,
+    ]
+    return Text.assemble(
+        marked("recording" if found["imported"] else found["state"], found["host"]),
+        plain(f"  {'imported recording' if found['imported'] else usable}", "bold"),
+        plain(f"  {' · '.join(filter(None, parts))}", "dim"),
+    )
+
+
+def trouble(found: schemas.HostDetail, evidence: bool = True) -> Iterator[RenderableType]:
+    """Its incidents, its silences, and what the agent cannot see."""
+    now = times.from_iso(found["time"])
+    yield from (common.incident(one, now, evidence) for one in found["incidents"])
+    for one in found["silences"]:
+        state, label = ("maintenance", "In maintenance ") if one["maintenance"] else ("silenced", "Silenced ")
+        yield Text.assemble(
+            marked(state, label), plain(f"for {one['cause']} " if one["cause"] else ""), common.action(one, now)
+        )
+    if found["sources"].get("identity", "").startswith("ok: "):
+        yield marked("info", found["sources"]["identity"].removeprefix("ok: "))
+    if found["driver_state"] == "paused" and not found["stale"]:
+        yield marked("maintenance", "Its agent is paused, and has let go of the driver")
+    unseen = [(source, marked("unknown", found["sources"][source])) for source in found["blind_spots"]]
+    if any(gpu["stale"] and gpu["metrics"] for gpu in found["gpus"]) and not found["imported"]:
+        unseen.append(("*", plain("Not current: the last values that were read")))
+    for gpu in found["gpus"]:
+        failed = [
+            f"{name} ({why.partition(': ')[2] or why})" for name, why in gpu["missing"].items() if why != "unsupported"
+        ]
+        unseen += [(f"GPU {gpu_label(gpu)}", plain(", ".join(failed)))] if failed else []
+    if unseen:
+        yield titled("Cannot see", labelled(unseen))
+
+
+def software(found: schemas.HostDetail) -> Iterator[RenderableType]:
+    """CUDA wherever a job might ask for it, and the processes."""
+    rows = [*_cuda_on_the_host(found), *map(_in_container, found["containers"])]
+    rows += [_in_environment(one, found["incidents"]) for one in found["environments"]]
+    if rows:
+        yield table(("CUDA in", "GPUs", "Result"), rows)
+    current = (gpu for gpu in found["gpus"] if not gpu["stale"] or found["imported"])
+    if processes := [_process_cells(gpu, process) for gpu in current for process in gpu["processes"]]:
+        yield table(("GPU", "PID", "User", "GiB", "Process"), processes)
+
+
+def agent(state: dict[str, Any], now: times.Micros) -> RenderableType:
+    """What `agent status` gives."""
+    driver = state["driver"]
+    if state["paused_until"]:
+        driver = f"paused until {times.format_local(times.from_iso(state['paused_until']), now)}"
+    rows = [
+        (
+            "Running",
+            plain(f"for {common.age(state['started'], now)}, pid {state['pid']}, version {state['version']}"),
+        )
+    ]
+    marks = {"ok": "ok", "paused": "maintenance", "unsupported": "info"}
+    rows.append(("Driver", marked(marks.get(state["driver"], "unknown"), driver)))
+    rows += [(name, marked(marks.get(said, "unknown"), said)) for name, said in state["sources"].items()]
+    parts = [titled(state["host"], labelled(rows))]
+    for one in state["destinations"]:
+        last = f"{common.age(one['last_delivery'], now)} ago" if one["last_delivery"] else "none yet"
+        waiting = f"{counted(one['spool_requests'], 'request')}, {one['spool_bytes'] / 2**20:.1f} MiB"
+        rows = [("Last delivery", plain(last)), ("In the spool", plain(waiting))]
+        rows += [("Problem", marked("critical", one["problem"]))] if one["problem"] else []
+        parts.append(titled(one["url"], labelled(rows)))
+    return common.spaced(parts)
+
+
+def settings(found: schemas.HostDetail) -> dict[str, str]:
+    """By key, naming the GPUs only where they differ."""
+    values = {key: str(value) for key, value in found["config"].items()}
+    for key in {key for gpu in found["gpus"] for key in gpu["config"]}:
+        holders: dict[str, list[str]] = {}
+        for gpu in (gpu for gpu in found["gpus"] if key in gpu["config"]):
+            holders.setdefault(gpu["config"][key], []).append(gpu_label(gpu))
+        named = (value if len(holders) == 1 else f"{value} (GPU {', '.join(gpus)})" for value, gpus in holders.items())
+        values[key] = "; ".join(named)
+    return values
+
+
+def configuration(found: schemas.HostDetail, drift: list[Drift]) -> Iterator[RenderableType]:
+    """What has drifted comes first."""
+    values = settings(found)
+    drifted = {row["key"]: row for row in drift if row["kind"] != "change"}
+    rows = []
+    for key in sorted(values, key=lambda key: (key not in drifted, key)):
+        row, value = drifted.get(key), plain(values[key])
+        if row:
+            note = f"expected {row['expected']}" if row["expected"] else "its peers are split"
+            value = Text.assemble(value, "  ", marked("info" if row["kind"] == "rollout" else "warning", note))
+        rows.append((key, value))
+    if rows:
+        yield titled("Configuration", labelled(rows))
+
+
+def _cuda_on_the_host(found: schemas.HostDetail) -> Iterator[Cells]:
+    alike: dict[tuple[str, str | None], int] = {}
+    for gpu in found["gpus"]:
+        alike[gpu["cuda"], gpu["cuda_detail"]] = alike.get((gpu["cuda"], gpu["cuda_detail"]), 0) + 1
+    for (result, detail), gpus in alike.items():
+        said = Text.assemble(marked(_CUDA.get(result, "unknown"), result), plain(f"  {detail or ''}", "dim"))
+        yield [plain("the host"), number(gpus), said]
+
+
+def _in_container(container: dict[str, Any]) -> Cells:
+    access = "at risk" if container.get("at_risk") else container.get("access", "not checked")
+    said = marked(_ACCESS.get(access, "info"), {"none": "no GPU", "never": "no access"}.get(access, access))
+    return [
+        common.cut(plain(f"{container['engine']} {container['name']}"), 36),
+        number(len(container.get("gpus", []))),
+        Text.assemble(said, plain(f"  {container.get('detail', '')}", "dim")),
+    ]
+
+
+def _in_environment(environment: dict[str, Any], incidents: list[schemas.Incident]) -> Cells:
+    where = environment["path"] + (f" in container {environment['container']}" if environment.get("container") else "")
+    about_it = (one for one in incidents if not one["closed"] and any(f"{where}: " in line for line in one["evidence"]))
+    cause = next((one["cause"] for one in about_it), None)
+    said = marked("warning", cause) if cause else marked("ok", "no misfit found")
+    if environment.get("problem"):
+        said = marked("unknown", environment["problem"])
+    builds = ", ".join(str(msgspec.convert(build, Build)) for build in environment.get("builds", []))
+    gpus = number(len(environment["gpus"])) if environment.get("gpus") else Text("all", justify="right")
+    return [common.cut(plain(builds or "environment"), 36), gpus, Text.assemble(said, plain(f"  {where}", "dim"))]
+
+
+def gpu_label(gpu: schemas.GpuDetail) -> str:
+    if gpu["index"] is not None:
+        return str(gpu["index"])
+    return gpu["gpu"][4:12] if gpu["gpu"].startswith("GPU-") else NO_VALUE
+
+
+def gpu_cells(gpu: schemas.GpuDetail, imported: bool) -> Cells:
+    metrics, stale = gpu["metrics"], gpu["stale"] and not imported
+    used, total = (metrics.get(f"memory_{part}_bytes") for part in ("used", "total"))
+    memory = NO_VALUE if used is None else f"{used / 2**30:.0f}" + (f"/{total / 2**30:.0f}" if total else "")
+    state = "recording" if imported and gpu["state"] == "unknown" else gpu["state"]
+    return [
+        plain(gpu_label(gpu)),
+        plain(gpu["pci"]),
+        marked(state, state + ("*" if stale and metrics else "")),
+        number(metrics.get("utilization_percent"), "%", stale),
+        Text(memory, "dim" if stale else "", justify="right"),
+        number(metrics.get("temperature_celsius"), "°C", stale),
+        number(metrics.get("power_watts"), " W", stale),
+        plain(gpu["cuda"], {"failed": "bold red", "ok": ""}.get(gpu["cuda"], "dim")),
+    ]
+
+
+def _process_cells(gpu: schemas.GpuDetail, process: schemas.Process) -> Cells:
+    owners: Mapping[str, object] = process
+    where = [
+        f"{label} {owners[key]}"
+        for key, label in (("slurm_job", "job"), ("pod", "pod"), ("container", "container"))
+        if key in owners
+    ]
+    size = process.get("memory_bytes")
+    return [
+        plain(gpu_label(gpu)),
+        plain(process["pid"] or ""),
+        plain(process.get("user")),
+        Text(NO_VALUE if size is None else f"{size / 2**30:.1f}", justify="right"),
+        Text.assemble(plain(process.get("name")), plain(f"  {', '.join(where)}" if where else "", "dim")),
+    ]
