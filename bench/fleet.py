@@ -3,7 +3,7 @@
 import numpy as np
 
 from fleetview.demo.hosts import H100, SimulatedHost
-from fleetview_collector.model.batch import COLUMN, Delivery, Rows
+from fleetview_collector.model.batch import COLUMN, IngestBatch, Rows
 from fleetview_core.catalog.metrics import HOST
 from fleetview_core.model.facts import DEFAULT_INTERVAL, HostFacts
 from fleetview_core.util.times import DAY, HOUR, MINUTE
@@ -39,7 +39,7 @@ class LargeFleet:
         return self.pending()
 
     def pending(self):
-        found = [Delivery(host.pending) for host in self.hosts if host.pending != host.blank()]
+        found = [IngestBatch(host.pending) for host in self.hosts if host.pending != host.blank()]
         for host in self.hosts:
             host.pending = host.blank()
         return found
@@ -86,7 +86,7 @@ class LargeFleet:
             np.repeat(times, len(gpus)),
             values.reshape(-1, len(COLUMN)),
         )
-        return Delivery(HostFacts(host.name, host.model.pool, interval=interval, simulated=True), rows)
+        return IngestBatch(HostFacts(host.name, host.model.pool, interval=interval, simulated=True), rows)
 
 
 class DistinctFleet(LargeFleet):

@@ -4,7 +4,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from fleetview_core.catalog.causes import CAUSES, Action
+from fleetview_core.catalog.causes import CAUSES, Remedy
 from fleetview_core.catalog.metrics import GPU_METRICS
 from fleetview_core.catalog.xids import SXIDS, XIDS
 from fleetview_core.util import hostlists
@@ -28,7 +28,7 @@ def causes():
     intro = "Critical means that a GPU cannot be trusted with a job. [Incidents](incidents.md) gives the rules."
     remedies = table(
         ("Remedy", "Counts as a host to drain", "Means"),
-        [(f"`{one}`", "yes" if one.drains else "no", one.fix.replace("{gpus}", "GPU")) for one in Action],
+        [(f"`{one}`", "yes" if one.drains else "no", one.fix.replace("{gpus}", "GPU")) for one in Remedy],
     )
     about = (
         "Each incident has a *remedy*: one word for the work that it calls for. The evidence can make it differ from "

@@ -13,8 +13,8 @@ _WORDS = ("OK", "WARNING", "CRITICAL", "UNKNOWN")
 
 
 @dataclass(frozen=True)
-class Outcome:
-    result: schemas.Verdict
+class CheckOutcome:
+    result: schemas.CheckResult
     # The findings that justify keeping jobs off the node.
     disabling: list[schemas.Finding] = field(default_factory=list)
     gpus: int = 0
@@ -23,17 +23,17 @@ class Outcome:
     kernels_failed: int = 0
 
     @classmethod
-    def unknown(cls, why: str) -> "Outcome":
-        return cls(schemas.Verdict(verdict="unknown", findings=[], notes=[], not_checked=[why], next_steps=[]))
+    def unknown(cls, why: str) -> "CheckOutcome":
+        return cls(schemas.CheckResult(verdict="unknown", findings=[], notes=[], not_checked=[why], next_steps=[]))
 
     @classmethod
-    def late(cls, limit: float) -> "Outcome":
+    def late(cls, limit: float) -> "CheckOutcome":
         return cls.unknown(f"The check did not finish within {limit:g} s")
 
-    def confirming(self, earlier: "Outcome") -> "Outcome":
+    def confirming(self, earlier: "CheckOutcome") -> "CheckOutcome":
         """A second look. A fault must show in both, and a node that has just shown one is not yet healthy."""
         if self.result["verdict"] == "healthy":
-            return Outcome.unknown(f"{earlier.disabling[0]['cause']} showed once, and not on a second look")
+            return CheckOutcome.unknown(f"{earlier.disabling[0]['cause']} showed once, and not on a second look")
         causes = {finding["cause"] for finding in earlier.disabling}
         return replace(self, disabling=[finding for finding in self.disabling if finding["cause"] in causes])
 
@@ -44,7 +44,7 @@ class Outcome:
         return {"healthy": OK, "problem": WARNING, "unknown": UNKNOWN}[self.result["verdict"]]
 
 
-def exit_code(style: str | None, outcome: Outcome) -> int:
+def exit_code(style: str | None, outcome: CheckOutcome) -> int:
     if style == "slurm":
         return 1 if outcome.disabling else 0
     if style == "npd":
@@ -53,7 +53,7 @@ def exit_code(style: str | None, outcome: Outcome) -> int:
     return outcome.level
 
 
-def line(style: str | None, outcome: Outcome) -> str:
+def line(style: str | None, outcome: CheckOutcome) -> str:
     level, result = outcome.level, outcome.result
     for_scheduler = style in ("slurm", "npd")
     gist = [f"{one['cause']}: {one['summary']}" for one in (*outcome.disabling * for_scheduler, *result["findings"])]

@@ -1,7 +1,7 @@
 import pytest
 
 from fleetview_agent.system.host import HostFiles
-from fleetview_agent.system.processes import Owners
+from fleetview_agent.system.processes import WorkloadResolver
 
 ID = "3f4e" * 16
 POD = "0a1b2c3d-1111-2222-3333-444455556666"
@@ -31,7 +31,7 @@ def test_whose_a_process_is(machine, cgroup, expected):
     machine.write("proc/40/cmdline", "slurmstepd: [3385.batch]\0")
     machine.write("proc/42/status", "Name:\ttrain.py\nUid:\t3999999\t0\t0\t0\n")
     machine.write(f"var/log/pods/ml_trainer-0_{POD}/main/0.log", "")
-    assert Owners(HostFiles(machine.root)).describe(42) == {
+    assert WorkloadResolver(HostFiles(machine.root)).describe(42) == {
         "pid": 42,
         "name": "train.py",
         "user": "3999999",
@@ -40,4 +40,4 @@ def test_whose_a_process_is(machine, cgroup, expected):
 
 
 def test_a_process_that_has_gone_keeps_its_pid(machine):
-    assert Owners(HostFiles(machine.root)).describe(43) == {"pid": 43}
+    assert WorkloadResolver(HostFiles(machine.root)).describe(43) == {"pid": 43}

@@ -2,12 +2,12 @@ import pytest
 
 from fleetview_analysis.cuda.compatibility import build_that_runs, fit
 from fleetview_core.catalog.toolkits import capability_of, version
-from fleetview_core.model.cuda_evidence import Card
+from fleetview_core.model.cuda_evidence import GpuInfo
 from fleetview_core.model.software import Build
 
 
 def outcome(build, capability, driver="600.10", model=None, compat=None):
-    found = fit(build, Card(model, version(capability)), driver, compat)
+    found = fit(build, GpuInfo(model, version(capability)), driver, compat)
     return found.cause.id if found.cause else {True: "runs", None: "unknown"}[found.runs]
 
 
@@ -69,9 +69,9 @@ def test_builds_known_by_version_alone(build, capability, expected):
 
 def test_the_build_that_would_run():
     build = Build("torch", "2.5.1+cu121", "12.1")
-    assert build_that_runs(build, Card(None, (12, 0)), "580.65") == "torch 2.7+cu128"
-    assert build_that_runs(build, Card(None, (3, 7)), "470.57") == "torch 2.5+cu118"
-    assert build_that_runs(build, Card(None, (3, 0)), "470.57") is None
+    assert build_that_runs(build, GpuInfo(None, (12, 0)), "580.65") == "torch 2.7+cu128"
+    assert build_that_runs(build, GpuInfo(None, (3, 7)), "470.57") == "torch 2.5+cu118"
+    assert build_that_runs(build, GpuInfo(None, (3, 0)), "470.57") is None
 
 
 def test_models_are_matched_whole():

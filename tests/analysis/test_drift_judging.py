@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from fleetview_analysis.drift.detector import Watch
-from fleetview_analysis.drift.members import Member
+from fleetview_analysis.drift.detector import DriftTracker
+from fleetview_analysis.drift.members import ComparedHost
 from fleetview_analysis.drift.rows import judge
 from fleetview_analysis.model.configuration import HostConfig
 from fleetview_analysis.model.incidents import FLEET
@@ -44,7 +44,7 @@ class Fleet:
         for at, name, gpu, values in sorted(self.notes if notes is None else notes, key=lambda note: note[0]):
             if name == host:
                 config.note(gpu, at, values)
-        return Member(config)
+        return ComparedHost(config)
 
     def rows(self, at, declared="", since=None):
         members = [self.member(host) for host in self.described]
@@ -54,7 +54,7 @@ class Fleet:
         return drift.lines(self.rows(at, declared))
 
     def episodes(self, now, declared="", told=None):
-        watch = Watch(baseline.parse(declared))
+        watch = DriftTracker(baseline.parse(declared))
         watch.update(map(self.member, self.described), told or {}, START + now)
         return sorted(watch.episodes(), key=lambda episode: episode.opened)
 
@@ -238,7 +238,7 @@ def test_data_in_any_order_gives_the_incidents_of_one_pass(seed):
         {(at, host, gpu, *values): (at, host, gpu, values) for at, host, gpu, values in fleet.notes}.values()
     )
     declared = chance.choice(["", 'hosts.h0."driver.version" = "550.*"'])
-    watch, members, arrived, now = Watch(baseline.parse(declared)), {}, [], 0
+    watch, members, arrived, now = DriftTracker(baseline.parse(declared)), {}, [], 0
     for note in sorted(fleet.notes, key=lambda note: note[0] + chance.choice([0, 0, 0, DAY])):
         arrived.append(note)
         members[note[1]], now = fleet.member(note[1], arrived), max(now, note[0])

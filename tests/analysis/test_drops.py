@@ -2,9 +2,9 @@ import random
 
 from fleetview_analysis.diagnosis.changes import Milestone
 from fleetview_analysis.fleet import attribution, correlated_outage
-from fleetview_analysis.fleet.capacity_loss import Census, Member
+from fleetview_analysis.fleet.capacity_loss import FleetHost, FleetSizes
 from fleetview_analysis.model.configuration import HostConfig
-from fleetview_analysis.model.incidents import Episode, Impact
+from fleetview_analysis.model.incidents import Impact, Incident
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.events import EventKind
 from tests.rig.fleets import at
@@ -16,14 +16,14 @@ def loss(host, since, until=None, cause=causes.CUDA_UNAVAILABLE, gpus=8):
     period = at(since), None if until is None else at(until)
     impacts = [Impact(f"g{n}", None, *period, True) for n in range(gpus)]
     impacts = [Impact(None, None, *period, False)] if cause == causes.HOST_SILENT else impacts
-    return Episode(f"h{host}", cause.id, cause.severity, cause.owner, "confirmed", *period, impacts, "", [], "", False)
+    return Incident(f"h{host}", cause.id, cause.severity, cause.owner, "confirmed", *period, impacts, "", [], "", False)
 
 
 def found(hosts, losses, pool=lambda host: None):
-    members = {f"h{host}": Member(pool(host), 8, at(0)) for host in range(hosts)}
+    members = {f"h{host}": FleetHost(pool(host), 8, at(0)) for host in range(hosts)}
     return [
         (sorted(int(name[1:]) for name in drop.hosts), drop.opened, drop.closed)
-        for drop in correlated_outage.find(Census(members, {str(n): one for n, one in enumerate(losses)}))
+        for drop in correlated_outage.find(FleetSizes(members, {str(n): one for n, one in enumerate(losses)}))
     ]
 
 

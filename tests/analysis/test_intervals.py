@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from fleetview_analysis.availability import intervals, totals
 from fleetview_analysis.diagnosis.diagnose import diagnose
 from fleetview_analysis.model import periods
-from fleetview_analysis.model.history import Declared, History, spans_of
+from fleetview_analysis.model.history import Declared, History, state_runs_of
 from fleetview_core.catalog.xids import XidTable
 from fleetview_core.util.times import DAY, SECOND
 from tests.rig.facts import START, gpus, heartbeats, readings, uuid, xid
@@ -20,7 +20,9 @@ def points(found):
 
 
 def intervals_of(values, events=(), **more):
-    history = History("h", gpus(2), spans_of(values, STEP), list(events), **{"watched": [(0, START + DAY)], **more})
+    history = History(
+        "h", gpus(2), state_runs_of(values, STEP), list(events), **{"watched": [(0, START + DAY)], **more}
+    )
     history.quiet_until = START + DAY
     return diagnose(history, XidTable()).intervals
 

@@ -10,7 +10,7 @@ from fleetview.main import main
 from fleetview_agent.app.collect_once import Surveyor
 from fleetview_analysis.oneshot import check
 from fleetview_controller import outcome as formats
-from fleetview_controller.outcome import Outcome
+from fleetview_controller.outcome import CheckOutcome
 from fleetview_controller.slurm import draining, scontrol
 from fleetview_core.catalog.xids import XidTable
 from fleetview_core.config.settings import AgentSettings
@@ -36,7 +36,7 @@ def run(*arguments):
 def look(host, expected=None):
     survey = Surveyor(AgentSettings(host_root=str(host.root), kernel_log=str(host.kernel_log))).survey(30, 0, False)
     table = XidTable({}, {})
-    return Outcome(check.judge(survey, table, expected), check.disabling(survey, table, expected))
+    return CheckOutcome(check.judge(survey, table, expected), check.disabling(survey, table, expected))
 
 
 @pytest.mark.parametrize(
@@ -77,11 +77,13 @@ def test_the_shipped_plugin_reports_a_lost_gpu_in_eighty_bytes(host):
     done = run(*plugin["rules"][0]["args"][1:])
     assert (done.exit_code, done.stdout[:9], done.stdout.count("\n")) == (1, "gpu-lost:", 1)
     assert plugin["rules"][0]["condition"] == plugin["conditions"][0]["type"]
-    assert len(formats.line("npd", Outcome.unknown("é" * 99)).encode()) <= plugin["pluginConfig"]["max_output_length"]
+    assert (
+        len(formats.line("npd", CheckOutcome.unknown("é" * 99)).encode()) <= plugin["pluginConfig"]["max_output_length"]
+    )
 
 
 def test_outside_text_cannot_add_lines_or_performance_data():
-    assert formats.line("nagios", Outcome.unknown("a|b=1\nc")) == r"GPU UNKNOWN: a/b=1\nc"
+    assert formats.line("nagios", CheckOutcome.unknown("a|b=1\nc")) == r"GPU UNKNOWN: a/b=1\nc"
 
 
 @pytest.mark.parametrize("mistake", [["--no-such-flag"], ["--config", "/no/such/file"]])
@@ -99,8 +101,8 @@ def test_a_file_that_never_answers_meets_the_hard_timeout(tmp_path):
 
 
 def test_a_fault_must_show_twice():
-    broken = Outcome(Outcome.unknown("").result, [{"cause": "driver-hung"}])
-    second = Outcome(broken.result | {"verdict": "healthy"}).confirming(broken)
+    broken = CheckOutcome(CheckOutcome.unknown("").result, [{"cause": "driver-hung"}])
+    second = CheckOutcome(broken.result | {"verdict": "healthy"}).confirming(broken)
     assert (second.disabling, second.result["verdict"]) == ([], "unknown")
     assert broken.confirming(broken).disabling == broken.disabling
 
@@ -122,7 +124,7 @@ def install_scontrol(folder, monkeypatch, script):
 def test_a_failing_scontrol_is_reported(tmp_path, monkeypatch, script, said):
     install_scontrol(tmp_path, monkeypatch, script)
     monkeypatch.setattr(scontrol, "CALL_SECONDS", 1 if "sleep" in script else 30)
-    step = draining.act(scontrol.Scontrol(), "gpu1", Outcome.unknown(""), 3, dry_run=False)
+    step = draining.act(scontrol.Scontrol(), "gpu1", CheckOutcome.unknown(""), 3, dry_run=False)
     assert (step["action"], said in step["message"]) == ("failed", True)
 
 
@@ -135,10 +137,12 @@ def test_neither_a_dry_run_nor_the_cap_fails_a_prolog(host, tmp_path, monkeypatc
 
 
 def test_a_node_that_failed_a_kernel_must_pass_one(tmp_path, monkeypatch):
-    failed = Outcome(Outcome.unknown("").result, [{"cause": "gpu-fault", "summary": "wrong"}], 2, kernels_failed=1)
+    failed = CheckOutcome(
+        CheckOutcome.unknown("").result, [{"cause": "gpu-fault", "summary": "wrong"}], 2, kernels_failed=1
+    )
     listing = f"NodeName=n1\n   State=IDLE+DRAIN\n   Reason={draining.reason_for(failed)} [root@2026-01-01T00:00:00]"
     install_scontrol(tmp_path, monkeypatch, f"echo '{listing}'")
-    healthy = [Outcome(failed.result | {"verdict": "healthy"}, gpus=2, kernels_passed=count) for count in (1, 2)]
+    healthy = [CheckOutcome(failed.result | {"verdict": "healthy"}, gpus=2, kernels_passed=count) for count in (1, 2)]
     steps = [draining.act(scontrol.Scontrol(), "n1", outcome, 3, dry_run=False) for outcome in healthy]
     assert [step["action"] for step in steps] == ["none", "resumed"]
 

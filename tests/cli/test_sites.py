@@ -96,7 +96,7 @@ def test_a_site_that_is_no_collector_or_refuses_its_token_spoils_no_other(served
 
 @pytest.mark.system
 async def test_the_dashboard_lists_the_sites_and_a_hung_one_holds_up_no_other(sites):
-    async with SitesDashboard(multi_site.Estate(settings.load()), None).run_test() as pilot:
+    async with SitesDashboard(multi_site.MultiSiteClient(settings.load()), None).run_test() as pilot:
         await shown(pilot, "3 of 4 GPUs usable at 2 of 3 sites", "? north", "● east", "✖ west", "No answer")
         await pilot.press("enter", "r", "r", "r")
         await shown(pilot, " north  Connecting")

@@ -3,10 +3,10 @@
 import msgspec
 import pytest
 
-from fleetview_analysis.model.incidents import FLEET, Episode, Impact
-from fleetview_collector.alerting.groups import Thread, Threads
-from fleetview_collector.alerting.routing import Concern, Route
-from fleetview_collector.alerting.sent_alerts import Mirror
+from fleetview_analysis.model.incidents import FLEET, Impact, Incident
+from fleetview_collector.alerting.groups import AlertGroup, AlertGroups
+from fleetview_collector.alerting.routing import Alert, Route
+from fleetview_collector.alerting.sent_alerts import SentAlerts
 from fleetview_core.catalog.causes import Confidence, Owner, Severity
 from fleetview_core.config.alert_settings import AlertSettings
 from fleetview_core.util.times import SECOND
@@ -19,11 +19,11 @@ def concern(key, *hosts, cause="gpu-lost", severity=CRITICAL, gpu="GPU-0", commo
     hosts = hosts or [key]
     impacts = [Impact(gpu, None, START, None, True, host) for host in hosts]
     own = hosts[0] if len(hosts) == 1 else FLEET
-    episode = Episode(
+    episode = Incident(
         own, cause, severity, Owner.HARDWARE, Confidence.CONFIRMED, START, None, impacts, "", [], "", False
     )
     episode.common_cause = common
-    return Concern(key, episode, **more)
+    return Alert(key, episode, **more)
 
 
 def drop(*hosts):
@@ -34,7 +34,7 @@ def drop(*hosts):
 class Listener:
     def __init__(self, route=None, **timing):
         self.route, self.timing, self.now = route or Route(), AlertSettings(**{"resolve_wait": 60} | timing), START
-        self.threads = Threads(self.route, self.timing, [])
+        self.threads = AlertGroups(self.route, self.timing, [])
         self.stored = b"[]"
 
     def during(self, seconds, *concerns):
@@ -47,7 +47,7 @@ class Listener:
         return [(one.status, sorted(one.open), sorted(one.ended)) for one in self.notices]
 
     def restart(self):
-        self.threads = Threads(self.route, self.timing, msgspec.json.decode(self.stored, type=list[Thread]))
+        self.threads = AlertGroups(self.route, self.timing, msgspec.json.decode(self.stored, type=list[AlertGroup]))
 
 
 def test_a_blip_shorter_than_the_wait_is_not_told():
@@ -112,7 +112,7 @@ def test_a_parent_takes_over_its_children_and_ends_with_the_last_of_them():
 def test_children_are_told_where_their_parent_is_not_routed():
     listener = Listener(Route(pools=frozenset(["p"])))
     parent, first, _ = drop("a", "b")
-    child = Concern("a", first.episode, frozenset(["p"]), ("drop",))
+    child = Alert("a", first.episode, frozenset(["p"]), ("drop",))
     assert listener.during(40, parent, child) == [("firing", ["a"], [])]
 
 
@@ -135,7 +135,7 @@ def test_routes_choose_by_severity_owner_pool_and_cause():
 
 
 def test_alertmanagers_labels_change_only_with_severity_and_the_old_alert_ends():
-    mirror = Mirror(Route(), AlertSettings(group_wait=0), {})
+    mirror = SentAlerts(Route(), AlertSettings(group_wait=0), {})
 
     def step(one):
         view = {"id": "a", "children": [], "changes": [], "opened": "2026-03-01T00:00:00Z", **one.episode.finding()}

@@ -103,7 +103,7 @@ def test_late_readings_that_disprove_an_incident_retract_it(served):
 def test_a_round_that_fails_is_made_up_for(served, monkeypatch):
     send(served, simulated(0, 40))
     served.client.analyze()
-    update = incidents.Ledger.update
+    update = incidents.IncidentStore.update
 
     def failing(ledger, cursor, job, *rest):
         if job == "anomalies":
@@ -111,7 +111,7 @@ def test_a_round_that_fails_is_made_up_for(served, monkeypatch):
         return update(ledger, cursor, job, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(incidents.Ledger, "update", failing)
+        patch.setattr(incidents.IncidentStore, "update", failing)
         send(served, simulated(40, 60))
         assert stored(served) == at_once(simulated(0, 40))
     assert stored(served) == at_once(simulated(0, 60))

@@ -8,7 +8,7 @@ import duckdb
 import pytest
 
 from fleetview_collector.archive import overlaps, reader
-from fleetview_collector.archive.overlaps import Witness
+from fleetview_collector.archive.overlaps import Coverage
 from fleetview_core.config.settings import ArchiveSettings, RetentionSettings
 from fleetview_core.model.facts import Reading
 from fleetview_core.util.errors import FleetviewError
@@ -198,7 +198,7 @@ def test_each_moment_of_a_shared_host_has_exactly_one_voice():
         witnesses = {}
         for name in "abc":
             first, last, as_of = sorted(chance.sample(range(1, 40), 3))
-            witnesses[name] = Witness(
+            witnesses[name] = Coverage(
                 chance.choice([0, as_of // 2]), as_of, *chance.choice([(first, last), (None, None)])
             )
         voices = overlaps.voices(witnesses)

@@ -1,6 +1,6 @@
 from fleetview_agent.export.telemetry import Encoder
 from fleetview_collector.app.pipeline import Pipeline
-from fleetview_collector.evaluation.detectors.identities import IdentityJob
+from fleetview_collector.evaluation.detectors.identities import IdentityDetector
 from fleetview_collector.ingest.otlp import metrics
 from fleetview_collector.ingest.otlp.layouts import LayoutCache
 from fleetview_collector.store.db.database import Database
@@ -43,7 +43,7 @@ async def test_a_host_whose_first_readings_are_not_yet_diagnosed_is_not_its_own_
     await pipeline.diagnose()
     first = Encoder(HostFacts("gpu1"), boot_time=1).metrics(readings([0, 1], 0, 10, start=now()))
     pipeline._writer.commit(metrics.decode(first, LayoutCache(), now())[0])
-    IdentityJob(pipeline.bench).run(database.cursor(), now(), now())
+    IdentityDetector(pipeline.bench).run(database.cursor(), now(), now())
     assert pipeline.bench.logbook.on_host("gpu1", "forget") == []
     pipeline.close()
     database.close()

@@ -7,7 +7,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from fleetview_analysis.model.history import spans_of
+from fleetview_analysis.model.history import state_runs_of
 from fleetview_collector.ingest.writer import Writer
 from fleetview_collector.model import batch as delivery
 from fleetview_collector.store.db.database import Database
@@ -56,4 +56,4 @@ def test_spans_do_not_depend_on_the_order_of_arrival(tmp_path, seed):
     def order(span):
         return span.gpu, span.first
 
-    assert sorted(stored, key=order) == sorted(spans_of(whole, DEFAULT_INTERVAL, imported=True), key=order)
+    assert sorted(stored, key=order) == sorted(state_runs_of(whole, DEFAULT_INTERVAL, imported=True), key=order)

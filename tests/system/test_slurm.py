@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetview_controller.outcome import Outcome
+from fleetview_controller.outcome import CheckOutcome
 from fleetview_controller.slurm import draining
 from fleetview_controller.slurm.scontrol import Scontrol
 from tests.system import slurm_cluster
@@ -77,10 +77,10 @@ def test_log_lines_do_not_drain_and_a_node_is_found_by_its_host_name(machine, he
 
 
 def broken(summary="GPU 1: lost"):
-    return Outcome(Outcome.unknown("").result, [{"cause": "gpu-lost", "summary": summary}], gpus=4)
+    return CheckOutcome(CheckOutcome.unknown("").result, [{"cause": "gpu-lost", "summary": summary}], gpus=4)
 
 
-HEALTHY = Outcome(Outcome.unknown("").result | {"verdict": "healthy"}, gpus=4)
+HEALTHY = CheckOutcome(CheckOutcome.unknown("").result | {"verdict": "healthy"}, gpus=4)
 
 
 def act(node, outcome, cap=3):

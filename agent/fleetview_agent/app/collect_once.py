@@ -21,7 +21,7 @@ from fleetview_agent.sources.kernel_log.kmsg import KernelLog
 from fleetview_agent.sources.nvml.observations import Observations
 from fleetview_agent.sources.nvml.supervisor import Message, Supervisor, slow_start
 from fleetview_agent.system.host import HostFiles, in_slurm_job
-from fleetview_agent.system.processes import Owners
+from fleetview_agent.system.processes import WorkloadResolver
 from fleetview_core.catalog.metrics import HOST
 from fleetview_core.catalog.nvml_codes import DriverState, NvmlError
 from fleetview_core.config.settings import AgentSettings
@@ -61,7 +61,7 @@ class Surveyor:
                 found.driver_state = DriverState.HUNG
             elif driver.state == DriverState.OK and (lost := host.lost_devices()):
                 found.driver_state, found.driver_detail = DriverState.UNOBSERVABLE, f"no access to {', '.join(lost)}"
-            at, observations = times.now(), Observations(None, Owners(host))
+            at, observations = times.now(), Observations(None, WorkloadResolver(host))
             facts.readings.append(Reading(HOST, at, {"driver_state": int(found.driver_state)}))
             if found.driver_state == DriverState.OK:
                 gpus, compared = answer["gpus"], not found.in_container and host.is_given_every_gpu()

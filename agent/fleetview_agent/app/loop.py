@@ -25,8 +25,8 @@ from fleetview_agent.sources.nvml.supervisor import Message, Supervisor
 from fleetview_agent.sources.software import PATIENCE, SoftwareSources
 from fleetview_agent.system.clock import NOTABLE_SKEW, Clock
 from fleetview_agent.system.host import HostFiles
-from fleetview_agent.system.processes import Owners
-from fleetview_agent.system.subprocesses import Repeated
+from fleetview_agent.system.processes import WorkloadResolver
+from fleetview_agent.system.subprocesses import PeriodicTask
 from fleetview_core import __version__
 from fleetview_core.catalog.causes import Severity
 from fleetview_core.catalog.events import EventKind
@@ -87,13 +87,13 @@ class Agent:
             Path(own.kernel_log), state / "kernel-log.cursor", boot_id, self._boot_time, self._clock.now
         )
         self._events = EventFolder()
-        self._observations = Observations(state, Owners(self._files))
+        self._observations = Observations(state, WorkloadResolver(self._files))
         self._ignored, self._readings_short = own.ignore_gpus, 0
         self._software = SoftwareSources(own, self._files)
         self._facts = self._blank()
         self._config = self._files.config()
         # In a thread, because /boot may be a dead mount and the module's parameters are a file of the driver's.
-        self._setup = Repeated(SetupReader(self._files).look, SETUP_EVERY * own.interval, lambda: None)
+        self._setup = PeriodicTask(SetupReader(self._files).look, SETUP_EVERY * own.interval, lambda: None)
         self._reloaded: Micros | None = None
         self._driver_config: dict[str, str] = {}
         self._nvml_sources: dict[str, str] = {}

@@ -13,7 +13,7 @@ from fleetview_agent.sources.containers.watcher import ContainerWatcher
 from fleetview_agent.sources.cuda.checker import CudaChecker, Target
 from fleetview_agent.sources.environments.watcher import EnvironmentWatcher
 from fleetview_agent.system.host import HostFiles
-from fleetview_agent.system.subprocesses import Repeated
+from fleetview_agent.system.subprocesses import PeriodicTask
 from fleetview_core.catalog.metrics import HOST
 from fleetview_core.config.settings import AgentSettings
 from fleetview_core.model.facts import Snapshot, Topic
@@ -90,9 +90,11 @@ class SoftwareSources:
         os.set_blocking(self._wake, False)
         self._checker, self._reader = CudaChecker(host), EnvironmentWatcher(host, settings.environments)
         self._watcher = ContainerWatcher(host, Path(settings.state, "containers.json"))
-        self._cuda = Repeated(self._check_cuda, settings.cuda_interval or 3600, self._notify)
-        self._containers = Repeated(self._look_at_containers, CONTAINERS_EVERY * settings.interval, self._notify)
-        self._environments = Repeated(self._look_at_environments, ENVIRONMENTS_EVERY * settings.interval, self._notify)
+        self._cuda = PeriodicTask(self._check_cuda, settings.cuda_interval or 3600, self._notify)
+        self._containers = PeriodicTask(self._look_at_containers, CONTAINERS_EVERY * settings.interval, self._notify)
+        self._environments = PeriodicTask(
+            self._look_at_environments, ENVIRONMENTS_EVERY * settings.interval, self._notify
+        )
 
     def fileno(self) -> int:
         """Readable when a source has finished a look."""

@@ -14,7 +14,7 @@ _SLURM_JOB = re.compile(r"([^:\n]*/(?:slurm[^/]*|[^/]*slurmstepd\.scope))/(?:uid
 _POD = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
 
 
-class Owners:
+class WorkloadResolver:
     def __init__(self, host: HostFiles) -> None:
         self._host = host
         self._users: dict[int, str] = {}

@@ -28,7 +28,7 @@ class NoAnswer(Exception):
         self.timed_out, self.faulted = timed_out, faulted
 
 
-class Errand:
+class SubprocessRunner:
     """Runs a module that reads JSON on standard input and answers with one last line of JSON."""
 
     def __init__(self, module: str) -> None:
@@ -66,7 +66,7 @@ class Errand:
             raise NoAnswer(reason, faulted=faulted) from None
 
 
-class Repeated(Generic[Result]):
+class PeriodicTask(Generic[Result]):
     """Calls `work` every `period` seconds, or sooner when asked. `finished` is called from its thread."""
 
     def __init__(self, work: Callable[[], Result], period: float, finished: Callable[[], None]) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from fleetview_analysis.anomalies.minutes import COUNTERS
 from fleetview_analysis.anomalies.moment import Cells, Moment, known
-from fleetview_analysis.anomalies.tracking import Verdict
+from fleetview_analysis.anomalies.tracking import MinuteResult
 
 # A bad minute has this many more errors than TIMES_USUAL times the usual rate.
 FLOOR = {"ecc_corrected": 2, "pcie_replays": 5, "nvlink_errors": 10, "nvlink_replays": 10, "nvlink_recoveries": 1}
@@ -16,7 +16,7 @@ _PAST = [("total", "f8"), ("minute", "f8"), ("watched", "f4"), ("learnt", "f4"),
 FIELDS = [(f"{counter}_past", _PAST) for counter in COUNTERS]
 
 
-def judge(cells: Cells, counter: str, now: Moment) -> Verdict:
+def judge(cells: Cells, counter: str, now: Moment) -> MinuteResult:
     """`context` is 1 for errors that come under load."""
     past, track, total = cells[f"{counter}_past"], cells[counter], now[counter]
     # A counter that falls was reset; what it counted meanwhile is unknown.
@@ -38,4 +38,4 @@ def judge(cells: Cells, counter: str, now: Moment) -> Verdict:
 
     judged = counted & believed & ~(unused & track["open"] & (track["context"] > 0.5))
     # Errors come in bursts, so one quiet minute says little.
-    return Verdict(judged, bad, 0.25 * (rate < threshold / 2), usual, rate, now.loaded.astype("f4"))
+    return MinuteResult(judged, bad, 0.25 * (rate < threshold / 2), usual, rate, now.loaded.astype("f4"))

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 import polars as pl
 
 from fleetview_analysis.anomalies import minutes, wording
-from fleetview_analysis.anomalies.state import Memory, advance
-from fleetview_analysis.anomalies.tracking import Stretch
-from fleetview_analysis.model.incidents import Episode
+from fleetview_analysis.anomalies.state import AnomalyState, advance
+from fleetview_analysis.anomalies.tracking import AnomalousPeriod
+from fleetview_analysis.model.incidents import Incident
 from fleetview_core.model.facts import Gpu
 from fleetview_core.util.times import MINUTE
 
@@ -17,7 +17,7 @@ def find_anomalies(
     samples: pl.DataFrame | Iterable[pl.DataFrame],
     inventory: Mapping[str, Iterable[Gpu]] | None = None,
     imported: bool = False,
-) -> list[Episode]:
+) -> list[Incident]:
     """`samples` is shaped like the `samples` view, with any of its metrics: one frame, or several in order of time.
 
     `ts` may also be in microseconds. `inventory` gives each host's GPUs their models and names.
@@ -26,8 +26,8 @@ def find_anomalies(
     hosts: dict[str, int] = {}
     keys: dict[tuple[str, str], int] = {}
     gpus: dict[int, Gpu] = {}
-    memories: defaultdict[int, Memory] = defaultdict(Memory)
-    ended: defaultdict[int, list[Stretch]] = defaultdict(list)
+    memories: defaultdict[int, AnomalyState] = defaultdict(AnomalyState)
+    ended: defaultdict[int, list[AnomalousPeriod]] = defaultdict(list)
     unfinished = pl.DataFrame()
     for frame in [samples] if isinstance(samples, pl.DataFrame) else samples:
         if frame.is_empty():

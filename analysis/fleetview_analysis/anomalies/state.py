@@ -10,7 +10,7 @@ import polars as pl
 from fleetview_analysis.anomalies import counters, straggler, thermal, tracking, unusual
 from fleetview_analysis.anomalies.minutes import COUNTERS
 from fleetview_analysis.anomalies.moment import HABITS, Cells, Moment, Values
-from fleetview_analysis.anomalies.tracking import CLOCK, RULES, UNUSUAL, Stretch
+from fleetview_analysis.anomalies.tracking import CLOCK, RULES, UNUSUAL, AnomalousPeriod
 from fleetview_core.model.facts import stable_id
 from fleetview_core.util.times import MINUTE
 
@@ -26,7 +26,7 @@ _EXACT = ("first", *COUNTERS)
 
 
 @dataclass
-class Memory:
+class AnomalyState:
     """One host's records, in the order of `gpus`."""
 
     gpus: tuple[int, ...] = ()
@@ -40,7 +40,7 @@ class Memory:
         self.records = b"".join(self.records[slot * RECORD.itemsize : (slot + 1) * RECORD.itemsize] for slot in kept)
         self.gpus = tuple(self.gpus[slot] for slot in kept)
 
-    def open_stretches(self) -> list[Stretch]:
+    def open_stretches(self) -> list[AnomalousPeriod]:
         cells = np.frombuffer(self.records, RECORD)
         return [
             tracking.stretch_of(cells[rule][slot], self.gpus[slot], rule)
@@ -50,8 +50,8 @@ class Memory:
 
 
 def advance(
-    memories: Mapping[int, Memory], minutes: pl.DataFrame, model_of: Callable[[int], str | None]
-) -> list[tuple[int, Stretch]]:
+    memories: Mapping[int, AnomalyState], minutes: pl.DataFrame, model_of: Callable[[int], str | None]
+) -> list[tuple[int, AnomalousPeriod]]:
     """Judges `minutes`, which follow those already judged, and returns the stretches that ended, with their hosts.
 
     Hosts and GPUs are numbers. A row with no GPU only shows that its host was reporting.
@@ -73,7 +73,7 @@ def advance(
         memory.until = last + 1
         if memory.gpus:
             by_size[len(memory.gpus)].append(host)
-    ended: list[tuple[int, Stretch]] = []
+    ended: list[tuple[int, AnomalousPeriod]] = []
     for size, hosts in sorted(by_size.items()):
         at_once = max(1, _MOST_PAIRS // size**2)
         for start in range(0, len(hosts), at_once):
@@ -92,8 +92,8 @@ def _have_changed_cards(minutes: pl.DataFrame) -> bool:
 
 
 def _advance_equal_hosts(
-    memories: dict[int, Memory], minutes: pl.DataFrame, model_of: Callable[[int], str | None]
-) -> list[tuple[int, Stretch]]:
+    memories: dict[int, AnomalyState], minutes: pl.DataFrame, model_of: Callable[[int], str | None]
+) -> list[tuple[int, AnomalousPeriod]]:
     hosts, gpus = list(memories), np.array([memory.gpus for memory in memories.values()])
     cells = np.frombuffer(bytearray().join(one.records for one in memories.values()), RECORD).reshape(gpus.shape)
     numbers: dict[str | None, int] = {}
@@ -135,7 +135,7 @@ def _steps(minutes: pl.DataFrame, hosts: list[int], gpus: Values) -> Iterator[tu
             yield when[step], {name: grid[step] for name, grid in grids.items()}
 
 
-def _judge(cells: Cells, now: Moment, gpus: Values) -> Iterator[tuple[int, Stretch]]:
+def _judge(cells: Cells, now: Moment, gpus: Values) -> Iterator[tuple[int, AnomalousPeriod]]:
     now.note_habits()
     tracking.note_absence(cells, now)
     verdicts = thermal.judge(cells, now) | {CLOCK: straggler.judge(cells[CLOCK], now)}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fleetview_analysis.anomalies.moment import Cells, Mask, Moment, Pairs, Ranked, Values, apart, known, own, theirs
-from fleetview_analysis.anomalies.tracking import Verdict
+from fleetview_analysis.anomalies.tracking import MinuteResult
 
 # Shares of the siblings' median clock. A healthy GPU runs up to 8% under that, and 10% under a single sibling.
 UNDER_PEERS, UNDER_DOUBTFUL_PEERS, KEEPING_UP = 0.11, 0.13, 0.09
@@ -12,7 +12,7 @@ UNDER_PEERS, UNDER_DOUBTFUL_PEERS, KEEPING_UP = 0.11, 0.13, 0.09
 UNEXPLAINED, LOWER_LIMIT, HEAT = range(3)
 
 
-def judge(track: Cells, now: Moment) -> Verdict:
+def judge(track: Cells, now: Moment) -> MinuteResult:
     """`context` is the siblings' power, or their power limit where a lower limit explains it."""
     clock, power, limit = now["busy_sm_clock"], now["busy_power"], now["power_limit"]
     working = (now["busy"] >= 0.3) & (known(now["utilization"]) | now.loaded) & known(clock) & ~now.slowed
@@ -38,7 +38,7 @@ def judge(track: Cells, now: Moment) -> Verdict:
     # A GPU that cannot hold its clock under a heavy job may keep up under a light one.
     proof = np.where(track["open"] & (now["power"] < 0.8 * track["watts"]), 1 / 12, 1)
     good = ((lag < KEEPING_UP) | recovered) * proof
-    verdict = Verdict(working & (known(lag) | recovered), bad, good, peers.median, clock)
+    verdict = MinuteResult(working & (known(lag) | recovered), bad, good, peers.median, clock)
     if bad.any():
         verdict.context, verdict.note = _explanation(now, chosen, is_capped)
     return verdict

@@ -4,7 +4,7 @@ import numpy as np
 
 from fleetview_analysis.anomalies import heat_curve, heat_lag
 from fleetview_analysis.anomalies.moment import Cells, Mask, Moment, Pairs, Ranked, Values, apart, known, own, theirs
-from fleetview_analysis.anomalies.tracking import HOT_PEERS, OWN_PAST, Verdict, is_suspect
+from fleetview_analysis.anomalies.tracking import HOT_PEERS, OWN_PAST, MinuteResult, is_suspect
 
 # Over its own past, less what its siblings have warmed: the room moves them all.
 OVER_OWN_PAST = 8
@@ -18,7 +18,7 @@ _HYSTERESIS = 3.5
 FIELDS = [("curve", heat_curve.FIELDS), ("lag", heat_lag.FIELDS), ("room", "f4")]
 
 
-def judge(cells: Cells, now: Moment) -> dict[str, Verdict]:
+def judge(cells: Cells, now: Moment) -> dict[str, MinuteResult]:
     metered = now.habits["most_power"] > 0
     # With no power reading, utilisation stands in on a like scale, and is trusted only within one job.
     power = np.where(metered, now["power"], 100 + 5 * now["utilization"])
@@ -36,7 +36,7 @@ def judge(cells: Cells, now: Moment) -> dict[str, Verdict]:
 
 def _against_past(
     cells: Cells, now: Moment, settling: heat_curve.Settling, alike: Pairs, metered: Mask, trusted: Mask
-) -> Verdict:
+) -> MinuteResult:
     """`context` is how much its siblings have warmed."""
     neighbours = _neighbour_load(now)
     observed = heat_lag.observe(cells["lag"], now, neighbours)
@@ -74,7 +74,7 @@ def _against_past(
     doubted = ~bad & ((relative >= OVER_OWN_PAST) | (excess >= OVER_ROOM_SWING))
     judged = now.loaded & known(excess) & ~now.slowed & ~doubted
     warmed = np.where(known(room.median), room.median, twins.median)
-    return Verdict(judged, bad, good, predicted.temperature, now["temperature"], warmed)
+    return MinuteResult(judged, bad, good, predicted.temperature, now["temperature"], warmed)
 
 
 def _surer_prediction(
@@ -93,7 +93,7 @@ def _surer_prediction(
     )
 
 
-def _against_peers(track: Cells, now: Moment, power: Values, alike: Pairs, metered: Mask) -> Verdict:
+def _against_peers(track: Cells, now: Moment, power: Values, alike: Pairs, metered: Mask) -> MinuteResult:
     """Finds what was wrong from the start. `context` is the hottest sibling."""
     temperature = now["temperature"]
     at_own_power = 25 + (theirs(temperature) - 25) * own(power) / theirs(power)
@@ -106,7 +106,7 @@ def _against_peers(track: Cells, now: Moment, power: Values, alike: Pairs, meter
     proof = _share_of_faulty_power(track, now)
     good = (lead < (OVER_MANY_PEERS - _HYSTERESIS) * proof) & (proof >= 0.5)
     judged = now.loaded & known(lead) & ~now.slowed & (metered | (peers.count >= 3))
-    return Verdict(judged, bad, good, peers.median, temperature, peers.highest())
+    return MinuteResult(judged, bad, good, peers.median, temperature, peers.highest())
 
 
 def _share_of_faulty_power(track: Cells, now: Moment) -> Values:

@@ -32,7 +32,7 @@ FIELDS = [*((rule, _TRACK) for rule in RULES), ("absent_minutes", "f4"), ("absen
 
 
 @dataclass
-class Verdict:
+class MinuteResult:
     """A minute that a rule could not judge counts neither way."""
 
     judged: Mask
@@ -46,7 +46,7 @@ class Verdict:
     note: Values | int = 0
 
 
-class Stretch(Struct, frozen=True):
+class AnomalousPeriod(Struct, frozen=True):
     """One rule's complaint about one GPU."""
 
     gpu: int
@@ -76,7 +76,7 @@ def note_absence(cells: Cells, now: Moment) -> None:
     cells["absent_minutes"] = np.where(present, 0, cells["absent_minutes"] + absent)
 
 
-def follow(track: Cells, rule: str, verdict: Verdict, now: Moment) -> Mask:
+def follow(track: Cells, rule: str, verdict: MinuteResult, now: Moment) -> Mask:
     """Takes in one minute. Returns the open stretches that have cleared."""
     bad = verdict.judged & verdict.bad
     suspect = track["evidence"] > 0
@@ -109,10 +109,10 @@ def follow(track: Cells, rule: str, verdict: Verdict, now: Moment) -> Mask:
 
 def stretch_of(
     track: Cells, gpu: int, rule: str, closed: Micros | None = None, decided: int | None = None, removed: bool = False
-) -> Stretch:
+) -> AnomalousPeriod:
     expected, observed, watts, context = (float(track[name]) for name in FIGURES)
     optional = [value if np.isfinite(value) else None for value in (watts, context)]
     opened, note, last_bad = int(track["since"]), int(track["note"]), int(track["last_bad"])
-    return Stretch(
+    return AnomalousPeriod(
         gpu, rule, opened, closed, expected, observed, optional[0], optional[1], note, decided, removed, last_bad
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fleetview_analysis.anomalies.moment import Mask, Moment, Ranked, Values, known, theirs
-from fleetview_analysis.anomalies.tracking import Verdict
+from fleetview_analysis.anomalies.tracking import MinuteResult
 
 # Mahalanobis distances.
 UNUSUAL_FROM, USUAL_UNDER = 6, 4
@@ -30,7 +30,7 @@ FEATURES = (
 )
 
 
-def judge(now: Moment, explained: Mask) -> Verdict:
+def judge(now: Moment, explained: Mask) -> MinuteResult:
     """Comparing within one job takes the load out. `note` is the feature furthest off, and `context` the distance."""
     steady = now.loaded & (now["busy"] >= 0.8) & ~now.slowed & ~explained
     chosen = now.same_job & theirs(steady)
@@ -51,7 +51,9 @@ def judge(now: Moment, explained: Mask) -> Verdict:
         distance[host, gpu] = _distance(offsets[host, gpu], peers)
     furthest = np.abs(offsets).argmax(axis=-1)
     expected, observed = (np.take_along_axis(one, furthest[..., None], -1)[..., 0] for one in (centres, values))
-    return Verdict(judged, distance >= UNUSUAL_FROM, distance < USUAL_UNDER, expected, observed, distance, furthest)
+    return MinuteResult(
+        judged, distance >= UNUSUAL_FROM, distance < USUAL_UNDER, expected, observed, distance, furthest
+    )
 
 
 def _distance(offset: Values, peers: Values) -> float:

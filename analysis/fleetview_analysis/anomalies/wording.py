@@ -5,9 +5,9 @@ from statistics import median
 from typing import NamedTuple
 
 from fleetview_analysis.anomalies import straggler, unusual
-from fleetview_analysis.anomalies.tracking import CLOCK, HOT_PEERS, OWN_PAST, RULES, TO_CLEAR, UNUSUAL, Stretch
+from fleetview_analysis.anomalies.tracking import CLOCK, HOT_PEERS, OWN_PAST, RULES, TO_CLEAR, UNUSUAL, AnomalousPeriod
 from fleetview_analysis.diagnosis.describe import MAX_EVIDENCE_LINES
-from fleetview_analysis.model.incidents import Episode, Impact
+from fleetview_analysis.model.incidents import Impact, Incident
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.causes import Cause, Confidence, Owner
 from fleetview_core.model.facts import Gpu
@@ -43,9 +43,11 @@ class _Words(NamedTuple):
     owner: Owner | None = None
 
 
-def episodes_of(host: str, stretches: Iterable[Stretch], gpus: Mapping[int, Gpu], imported: bool) -> list[Episode]:
-    over: list[list[Stretch]] = []
-    running: list[list[Stretch]] = []
+def episodes_of(
+    host: str, stretches: Iterable[AnomalousPeriod], gpus: Mapping[int, Gpu], imported: bool
+) -> list[Incident]:
+    over: list[list[AnomalousPeriod]] = []
+    running: list[list[AnomalousPeriod]] = []
     for stretch in sorted(stretches, key=lambda one: (one.opened, gpus[one.gpu].id, one.rule)):
         over += [group for group in running if _end(group) < stretch.opened]
         running = [group for group in running if _end(group) >= stretch.opened]
@@ -56,28 +58,28 @@ def episodes_of(host: str, stretches: Iterable[Stretch], gpus: Mapping[int, Gpu]
     return sorted((_episode(host, group, gpus, imported) for group in over + running), key=lambda one: one.opened)
 
 
-def _end(group: list[Stretch]) -> int:
+def _end(group: list[AnomalousPeriod]) -> int:
     return max(stretch.closed or FOREVER for stretch in group)
 
 
-def _kind(stretch: Stretch) -> tuple[Cause, str]:
+def _kind(stretch: AnomalousPeriod) -> tuple[Cause, str]:
     if stretch.rule in _COUNTERS:
         return causes.ERRORS_ACCELERATING, _COUNTERS[stretch.rule][0]
     return _CAUSES[stretch.rule], ""
 
 
-def _is_shared(stretch: Stretch) -> bool:
+def _is_shared(stretch: AnomalousPeriod) -> bool:
     return stretch.rule == OWN_PAST and (stretch.context or 0) >= _SHARED_WARMING
 
 
-def _belong(earlier: Stretch, later: Stretch) -> bool:
+def _belong(earlier: AnomalousPeriod, later: AnomalousPeriod) -> bool:
     if _kind(earlier) != _kind(later):
         return False
     together = later.opened - earlier.opened <= _TOGETHER or (_is_shared(earlier) and _is_shared(later))
     return earlier.gpu == later.gpu or (_kind(later)[0] == causes.THERMAL_OUTLIER and together)
 
 
-def _episode(host: str, group: list[Stretch], gpus: Mapping[int, Gpu], imported: bool) -> Episode:
+def _episode(host: str, group: list[AnomalousPeriod], gpus: Mapping[int, Gpu], imported: bool) -> Incident:
     cause, topic = _kind(group[0])
     present = [stretch for stretch in group if stretch.closed is None] or group
     present = sorted(present, key=lambda stretch: RULES.index(stretch.rule))
@@ -95,7 +97,7 @@ def _episode(host: str, group: list[Stretch], gpus: Mapping[int, Gpu], imported:
     evidence += [f"{gpus[one.gpu].name} is no longer in the host" for one in group if one.removed]
     guessed = cause == causes.UNUSUAL_BEHAVIOUR or (cause == causes.THERMAL_OUTLIER and lead.watts is None)
     last_bad = max(stretch.last_bad or 0 for stretch in group)
-    return Episode(
+    return Incident(
         host=host,
         cause=cause.id,
         severity=cause.severity,
@@ -116,7 +118,7 @@ def _episode(host: str, group: list[Stretch], gpus: Mapping[int, Gpu], imported:
     )
 
 
-def _words(stretch: Stretch) -> _Words:
+def _words(stretch: AnomalousPeriod) -> _Words:
     if stretch.rule in (OWN_PAST, HOT_PEERS):
         return _heat_words(stretch)
     if stretch.rule == CLOCK:
@@ -140,7 +142,7 @@ def _rate(rate: float) -> str:
     return f"{rate:,.0f}" if rate >= 10 else f"{round(rate, 2):g}"
 
 
-def _heat_words(stretch: Stretch) -> _Words:
+def _heat_words(stretch: AnomalousPeriod) -> _Words:
     expected, observed = round(stretch.expected), round(stretch.observed)
     load = "at equal utilisation" if stretch.watts is None else f"at {stretch.watts:.0f} W"
     source = "its own past" if stretch.rule == OWN_PAST else "its siblings"
@@ -152,7 +154,7 @@ def _heat_words(stretch: Stretch) -> _Words:
     return _Words(f"{observed} °C {load}, {observed - expected} °C over {source} ({expected} °C)", evidence)
 
 
-def _clock_words(stretch: Stretch) -> _Words:
+def _clock_words(stretch: AnomalousPeriod) -> _Words:
     expected, observed, watts, context = stretch.expected, stretch.observed, stretch.watts, stretch.context
     summary = f"{observed:.0f} MHz, {1 - observed / expected:.0%} under equally busy siblings ({expected:.0f} MHz)"
     evidence = f"Expected an SM clock of {expected:.0f} MHz under load, observed {observed:.0f} MHz"

@@ -6,8 +6,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from fleetview_analysis.model import periods
-from fleetview_analysis.model.history import History, Span
-from fleetview_analysis.model.incidents import Episode
+from fleetview_analysis.model.history import History, StateRun
+from fleetview_analysis.model.incidents import Incident
 from fleetview_analysis.model.periods import Period
 from fleetview_analysis.rules.host.liveness import Gap
 from fleetview_core.catalog import causes
@@ -38,7 +38,7 @@ _Layer = tuple[GpuState, str | None, list[Period]]
 
 
 def of_host(
-    history: History, tenures: dict[str, list[Period]], episodes: list[Episode], gaps: list[Gap]
+    history: History, tenures: dict[str, list[Period]], episodes: list[Incident], gaps: list[Gap]
 ) -> list[Interval]:
     """By GPU, then time."""
     faulty: defaultdict[str | None, list[_Layer]] = defaultdict(list)
@@ -85,7 +85,7 @@ def spliced(stored: list[Interval], fresh: list[Interval], horizon: Micros) -> l
     return [*crossing.values(), *joined]
 
 
-def _dark(history: History, episodes: list[Episode], gaps: list[Gap]) -> Iterator[_Layer]:
+def _dark(history: History, episodes: list[Incident], gaps: list[Gap]) -> Iterator[_Layer]:
     if not gaps:
         return
     watched = history.watched
@@ -104,7 +104,7 @@ def _dark(history: History, episodes: list[Episode], gaps: list[Gap]) -> Iterato
     yield "unknown", NOT_READ, noticed
 
 
-def _covered(history: History, spans: list[Span], host_reports: bool) -> Iterator[tuple[Span, Period]]:
+def _covered(history: History, spans: list[StateRun], host_reports: bool) -> Iterator[tuple[StateRun, Period]]:
     """A reading speaks until the next, unless three are missed."""
     for span, after in pairwise(spans):
         bridged = after.first - span.last <= longest_gap(max(span.interval, after.interval))

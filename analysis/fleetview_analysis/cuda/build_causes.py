@@ -6,25 +6,31 @@ from fleetview_analysis.cuda import compatibility
 from fleetview_analysis.cuda.explanations import CONFIRMED, LIKELY, NO_GPU_FOUND, POSSIBLE, Explanation
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.toolkits import version
-from fleetview_core.model.cuda_evidence import Card, Scene
-from fleetview_core.model.cuda_evidence import Sign as S
+from fleetview_core.model.cuda_evidence import CudaEvidence, GpuInfo, Symptom
 
 COLLECT_ENV = "python -m torch.utils.collect_env"
 
-_HAD_A_GPU = (S.KERNEL_RAN, S.CUDA_STARTS, S.DEVICE_BUSY, S.OUT_OF_MEMORY, S.PROGRAM_ERROR, S.KERNEL_FAULT)
+_HAD_A_GPU = (
+    Symptom.KERNEL_RAN,
+    Symptom.CUDA_STARTS,
+    Symptom.DEVICE_BUSY,
+    Symptom.OUT_OF_MEMORY,
+    Symptom.PROGRAM_ERROR,
+    Symptom.KERNEL_FAULT,
+)
 _ERRORS_OF = {
-    causes.CPU_ONLY_BUILD: (S.NOT_BUILT_FOR_CUDA, S.CUDA_UNAVAILABLE, S.NO_DEVICE),
-    causes.ARCH_UNSUPPORTED: (S.NO_KERNEL_IMAGE, S.ARCH_WARNING, S.LIBRARY_FAILED),
-    causes.DRIVER_TOO_OLD: (S.DRIVER_TOO_OLD, S.PTX_TOO_NEW, *NO_GPU_FOUND),
-    causes.FORWARD_COMPAT: (S.COMPAT_LIBRARY,),
+    causes.CPU_ONLY_BUILD: (Symptom.NOT_BUILT_FOR_CUDA, Symptom.CUDA_UNAVAILABLE, Symptom.NO_DEVICE),
+    causes.ARCH_UNSUPPORTED: (Symptom.NO_KERNEL_IMAGE, Symptom.ARCH_WARNING, Symptom.LIBRARY_FAILED),
+    causes.DRIVER_TOO_OLD: (Symptom.DRIVER_TOO_OLD, Symptom.PTX_TOO_NEW, *NO_GPU_FOUND),
+    causes.FORWARD_COMPAT: (Symptom.COMPAT_LIBRARY,),
 }
 
 
-def misfit(scene: Scene) -> Explanation | None:
+def misfit(scene: CudaEvidence) -> Explanation | None:
     """What the versions alone show, whatever the error says."""
-    if not scene.build or scene.has(S.KERNEL_RAN):
+    if not scene.build or scene.has(Symptom.KERNEL_RAN):
         return None
-    for card in scene.cards or [Card(None, ())]:
+    for card in scene.cards or [GpuInfo(None, ())]:
         found = compatibility.fit(scene.build, card, scene.driver, scene.compat_library)
         if found.runs is None and card.capability:
             found = compatibility.kernel_fit(scene.build, card.capability)
@@ -41,29 +47,33 @@ def misfit(scene: Scene) -> Explanation | None:
     return None
 
 
-def _is_disproved(found: compatibility.Fit, scene: Scene) -> bool:
+def _is_disproved(found: compatibility.Fit, scene: CudaEvidence) -> bool:
     # A job that got as far as these has a driver that suits it: perhaps a compatibility library that is not shown.
-    ran = scene.has(S.OUT_OF_MEMORY, S.PROGRAM_ERROR)
+    ran = scene.has(Symptom.OUT_OF_MEMORY, Symptom.PROGRAM_ERROR)
     if found.cause in (causes.DRIVER_TOO_OLD, causes.CPU_ONLY_BUILD):
         return ran or (
-            scene.has(S.CUDA_STARTS, S.KERNEL_FAULT, S.NO_KERNEL_IMAGE) and not scene.has(*_ERRORS_OF[found.cause])
+            scene.has(Symptom.CUDA_STARTS, Symptom.KERNEL_FAULT, Symptom.NO_KERNEL_IMAGE)
+            and not scene.has(*_ERRORS_OF[found.cause])
         )
-    return ran and not scene.has(S.NO_KERNEL_IMAGE, S.ARCH_WARNING)
+    return ran and not scene.has(Symptom.NO_KERNEL_IMAGE, Symptom.ARCH_WARNING)
 
 
-def by_its_own_words(scene: Scene) -> Explanation | None:
+def by_its_own_words(scene: CudaEvidence) -> Explanation | None:
     """The same causes, where the error names them and the versions are not all there."""
-    if scene.has(S.NOT_BUILT_FOR_CUDA) and not scene.has(S.KERNEL_RAN):
+    if scene.has(Symptom.NOT_BUILT_FOR_CUDA) and not scene.has(Symptom.KERNEL_RAN):
         return Explanation(
-            causes.CPU_ONLY_BUILD, CONFIRMED, causes.CPU_ONLY_BUILD.title, (S.NOT_BUILT_FOR_CUDA, "build")
+            causes.CPU_ONLY_BUILD, CONFIRMED, causes.CPU_ONLY_BUILD.title, (Symptom.NOT_BUILT_FOR_CUDA, "build")
         )
-    if scene.has(S.DRIVER_TOO_OLD, S.PTX_TOO_NEW):
+    if scene.has(Symptom.DRIVER_TOO_OLD, Symptom.PTX_TOO_NEW):
         return Explanation(
-            causes.DRIVER_TOO_OLD, CONFIRMED, causes.DRIVER_TOO_OLD.title, (S.DRIVER_TOO_OLD, S.PTX_TOO_NEW, "driver")
+            causes.DRIVER_TOO_OLD,
+            CONFIRMED,
+            causes.DRIVER_TOO_OLD.title,
+            (Symptom.DRIVER_TOO_OLD, Symptom.PTX_TOO_NEW, "driver"),
         )
     fits = [compatibility.kernel_fit(scene.build, card.capability).runs for card in scene.cards if scene.build]
-    grounds = (S.NO_KERNEL_IMAGE, S.ARCH_WARNING, "build", "cards")
-    if scene.has(S.NO_KERNEL_IMAGE):
+    grounds = (Symptom.NO_KERNEL_IMAGE, Symptom.ARCH_WARNING, "build", "cards")
+    if scene.has(Symptom.NO_KERNEL_IMAGE):
         summary = causes.ARCH_UNSUPPORTED.title
         if fits and all(fits) and scene.build:
             summary += (
@@ -73,23 +83,25 @@ def by_its_own_words(scene: Scene) -> Explanation | None:
             )
         return Explanation(causes.ARCH_UNSUPPORTED, CONFIRMED, summary, grounds)
     # Such warnings are often wrong: sm_86 kernels do run on sm_89.
-    if scene.has(S.ARCH_WARNING) and not scene.has(S.KERNEL_RAN) and not (fits and all(fits)):
+    if scene.has(Symptom.ARCH_WARNING) and not scene.has(Symptom.KERNEL_RAN) and not (fits and all(fits)):
         return Explanation(
             causes.ARCH_UNSUPPORTED, LIKELY, causes.ARCH_UNSUPPORTED.title, grounds, next_step=COLLECT_ENV
         )
     return None
 
 
-def insufficient_driver(scene: Scene) -> Explanation | None:
-    if not scene.has(S.DRIVER_INSUFFICIENT):
+def insufficient_driver(scene: CudaEvidence) -> Explanation | None:
+    if not scene.has(Symptom.DRIVER_INSUFFICIENT):
         return None
     cuda = version(scene.build.cuda if scene.build else None)[:2]
     if cuda and compatibility.driver_fit(cuda, scene.driver).runs:
         summary = "The driver is new enough, so the program is loading another CUDA library than it seems to"
-        return Explanation(causes.LIBRARY_CONFLICT, POSSIBLE, summary, (S.DRIVER_INSUFFICIENT, "build", "driver"))
+        return Explanation(causes.LIBRARY_CONFLICT, POSSIBLE, summary, (Symptom.DRIVER_INSUFFICIENT, "build", "driver"))
     # In a container that was given GPUs and shows a driver, the message means what it says.
-    literal = not scene.has(S.IN_CONTAINER) or (scene.has(S.GPU_REQUESTED) and not scene.has(S.GPU_NOT_REQUESTED))
-    grounds = (S.DRIVER_INSUFFICIENT, "driver", "build")
+    literal = not scene.has(Symptom.IN_CONTAINER) or (
+        scene.has(Symptom.GPU_REQUESTED) and not scene.has(Symptom.GPU_NOT_REQUESTED)
+    )
+    grounds = (Symptom.DRIVER_INSUFFICIENT, "driver", "build")
     look_first = (
         "First run nvidia-smi where the program runs: CUDA says the same when it finds no driver at all, as in a "
         "container without GPUs. If it shows a driver, use a build for an older CUDA or have the driver upgraded."
@@ -104,34 +116,38 @@ def insufficient_driver(scene: Scene) -> Explanation | None:
     )
 
 
-def libraries(scene: Scene) -> Explanation | None:
+def libraries(scene: CudaEvidence) -> Explanation | None:
     cause = causes.LIBRARY_CONFLICT
-    if scene.has(S.STUB_LIBRARY):
+    if scene.has(Symptom.STUB_LIBRARY):
         fix = "Take the toolkit's stubs folder out of LD_LIBRARY_PATH and ld.so.conf. It is for linking only."
         return Explanation(
-            cause, CONFIRMED, "The toolkit's stub is loaded in place of the driver's library", (S.STUB_LIBRARY,), fix
+            cause,
+            CONFIRMED,
+            "The toolkit's stub is loaded in place of the driver's library",
+            (Symptom.STUB_LIBRARY,),
+            fix,
         )
-    if scene.has(S.LIBRARY_CLASH):
-        return Explanation(cause, CONFIRMED, cause.title, (S.LIBRARY_CLASH, "library_path", "packages"))
-    if scene.has(S.LIBRARY_MISSING) and not scene.has(S.KERNEL_RAN, S.CUDA_STARTS):
+    if scene.has(Symptom.LIBRARY_CLASH):
+        return Explanation(cause, CONFIRMED, cause.title, (Symptom.LIBRARY_CLASH, "library_path", "packages"))
+    if scene.has(Symptom.LIBRARY_MISSING) and not scene.has(Symptom.KERNEL_RAN, Symptom.CUDA_STARTS):
         fix = "Install the CUDA libraries of the version that the message names, or a build for the one you have."
         summary = "A CUDA library of the version that the program wants is not installed"
-        return Explanation(cause, LIKELY, summary, (S.LIBRARY_MISSING, "library_path"), fix)
+        return Explanation(cause, LIKELY, summary, (Symptom.LIBRARY_MISSING, "library_path"), fix)
     return None
 
 
-def hidden(scene: Scene) -> Explanation | None:
+def hidden(scene: CudaEvidence) -> Explanation | None:
     cause, value = causes.DEVICES_HIDDEN, scene.visible_devices
-    failed = scene.has(*NO_GPU_FOUND, S.BAD_ORDINAL, S.NO_GPUS_LISTED)
-    grounds = ("visible_devices", *NO_GPU_FOUND, S.BAD_ORDINAL, "gpu_count")
+    failed = scene.has(*NO_GPU_FOUND, Symptom.BAD_ORDINAL, Symptom.NO_GPUS_LISTED)
+    grounds = ("visible_devices", *NO_GPU_FOUND, Symptom.BAD_ORDINAL, "gpu_count")
     if value is not None and _shows_nothing(value, scene.gpu_count) and (failed or not scene.has(*_HAD_A_GPU)):
         count = f"; this host has {scene.gpu_count}, counted from 0" if scene.gpu_count else ""
         return Explanation(cause, CONFIRMED, f"CUDA_VISIBLE_DEVICES={value!r} selects no GPU{count}", grounds)
-    if scene.has(S.JOB_WITHOUT_GPUS) and failed and not scene.has(S.DRIVER_INSUFFICIENT):
+    if scene.has(Symptom.JOB_WITHOUT_GPUS) and failed and not scene.has(Symptom.DRIVER_INSUFFICIENT):
         return Explanation(
-            cause, LIKELY, "The job's scheduler gave it no GPU, or too few", (S.JOB_WITHOUT_GPUS, *grounds)
+            cause, LIKELY, "The job's scheduler gave it no GPU, or too few", (Symptom.JOB_WITHOUT_GPUS, *grounds)
         )
-    if value is not None and scene.has(S.BAD_ORDINAL):
+    if value is not None and scene.has(Symptom.BAD_ORDINAL):
         return Explanation(
             cause, LIKELY, f"The program asks for a GPU that CUDA_VISIBLE_DEVICES={value!r} leaves out", grounds
         )
@@ -140,7 +156,7 @@ def hidden(scene: Scene) -> Explanation | None:
         return Explanation(
             cause, POSSIBLE, summary, ("unexpanded_devices", *grounds), next_step='echo "$CUDA_VISIBLE_DEVICES"'
         )
-    if value and not value.startswith("0") and scene.has(S.NO_DEVICE, S.CUDA_UNAVAILABLE):
+    if value and not value.startswith("0") and scene.has(Symptom.NO_DEVICE, Symptom.CUDA_UNAVAILABLE):
         return Explanation(
             cause,
             POSSIBLE,
@@ -159,32 +175,36 @@ def _shows_nothing(value: str, count: int | None) -> bool:
     return not first.startswith(("GPU-", "MIG-"))
 
 
-def memory(scene: Scene) -> Explanation | None:
-    if scene.has(S.OUT_OF_MEMORY):
+def memory(scene: CudaEvidence) -> Explanation | None:
+    if scene.has(Symptom.OUT_OF_MEMORY):
         return Explanation(
-            causes.OUT_OF_MEMORY, CONFIRMED, causes.OUT_OF_MEMORY.title, (S.OUT_OF_MEMORY, S.MEMORY_FULL)
+            causes.OUT_OF_MEMORY, CONFIRMED, causes.OUT_OF_MEMORY.title, (Symptom.OUT_OF_MEMORY, Symptom.MEMORY_FULL)
         )
-    refused = scene.has(S.LIBRARY_FAILED) or (scene.has(S.DEVICE_BUSY) and not scene.has(S.EXCLUSIVE_MODE))
-    if refused and scene.has(S.MEMORY_FULL) and not scene.has(S.PROGRAM_ERROR):
+    refused = scene.has(Symptom.LIBRARY_FAILED) or (
+        scene.has(Symptom.DEVICE_BUSY) and not scene.has(Symptom.EXCLUSIVE_MODE)
+    )
+    if refused and scene.has(Symptom.MEMORY_FULL) and not scene.has(Symptom.PROGRAM_ERROR):
         summary = "The GPU is nearly full, which is why CUDA's libraries cannot start"
-        return Explanation(causes.OUT_OF_MEMORY, LIKELY, summary, (S.MEMORY_FULL, S.LIBRARY_FAILED, S.DEVICE_BUSY))
+        return Explanation(
+            causes.OUT_OF_MEMORY, LIKELY, summary, (Symptom.MEMORY_FULL, Symptom.LIBRARY_FAILED, Symptom.DEVICE_BUSY)
+        )
     return None
 
 
-def program(scene: Scene) -> Explanation | None:
+def program(scene: CudaEvidence) -> Explanation | None:
     cause, step = causes.APPLICATION_BUG, "CUDA_LAUNCH_BLOCKING=1 compute-sanitizer python ..."
-    if scene.has(S.PROGRAM_ERROR):
+    if scene.has(Symptom.PROGRAM_ERROR):
         return Explanation(
-            cause, CONFIRMED, "The program made an invalid CUDA call; the GPU is fine", (S.PROGRAM_ERROR,)
+            cause, CONFIRMED, "The program made an invalid CUDA call; the GPU is fine", (Symptom.PROGRAM_ERROR,)
         )
-    if scene.has(S.KERNEL_FAULT, S.BAD_ORDINAL):
+    if scene.has(Symptom.KERNEL_FAULT, Symptom.BAD_ORDINAL):
         summary = (
             "The program asked for a GPU that is not there"
-            if scene.has(S.BAD_ORDINAL)
+            if scene.has(Symptom.BAD_ORDINAL)
             else "One of the program's kernels faulted"
         )
-        return Explanation(cause, LIKELY, summary, (S.KERNEL_FAULT, S.BAD_ORDINAL), next_step=step)
-    if scene.has(S.LAUNCH_FAILURE):
+        return Explanation(cause, LIKELY, summary, (Symptom.KERNEL_FAULT, Symptom.BAD_ORDINAL), next_step=step)
+    if scene.has(Symptom.LAUNCH_FAILURE):
         summary = "A kernel failed: usually the program's fault, but a hardware error gives the same message"
-        return Explanation(cause, POSSIBLE, summary, (S.LAUNCH_FAILURE,), next_step="sudo dmesg -T | grep Xid")
+        return Explanation(cause, POSSIBLE, summary, (Symptom.LAUNCH_FAILURE,), next_step="sudo dmesg -T | grep Xid")
     return None

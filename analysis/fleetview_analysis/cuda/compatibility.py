@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fleetview_core.catalog import causes, toolkits
 from fleetview_core.catalog.causes import Cause
 from fleetview_core.catalog.toolkits import Version, spelled, version
-from fleetview_core.model.cuda_evidence import Card
+from fleetview_core.model.cuda_evidence import GpuInfo
 from fleetview_core.model.software import Build
 
 _ARCHITECTURE = re.compile(r"(sm|compute)_(\d{1,2})(\d)([af]?)")
@@ -20,7 +20,7 @@ class Fit:
     cause: Cause | None = None
 
 
-def fit(build: Build, card: Card, driver: str | None, compat_library: str | None = None) -> Fit:
+def fit(build: Build, card: GpuInfo, driver: str | None, compat_library: str | None = None) -> Fit:
     if build.cpu_only:
         return Fit(False, "it was built without CUDA", causes.CPU_ONLY_BUILD)
     cuda = version(build.cuda)[:2]
@@ -89,7 +89,7 @@ def driver_fit(cuda: Version, driver: str | None, needs_jit: bool = False) -> Fi
     return Fit(True)
 
 
-def build_that_runs(build: Build, card: Card, driver: str | None) -> str | None:
+def build_that_runs(build: Build, card: GpuInfo, driver: str | None) -> str | None:
     """An official PyTorch wheel: of the same release if one fits, else of the nearest."""
     if build.framework != "torch" or not card.capability:
         return None
@@ -107,13 +107,13 @@ def build_that_runs(build: Build, card: Card, driver: str | None) -> str | None:
     return f"torch {spelled(chosen)}+cu{cuda[0]}{cuda[1]}"
 
 
-def fix_for(found: Fit, build: Build, card: Card, driver: str | None) -> str:
+def fix_for(found: Fit, build: Build, card: GpuInfo, driver: str | None) -> str:
     assert found.cause
     better = build_that_runs(build, card, driver) if found.cause != causes.FORWARD_COMPAT else None
     return f"{found.cause.fix} The official {better} wheel would run." if better else found.cause.fix
 
 
-def _compat_fit(library: str, card: Card, driver: str | None) -> Fit | None:
+def _compat_fit(library: str, card: GpuInfo, driver: str | None) -> Fit | None:
     if version(library)[:1] < version(driver)[:1]:
         return Fit(
             False, f"its compatibility libcuda {library} is older than the driver, {driver}", causes.FORWARD_COMPAT

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fleetview_core.catalog.causes import Cause, Confidence, Severity
-from fleetview_core.model.cuda_evidence import Scene, Sign
+from fleetview_core.model.cuda_evidence import CudaEvidence, Symptom
 
 CONFIRMED, LIKELY, POSSIBLE = Confidence.CONFIRMED, Confidence.LIKELY, Confidence.POSSIBLE
 
 # Any of these says that CUDA found no GPU to start on.
-NO_GPU_FOUND = (Sign.CUDA_UNAVAILABLE, Sign.NO_DEVICE, Sign.NO_DRIVER_FOUND, Sign.DRIVER_INSUFFICIENT)
+NO_GPU_FOUND = (Symptom.CUDA_UNAVAILABLE, Symptom.NO_DEVICE, Symptom.NO_DRIVER_FOUND, Symptom.DRIVER_INSUFFICIENT)
 
 
 @dataclass
@@ -18,11 +18,11 @@ class Explanation:
     confidence: Confidence
     summary: str
     # The signs and values that it rests on, most telling first.
-    grounds: tuple[Sign | str, ...]
+    grounds: tuple[Symptom | str, ...]
     fix: str | None = None
     severity: Severity | None = None
     # What would settle it.
     next_step: str | None = None
 
 
-Rule = Callable[[Scene], Explanation | None]
+Rule = Callable[[CudaEvidence], Explanation | None]

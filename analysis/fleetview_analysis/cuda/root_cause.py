@@ -6,7 +6,7 @@ from fleetview_analysis.cuda import host_causes as host
 from fleetview_analysis.cuda.explanations import CONFIRMED, NO_GPU_FOUND, POSSIBLE, Explanation, Rule
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.causes import Confidence
-from fleetview_core.model.cuda_evidence import Scene, Sign
+from fleetview_core.model.cuda_evidence import CudaEvidence, Symptom
 
 # Each of these would make everything after it fail too.
 _CHAIN: tuple[Rule, ...] = (
@@ -36,12 +36,12 @@ _CHAIN: tuple[Rule, ...] = (
 _INDEPENDENT: tuple[Rule, ...] = (host.degraded, container.at_risk)
 
 _UNEXPLAINED = {
-    Sign.LIBRARY_FAILED: (causes.OUT_OF_MEMORY, causes.APPLICATION_BUG, causes.LIBRARY_CONFLICT),
-    **dict.fromkeys((Sign.UNKNOWN_ERROR, *NO_GPU_FOUND), (causes.CUDA_UNAVAILABLE,)),
+    Symptom.LIBRARY_FAILED: (causes.OUT_OF_MEMORY, causes.APPLICATION_BUG, causes.LIBRARY_CONFLICT),
+    **dict.fromkeys((Symptom.UNKNOWN_ERROR, *NO_GPU_FOUND), (causes.CUDA_UNAVAILABLE,)),
 }
 
 
-def explain(scene: Scene) -> list[Explanation]:
+def explain(scene: CudaEvidence) -> list[Explanation]:
     """The primary cause first. Where nothing is sure, the candidates."""
     found = [explanation for rule in _CHAIN if (explanation := rule(scene))]
     sure = [explanation for explanation in found if explanation.confidence != POSSIBLE]
@@ -61,18 +61,18 @@ def _without_symptoms(sure: list[Explanation]) -> list[Explanation]:
     return [first, *(one for one in sure if one is not first and one.cause in lasting and one.confidence == CONFIRMED)]
 
 
-def _guesses(scene: Scene) -> list[Explanation]:
+def _guesses(scene: CudaEvidence) -> list[Explanation]:
     sign = next((sign for sign in _UNEXPLAINED if scene.has(sign)), None)
-    if sign is None or (scene.has(Sign.KERNEL_RAN) and sign in NO_GPU_FOUND):
+    if sign is None or (scene.has(Symptom.KERNEL_RAN) and sign in NO_GPU_FOUND):
         return []
     summary = "CUDA fails, and the evidence does not say why"
     step = f"fleetview check; {build.COLLECT_ENV}"
     candidates: tuple[causes.Cause, ...] = _UNEXPLAINED[sign]
     # A CUDA build of torch warns when it cannot start. A bare False beside a working driver is how a CPU build looks.
-    silent = any("is_available" in line for line in scene.quoted(sign)) and not scene.has(Sign.SOME_ERROR)
+    silent = any("is_available" in line for line in scene.quoted(sign)) and not scene.has(Symptom.SOME_ERROR)
     if (
         silent
-        and scene.has(Sign.NVML_WORKS)
+        and scene.has(Symptom.NVML_WORKS)
         and not (scene.build and scene.build.cuda and scene.build.framework == "torch")
     ):
         candidates = (causes.CPU_ONLY_BUILD, *candidates)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from fleetview_analysis.model.configuration import HostConfig
-from fleetview_analysis.model.incidents import Episode
+from fleetview_analysis.model.incidents import Incident
 from fleetview_core import schemas
 from fleetview_core.catalog.events import EventKind
 from fleetview_core.util.times import HOUR, MINUTE, Micros, spelled_duration, to_iso
@@ -36,7 +36,7 @@ class _What(NamedTuple):
     after: str | None = None
 
 
-def onsets(episode: Episode) -> dict[str, Micros]:
+def onsets(episode: Incident) -> dict[str, Micros]:
     """When it began on each of its hosts."""
     if episode.host:
         return {episode.host: episode.opened}

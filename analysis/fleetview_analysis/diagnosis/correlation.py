@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from fleetview_analysis.model.faults import Fault, Role
+from fleetview_analysis.model.faults import Fault, FaultRole
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.causes import Owner, Severity
 from fleetview_core.util.times import MINUTE, SECOND, Micros
@@ -25,7 +25,7 @@ _EXPLAINS_SYMPTOMS = (
 
 
 @dataclass
-class Group:
+class FaultGroup:
     # Each of these keeps the incident open. The first names its cause.
     faults: list[Fault]
     # These are evidence only.
@@ -53,29 +53,29 @@ class Group:
         )
 
 
-def fold(faults: list[Fault]) -> list[Group]:
-    groups: list[Group] = []
+def fold(faults: list[Fault]) -> list[FaultGroup]:
+    groups: list[FaultGroup] = []
     # Causes are placed before what may follow from them, since a log can have the two in either order.
     for late in (False, True):
-        current: list[Group] = []
+        current: list[FaultGroup] = []
         waiting = sorted(groups, key=lambda group: -group.first.opened)
         for fault in sorted((f for f in faults if _comes_second(f) == late), key=_order):
             while waiting and waiting[-1].first.opened <= fault.opened + SAME_EVENT:
                 current.append(waiting.pop())
             current = [group for group in current if any(member.end > fault.opened for member in group.faults)]
-            if not _place(fault, current) and fault.role != Role.FOLLOW_ON:
-                current.append(Group([fault]))
+            if not _place(fault, current) and fault.role != FaultRole.FOLLOW_ON:
+                current.append(FaultGroup([fault]))
                 groups.append(current[-1])
     return groups
 
 
-def join_flaps(groups: list[Group], resets: list[Micros]) -> list[Group]:
+def join_flaps(groups: list[FaultGroup], resets: list[Micros]) -> list[FaultGroup]:
     """What returns after a reset is a new incident, so that a repeat offender shows."""
-    joined: list[Group] = []
-    latest: dict[tuple[str, str | None], tuple[Group, Micros]] = {}
+    joined: list[FaultGroup] = []
+    latest: dict[tuple[str, str | None], tuple[FaultGroup, Micros]] = {}
     for group in sorted(groups, key=lambda group: group.first.opened):
         first = group.first
-        if first.about or any(fault.role == Role.LOGGED for fault in group.faults):
+        if first.about or any(fault.role == FaultRole.LOGGED for fault in group.faults):
             joined.append(group)
             continue
         keys = [(first.cause.id, fault.gpu) for fault in group.faults]
@@ -92,14 +92,14 @@ def join_flaps(groups: list[Group], resets: list[Micros]) -> list[Group]:
 
 
 def _comes_second(fault: Fault) -> bool:
-    return fault.role in (Role.VERDICT, Role.SYMPTOM, Role.FOLLOW_ON) or fault.owner == Owner.APPLICATION
+    return fault.role in (FaultRole.VERDICT, FaultRole.SYMPTOM, FaultRole.FOLLOW_ON) or fault.owner == Owner.APPLICATION
 
 
 def _order(fault: Fault) -> tuple[int, bool, bool, int]:
-    return fault.opened, fault.role == Role.FOLLOW_ON, fault.cause != causes.GPU_LOST, -fault.severity.rank
+    return fault.opened, fault.role == FaultRole.FOLLOW_ON, fault.cause != causes.GPU_LOST, -fault.severity.rank
 
 
-def _place(fault: Fault, groups: list[Group]) -> bool:
+def _place(fault: Fault, groups: list[FaultGroup]) -> bool:
     by_nearness = sorted(groups, key=lambda group: (not group.open_on(fault, SECOND), not group.is_critical))
     for group in by_nearness:
         if _is_fallout(fault, group):
@@ -111,13 +111,13 @@ def _place(fault: Fault, groups: list[Group]) -> bool:
     return False
 
 
-def _is_fallout(fault: Fault, group: Group) -> bool:
+def _is_fallout(fault: Fault, group: FaultGroup) -> bool:
     same_gpu = group.open_on(fault, SECOND)
-    if fault.role == Role.FOLLOW_ON:
+    if fault.role == FaultRole.FOLLOW_ON:
         return (
             group.active_near(fault, KNOCK_ON if same_gpu else 0, KNOCK_ON) and group.first.cause != causes.HOST_SILENT
         )
-    if fault.role != Role.LOGGED or fault.cause in (group.first.cause, causes.GPU_LOST):
+    if fault.role != FaultRole.LOGGED or fault.cause in (group.first.cause, causes.GPU_LOST):
         return False
     if group.first.cause not in _EXPLAINS_SYMPTOMS or not group.is_critical:
         return False
@@ -128,10 +128,10 @@ def _is_fallout(fault: Fault, group: Group) -> bool:
     return same_gpu or (fault.cause == causes.NVLINK_FAULT and group.active_near(fault, 0, KNOCK_ON))
 
 
-def _is_part(fault: Fault, group: Group) -> bool:
+def _is_part(fault: Fault, group: FaultGroup) -> bool:
     cause = group.first.cause
     # What was over before the group began cannot follow from it.
-    if fault.role == Role.FOLLOW_ON or fault.end <= group.first.opened:
+    if fault.role == FaultRole.FOLLOW_ON or fault.end <= group.first.opened:
         return False
     if fault.cause == cause and (fault.about or group.first.about):
         # One reload hits every container at once, and one bad build every GPU.
@@ -142,7 +142,7 @@ def _is_part(fault: Fault, group: Group) -> bool:
         )
         if group.open_on(fault, SECOND) or (together and cause != causes.HOST_SILENT):
             return True
-    if fault.role == Role.SYMPTOM and fault.cause == causes.CUDA_UNAVAILABLE and fault.cause != cause:
+    if fault.role == FaultRole.SYMPTOM and fault.cause == causes.CUDA_UNAVAILABLE and fault.cause != cause:
         # One lost GPU keeps CUDA from starting on the others too.
         on_it = (
             group.open_on(fault, SAME_EVENT) or cause == causes.GPU_LOST or any(one.gpu is None for one in group.faults)
@@ -150,10 +150,10 @@ def _is_part(fault: Fault, group: Group) -> bool:
         return group.is_critical and on_it and cause != causes.HW_SLOWDOWN and not group.first.about
     if cause not in _EXPLAINS_SYMPTOMS:
         return False
-    if fault.role == Role.VERDICT:
+    if fault.role == FaultRole.VERDICT:
         return group.open_on(fault, KNOCK_ON) or (group.is_critical and group.active_near(fault, KNOCK_ON, SAME_EVENT))
-    if fault.role == Role.SYMPTOM:
+    if fault.role == FaultRole.SYMPTOM:
         return group.is_critical and group.active_near(fault, KNOCK_ON, SAME_EVENT)
     # One GPU's serious errors come in a cascade, of which the first is the cause. A lost GPU is always told as such.
-    cascade = fault.role == Role.LOGGED and fault.cause in _EXPLAINS_SYMPTOMS and fault.cause != causes.GPU_LOST
+    cascade = fault.role == FaultRole.LOGGED and fault.cause in _EXPLAINS_SYMPTOMS and fault.cause != causes.GPU_LOST
     return cascade and group.is_critical and group.open_on(fault) and group.active_near(fault, 0, KNOCK_ON)

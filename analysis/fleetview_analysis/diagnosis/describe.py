@@ -2,31 +2,31 @@
 
 from collections.abc import Callable
 
-from fleetview_analysis.diagnosis.correlation import Group
-from fleetview_analysis.model.faults import Fault, Role
+from fleetview_analysis.diagnosis.correlation import FaultGroup
+from fleetview_analysis.model.faults import Fault, FaultRole
 from fleetview_analysis.model.history import History
-from fleetview_analysis.model.incidents import Episode, Impact
+from fleetview_analysis.model.incidents import Impact, Incident
 from fleetview_analysis.rules.gpu.driver_events import UNNAMED_GPU
 from fleetview_core.catalog import causes
-from fleetview_core.catalog.causes import Action, Confidence, Owner, Severity
+from fleetview_core.catalog.causes import Confidence, Owner, Remedy, Severity
 from fleetview_core.util import pci
 from fleetview_core.util.text import counted
 
 MAX_EVIDENCE_LINES = 20
 
 
-def describe(group: Group, history: History, expected: Callable[[Fault], list[str]]) -> Episode:
+def describe(group: FaultGroup, history: History, expected: Callable[[Fault], list[str]]) -> Incident:
     """An open incident is described by what is still wrong; a closed one by its worst."""
     still_open = [fault for fault in group.faults if fault.closed is None]
     present = still_open or group.faults
     severity = max((fault.severity for fault in present), key=lambda severity: severity.rank)
-    named = [fault for fault in present if fault.cause == group.first.cause and fault.role != Role.VERDICT] or [
+    named = [fault for fault in present if fault.cause == group.first.cause and fault.role != FaultRole.VERDICT] or [
         group.first
     ]
-    explained = (Action.INSPECT, Action.REPAIR_HOST)
-    lead = max(named, key=lambda one: (one.severity.rank, one.action == Action.REPLACE, one.action in explained))
+    explained = (Remedy.INSPECT, Remedy.REPAIR_HOST)
+    lead = max(named, key=lambda one: (one.severity.rank, one.action == Remedy.REPLACE, one.action in explained))
     confidences, advice = list(Confidence), _advice(lead, present)
-    return Episode(
+    return Incident(
         host=history.host,
         cause=group.first.cause.id,
         severity=severity,
@@ -63,8 +63,10 @@ def _logged_address(gpu: str, history: History) -> str | None:
 def _summary(lead: Fault, named: list[Fault], present: list[Fault], history: History) -> str:
     gpus = [history.gpu(gpu) for gpu in dict.fromkeys(fault.gpu for fault in named) if gpu and gpu != UNNAMED_GPU]
     what = lead.summary
-    verdict = next((fault for fault in reversed(present) if fault.role == Role.VERDICT and fault is not lead), None)
-    if verdict and lead.role != Role.VERDICT:
+    verdict = next(
+        (fault for fault in reversed(present) if fault.role == FaultRole.VERDICT and fault is not lead), None
+    )
+    if verdict and lead.role != FaultRole.VERDICT:
         what += f"; {verdict.summary}"
     if lead.about:
         others = len({fault.about for fault in named}) - 1
@@ -76,7 +78,7 @@ def _summary(lead: Fault, named: list[Fault], present: list[Fault], history: His
     return f"{gpus[0].name}: {what}" if gpus else what[0].upper() + what[1:]
 
 
-def _evidence(group: Group, history: History) -> list[str]:
+def _evidence(group: FaultGroup, history: History) -> list[str]:
     faults = sorted([*group.faults, *group.fallout], key=lambda fault: (fault is not group.first, fault.opened))
     several = len({fault.gpu for fault in faults}) > 1
     lines = list(
@@ -99,8 +101,8 @@ def _advice(lead: Fault, present: list[Fault]) -> Fault:
     """The driver's verdict outranks the table, but neither a reset nor a reboot mends broken hardware."""
     if lead.cause == causes.GPU_LOST:
         return lead
-    verdicts = [fault for fault in present if fault.role == Role.VERDICT]
-    beyond_repair = [fault for fault in present if fault.action in (Action.REPLACE, Action.INSPECT)]
+    verdicts = [fault for fault in present if fault.role == FaultRole.VERDICT]
+    beyond_repair = [fault for fault in present if fault.action in (Remedy.REPLACE, Remedy.INSPECT)]
     # A warning's milder advice must not stand for a critical fault that has only its cause's.
     worst = max(fault.severity.rank for fault in present)
     verdicts, gravest = ([one for one in some if one.severity.rank == worst] for some in (verdicts, [lead, *present]))

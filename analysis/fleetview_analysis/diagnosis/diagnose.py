@@ -9,11 +9,11 @@ from fleetview_analysis.diagnosis import describe as episodes
 from fleetview_analysis.model import periods
 from fleetview_analysis.model.faults import Fault
 from fleetview_analysis.model.history import History
-from fleetview_analysis.model.incidents import Episode
+from fleetview_analysis.model.incidents import Incident
 from fleetview_analysis.model.periods import Period
 from fleetview_analysis.rules.gpu import device, driver_events, links, memory
 from fleetview_analysis.rules.host import driver, liveness, software
-from fleetview_analysis.rules.host.inventory import Roster, unseen_gpu
+from fleetview_analysis.rules.host.inventory import ExpectedInventory, unseen_gpu
 from fleetview_core.catalog.causes import GPU_LOST
 from fleetview_core.catalog.events import RESTARTS
 from fleetview_core.catalog.xids import XidTable
@@ -24,7 +24,7 @@ _GPU_RULES = (device.faults, memory.faults, links.faults)
 
 @dataclass
 class Diagnosis:
-    episodes: list[Episode]
+    episodes: list[Incident]
     # The GPUs that the host should have now, those that are missing included.
     expected: list[str]
     intervals: list[Interval]
@@ -37,7 +37,7 @@ class Diagnosis:
 def diagnose(history: History, table: XidTable) -> Diagnosis:
     gaps = liveness.gaps(history)
     absences = liveness.absences(history, gaps)
-    roster = Roster(history, absences)
+    roster = ExpectedInventory(history, absences)
     faults = [
         *liveness.faults(history, gaps, periods.union(absences + history.paused)),
         *_faults(history, table, roster),
@@ -67,7 +67,7 @@ def diagnose(history: History, table: XidTable) -> Diagnosis:
     return Diagnosis(found, expected, stretches, history.look_again_at, gaps, has_left)
 
 
-def _faults(history: History, table: XidTable, roster: Roster) -> list[Fault]:
+def _faults(history: History, table: XidTable, roster: ExpectedInventory) -> list[Fault]:
     faults = [
         *driver_events.faults(history, table),
         *driver.driver_faults(history),
@@ -90,7 +90,7 @@ def _is_lost_unread(fault: Fault, history: History) -> bool:
 
 def _tenures(
     history: History,
-    roster: Roster,
+    roster: ExpectedInventory,
     unread: list[str],
     faults: list[Fault],
     gaps: list[liveness.Gap],

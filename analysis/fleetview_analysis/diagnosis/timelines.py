@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from fleetview_analysis.model.incidents import Episode
+from fleetview_analysis.model.incidents import Incident
 from fleetview_core import schemas
 from fleetview_core.util import hostlists
 from fleetview_core.util.text import counted
@@ -15,22 +15,25 @@ _DONE = {"ack": "Acknowledged", "silence": "Silenced", "resolve": "Resolved", "f
 
 
 def of(
-    episode: Episode, changes: list[schemas.Change], actions: list[schemas.Action], name_of: Callable[[str], str]
-) -> list[schemas.Step]:
+    episode: Incident,
+    changes: list[schemas.Change],
+    actions: list[schemas.OperatorAction],
+    name_of: Callable[[str], str],
+) -> list[schemas.TimelineEntry]:
     """Oldest first. `name_of` gives a GPU's name from its id."""
-    steps = [schemas.Step(ts=change["ts"], kind="change", summary=change["summary"]) for change in changes]
-    steps.append(schemas.Step(ts=to_iso(episode.opened), kind="opened", summary="Opened"))
+    steps = [schemas.TimelineEntry(ts=change["ts"], kind="change", summary=change["summary"]) for change in changes]
+    steps.append(schemas.TimelineEntry(ts=to_iso(episode.opened), kind="opened", summary="Opened"))
     steps += list(_comings_and_goings(episode, name_of))[:MOST_STEPS]
     for action in actions:
         done = "Put in maintenance" if action["maintenance"] else _DONE[action["kind"]]
         said = f"{done} by {action['by']}" + (f": {action['comment']}" if action["comment"] else "")
-        steps.append(schemas.Step(ts=action["ts"], kind=action["kind"], summary=said))
+        steps.append(schemas.TimelineEntry(ts=action["ts"], kind=action["kind"], summary=said))
     if episode.closed is not None:
-        steps.append(schemas.Step(ts=to_iso(episode.closed), kind="closed", summary="Closed"))
+        steps.append(schemas.TimelineEntry(ts=to_iso(episode.closed), kind="closed", summary="Closed"))
     return sorted(steps, key=lambda step: step["ts"])
 
 
-def _comings_and_goings(episode: Episode, name_of: Callable[[str], str]) -> Iterator[schemas.Step]:
+def _comings_and_goings(episode: Incident, name_of: Callable[[str], str]) -> Iterator[schemas.TimelineEntry]:
     """What happens within one minute is one step."""
     moves: defaultdict[tuple[int, str], dict[str, Micros]] = defaultdict(dict)
     for hit in episode.impacts:
@@ -42,4 +45,4 @@ def _comings_and_goings(episode: Episode, name_of: Callable[[str], str]) -> Iter
     for (_, kind), when in sorted(moves.items()):
         who = counted(len(when), "GPU") if len(when) > 1 else next(iter(when))
         who = who if episode.host else hostlists.abridged(when, 60)
-        yield schemas.Step(ts=to_iso(min(when.values())), kind=kind, summary=f"{who} {kind}")
+        yield schemas.TimelineEntry(ts=to_iso(min(when.values())), kind=kind, summary=f"{who} {kind}")

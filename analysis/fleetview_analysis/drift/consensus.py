@@ -5,7 +5,7 @@ from collections import Counter
 from typing import NamedTuple, TypeVar
 
 from fleetview_analysis.drift import keys
-from fleetview_analysis.drift.members import Step
+from fleetview_analysis.drift.members import KeyValue
 from fleetview_core.config.baseline import Expectation
 from fleetview_core.schemas.drift import Kind
 from fleetview_core.util.times import DAY
@@ -21,7 +21,7 @@ _VOTE = 720_720
 Counted = TypeVar("Counted")
 
 
-class Stance(NamedTuple):
+class Consensus(NamedTuple):
     """How a group stands. With no `expected` it is split."""
 
     expected: str | None
@@ -29,19 +29,19 @@ class Stance(NamedTuple):
     sources: frozenset[str] = frozenset()
 
 
-class Departure(NamedTuple):
+class Deviation(NamedTuple):
     kind: Kind
     expected: str | None
     # Several where a host's GPUs differ.
     actual: tuple[str, ...]
 
 
-class Census:
+class ValueCounts:
     """Kept up to date host by host, so that replaying a history costs one step a change."""
 
     def __init__(self, key: str) -> None:
         self._rolls_out = not keys.about(key).toggled and key != "gpu.count"
-        self._steps: dict[str, tuple[Step, bool]] = {}
+        self._steps: dict[str, tuple[KeyValue, bool]] = {}
         self._votes = Counter[str]()
         # Hosts by value; by (before, value); and the same of those that moved within the window.
         self._holders = Counter[str]()
@@ -50,21 +50,21 @@ class Census:
     def __len__(self) -> int:
         return len(self._steps)
 
-    def set(self, host: str, step: Step | None, recent: bool) -> None:
+    def set(self, host: str, step: KeyValue | None, recent: bool) -> None:
         if host in self._steps:
             self._count(*self._steps.pop(host), -1)
         if step:
             self._steps[host] = step, recent
             self._count(step, recent, 1)
 
-    def stance(self) -> Stance:
+    def stance(self) -> Consensus:
         if len(self._votes) > 1 and (rollout := self._rollout()):
             return rollout
         top = self._votes.most_common(2)
         leads = len(top) == 1 or (len(top) == 2 and top[0][1] > top[1][1] and 2 * top[0][1] >= self._votes.total())
-        return Stance(top[0][0] if leads else None)
+        return Consensus(top[0][0] if leads else None)
 
-    def _count(self, step: Step, recent: bool, sign: int) -> None:
+    def _count(self, step: KeyValue, recent: bool, sign: int) -> None:
         total, usual = sum(count for _, count in step.values), step.values[0][0]
         for value, count in step.values:
             _add(self._votes, value, sign * (_VOTE * count // total))
@@ -73,7 +73,7 @@ class Census:
             _add(self._moves, (step.before, usual), sign)
             _add(self._recent, (step.before, usual), sign * recent)
 
-    def _rollout(self) -> Stance | None:
+    def _rollout(self) -> Consensus | None:
         size, movers = len(self), Counter[str]()
         needed = min(max(ROLLOUT_HOSTS, math.ceil(size * ROLLOUT_SHARE)), max(2, math.ceil(size / 2)))
         for (_, value), count in self._recent.items():
@@ -86,7 +86,7 @@ class Census:
             # Strays that return to the value which the rest always had are being mended, not rolled out.
             is_new = 2 * sum(self._moves[source, target] for source in sources) > done
             if waiting and is_new and 2 * (done + waiting) > size:
-                return Stance(target, sources)
+                return Consensus(target, sources)
         return None
 
 
@@ -96,14 +96,14 @@ def _add(counter: Counter[Counted], item: Counted, amount: int) -> None:
         del counter[item]
 
 
-def departure(step: Step | None, measure: Expectation | Stance) -> Departure | None:
+def departure(step: KeyValue | None, measure: Expectation | Consensus) -> Deviation | None:
     if step is None:
         return None
     if isinstance(measure, Expectation):
         refused = tuple(value for value, _ in step.values if not measure.admits(value))
-        return Departure("baseline", str(measure), refused) if refused else None
+        return Deviation("baseline", str(measure), refused) if refused else None
     odd = tuple(value for value, _ in step.values if value != measure.expected)
     if not odd:
         return None
     kind: Kind = "split" if measure.expected is None else "rollout" if measure.sources.issuperset(odd) else "peers"
-    return Departure(kind, measure.expected, odd)
+    return Deviation(kind, measure.expected, odd)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from fleetview_analysis.drift import incidents, keys, pending
 from fleetview_analysis.drift import intervals as spells
-from fleetview_analysis.drift.incidents import Case
-from fleetview_analysis.drift.intervals import Spell
-from fleetview_analysis.drift.members import Group, Member, Terms, Track, terms_by_host
-from fleetview_analysis.model.incidents import Episode
+from fleetview_analysis.drift.incidents import DriftGroup
+from fleetview_analysis.drift.intervals import DriftInterval
+from fleetview_analysis.drift.members import ComparedHost, KeyTimeline, PeerGroup, Terms, terms_by_host
+from fleetview_analysis.model.incidents import Incident
 from fleetview_core.catalog import causes
 from fleetview_core.config.baseline import Baseline
 from fleetview_core.util.times import FOREVER, Micros
@@ -24,15 +24,15 @@ SAID_BY = {
 # By host: the cause, start and end of each such incident.
 Told = Mapping[str, Sequence[tuple[str, Micros, Micros]]]
 # A track, and whether it is read for warnings rather than compared.
-_Subject = tuple[Track, bool]
+_Subject = tuple[KeyTimeline, bool]
 
 
 @dataclass
 class _GroupState:
-    members: dict[str, Member] = field(default_factory=dict)
+    members: dict[str, ComparedHost] = field(default_factory=dict)
     # Each by its end, so that a replay takes from the back alone.
-    spells: defaultdict[_Subject, list[Spell]] = field(default_factory=lambda: defaultdict(list))
-    cases: defaultdict[str, list[Case]] = field(default_factory=lambda: defaultdict(list))
+    spells: defaultdict[_Subject, list[DriftInterval]] = field(default_factory=lambda: defaultdict(list))
+    cases: defaultdict[str, list[DriftGroup]] = field(default_factory=lambda: defaultdict(list))
     due: dict[_Subject, Micros] = field(default_factory=dict)
     # From when each must be replayed.
     stale: dict[_Subject, Micros] = field(default_factory=dict)
@@ -42,19 +42,19 @@ class _GroupState:
             self.stale[subject] = min(at, self.stale.get(subject, FOREVER))
 
 
-class Watch:
+class DriftTracker:
     """The outcome depends on the members, the baseline and the time, and not on the order in which data came."""
 
     def __init__(self, baseline: Baseline) -> None:
         self._baseline = baseline
-        self._members: dict[str, Member] = {}
+        self._members: dict[str, ComparedHost] = {}
         self._terms: dict[str, Terms] = {}
-        self._groups: defaultdict[Group, _GroupState] = defaultdict(_GroupState)
+        self._groups: defaultdict[PeerGroup, _GroupState] = defaultdict(_GroupState)
         self._told: Told = {}
         # Whether the last update moved a host to other peers or took a GPU away, and so changed what its past means.
         self.regrouped = False
 
-    def update(self, members: Iterable[Member], told: Told, now: Micros) -> Micros:
+    def update(self, members: Iterable[ComparedHost], told: Told, now: Micros) -> Micros:
         """Returns the time from which episodes may have changed: FOREVER if none has."""
         current = {member.host: member for member in members}
         changed = [member for host, member in current.items() if self._members.get(host) is not member]
@@ -78,19 +78,19 @@ class Watch:
             earliest = min(earliest, self._replay(state, now))
         return earliest
 
-    def episodes(self, since: Micros = 0) -> list[Episode]:
+    def episodes(self, since: Micros = 0) -> list[Incident]:
         """Those not closed before `since`."""
         cases = (case for state in self._groups.values() for found in state.cases.values() for case in found)
         return [case.episode for case in cases if (case.episode.closed or FOREVER) >= since]
 
-    def _remove(self, old: Member) -> None:
+    def _remove(self, old: ComparedHost) -> None:
         before = self._groups[old.group]
         state = self._groups[old.group] = _GroupState(before.members)
         del state.members[old.host]
         for subject in [*before.spells, *before.stale]:
             state.touch(subject, 0)
 
-    def _replace(self, old: Member | None, new: Member) -> None:
+    def _replace(self, old: ComparedHost | None, new: ComparedHost) -> None:
         state = self._groups[new.group]
         state.members[new.host] = new
         for track, steps in new.tracks.items():
@@ -101,13 +101,13 @@ class Watch:
         for key in pending.RULES:
             differing = _warning_inputs(new, key) ^ (_warning_inputs(old, key) if old else set())
             if differing:
-                state.touch((Track(key), True), min(at for at, *_ in differing))
+                state.touch((KeyTimeline(key), True), min(at for at, *_ in differing))
 
     def _note_told(self, told: Told) -> None:
         for host in [] if told is self._told else (told.keys() | self._told.keys()) & self._members.keys():
             for cause, opened, _ in set(told.get(host, ())).symmetric_difference(self._told.get(host, ())):
                 key, is_warning = SAID_BY[cause]
-                self._groups[self._members[host].group].touch((Track(key), is_warning), opened)
+                self._groups[self._members[host].group].touch((KeyTimeline(key), is_warning), opened)
         self._told = told
 
     def _replay(self, state: _GroupState, now: Micros) -> Micros:
@@ -144,7 +144,7 @@ class Watch:
                     found.append(spell)
         state.cases[topic] = settled + incidents.cases(found, state.members, topic)
 
-    def _counts(self, spell: Spell, now: Micros) -> bool:
+    def _counts(self, spell: DriftInterval, now: Micros) -> bool:
         patience, subject = self._patience(spell), (spell.track.key, spell.found.kind == "pending")
         if spell.disproved or (patience and min(spell.until, now) - spell.began < patience):
             return False
@@ -153,13 +153,13 @@ class Watch:
         told = self._told.get(spell.host, ())
         return not any(SAID_BY[cause] == subject and a < spell.until and spell.since < z for cause, a, z in told)
 
-    def _is_left_to_the_warning(self, spell: Spell) -> bool:
+    def _is_left_to_the_warning(self, spell: DriftInterval) -> bool:
         """Fabric Manager's version is right if it is the installed driver's. Peers only say whether to have one."""
         found, member = spell.found, self._members[spell.host]
-        has_driver = bool(member.settings(Track("driver.installed_version"), spell.since))
+        has_driver = bool(member.settings(KeyTimeline("driver.installed_version"), spell.since))
         return has_driver and found.kind in ("peers", "split") and "none" not in (found.expected, *found.actual)
 
-    def _patience(self, spell: Spell) -> Micros:
+    def _patience(self, spell: DriftInterval) -> Micros:
         may_pass = spell.found.kind == "pending" or keys.about(spell.track.key).may_pass
         return keys.PATIENCE if may_pass and not self._members[spell.host].config.imported else 0
 
@@ -168,12 +168,12 @@ def _topic(subject: _Subject) -> str:
     return keys.about(subject[0].key).topic + (":pending" if subject[1] else "")
 
 
-def _is_same_machine(old: Member, new: Member) -> bool:
+def _is_same_machine(old: ComparedHost, new: ComparedHost) -> bool:
     kept = {gpu.id for gpu in old.config.gpus} <= {gpu.id for gpu in new.config.gpus}
     return kept and (old.group, old.config.imported) == (new.group, new.config.imported)
 
 
-def _warning_inputs(member: Member, key: str) -> set[tuple[Micros, str, str, str]]:
+def _warning_inputs(member: ComparedHost, key: str) -> set[tuple[Micros, str, str, str]]:
     timelines = member.config.timelines
     places = [(gpu, name) for gpu in pending.subjects(member.config, key) for name in (key, pending.RULES[key].other)]
     found = {(at, value, *place) for place in places for at, value in timelines.get(place, [])}

@@ -6,27 +6,27 @@ from typing import NamedTuple
 
 from fleetview_analysis.diagnosis.describe import MAX_EVIDENCE_LINES
 from fleetview_analysis.drift import keys, pending, wording
-from fleetview_analysis.drift.intervals import Spell
-from fleetview_analysis.drift.members import Member
-from fleetview_analysis.model.incidents import FLEET, Episode, Impact
+from fleetview_analysis.drift.intervals import DriftInterval
+from fleetview_analysis.drift.members import ComparedHost
+from fleetview_analysis.model.incidents import FLEET, Impact, Incident
 from fleetview_core.catalog.causes import CONFIG_DRIFT, Confidence
 from fleetview_core.catalog.metrics import HOST
 from fleetview_core.util import hostlists
 from fleetview_core.util.times import FOREVER, Micros
 
 
-class Case(NamedTuple):
-    episode: Episode
-    spells: list[Spell]
+class DriftGroup(NamedTuple):
+    episode: Incident
+    spells: list[DriftInterval]
 
 
 class _Stretch(NamedTuple):
     since: Micros
     until: Micros
-    spells: list[Spell]
+    spells: list[DriftInterval]
 
 
-def cases(spells: Iterable[Spell], members: Mapping[str, Member], topic: str) -> list[Case]:
+def cases(spells: Iterable[DriftInterval], members: Mapping[str, ComparedHost], topic: str) -> list[DriftGroup]:
     """A host's spells that touch are one. Hosts that went out of line in the same way, and overlap, are one too."""
     by_host, alike = defaultdict(list), defaultdict(list)
     for spell in spells:
@@ -36,7 +36,7 @@ def cases(spells: Iterable[Spell], members: Mapping[str, Member], topic: str) ->
             first = min(stretch.spells, key=lambda spell: (spell.since, keys.rank(spell.track.key)))
             way = () if first.found.kind == "split" else first.found.actual
             alike[first.track, way, members[host].config.imported].append(stretch)
-    return [Case(_episode(one, members, topic), one.spells) for found in alike.values() for one in _joined(found)]
+    return [DriftGroup(_episode(one, members, topic), one.spells) for found in alike.values() for one in _joined(found)]
 
 
 def _joined(stretches: list[_Stretch]) -> list[_Stretch]:
@@ -50,7 +50,7 @@ def _joined(stretches: list[_Stretch]) -> list[_Stretch]:
     return joined
 
 
-def _episode(stretch: _Stretch, members: Mapping[str, Member], topic: str) -> Episode:
+def _episode(stretch: _Stretch, members: Mapping[str, ComparedHost], topic: str) -> Incident:
     """An open one is described by what is still wrong."""
     spells = sorted(stretch.spells, key=lambda spell: (keys.rank(spell.track.key), spell.since, spell.host))
     present = [spell for spell in spells if spell.until == FOREVER] or spells
@@ -58,7 +58,7 @@ def _episode(stretch: _Stretch, members: Mapping[str, Member], topic: str) -> Ep
     summary, fix = _words(lead, members[lead.host])
     if (count := len({spell.host for spell in present})) > 1 and lead.found.kind != "split":
         summary = f"{count:,} hosts: {summary}"
-    return Episode(
+    return Incident(
         host=FLEET if several else lead.host,
         cause=CONFIG_DRIFT.id,
         severity=CONFIG_DRIFT.severity,
@@ -75,7 +75,7 @@ def _episode(stretch: _Stretch, members: Mapping[str, Member], topic: str) -> Ep
     )
 
 
-def _words(spell: Spell, member: Member) -> tuple[str, str]:
+def _words(spell: DriftInterval, member: ComparedHost) -> tuple[str, str]:
     key = spell.track.key
     if spell.found.kind == "pending" and (omen := pending.omen(member, key, spell.until - 1)):
         return omen.summary, omen.fix
@@ -84,7 +84,7 @@ def _words(spell: Spell, member: Member) -> tuple[str, str]:
     return wording.summary(key, spell.found, share), wording.fix(key, spell.found)
 
 
-def _odd_gpus(spell: Spell, member: Member) -> tuple[list[str], int]:
+def _odd_gpus(spell: DriftInterval, member: ComparedHost) -> tuple[list[str], int]:
     """Named only where they are not all of the host's; and how many report the key."""
     if not spell.track.key.startswith("gpu."):
         return [], 0
@@ -93,7 +93,7 @@ def _odd_gpus(spell: Spell, member: Member) -> tuple[list[str], int]:
     return odd if len(odd) < len(settings) else [], len(settings)
 
 
-def _impacts(spells: list[Spell], members: Mapping[str, Member], several: bool) -> Iterator[Impact]:
+def _impacts(spells: list[DriftInterval], members: Mapping[str, ComparedHost], several: bool) -> Iterator[Impact]:
     by_host = defaultdict(list)
     for spell in spells:
         by_host[spell.host].append(spell)
@@ -107,7 +107,7 @@ def _impacts(spells: list[Spell], members: Mapping[str, Member], several: bool) 
             yield Impact(gpu, address, since, None if until == FOREVER else until, False, host if several else None)
 
 
-def _evidence(spells: list[Spell]) -> list[str]:
+def _evidence(spells: list[DriftInterval]) -> list[str]:
     hosts = defaultdict(list)
     for spell in spells:
         hosts[spell.track.key, spell.found].append(spell.host)

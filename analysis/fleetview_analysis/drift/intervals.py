@@ -6,8 +6,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from fleetview_analysis.drift import pending
-from fleetview_analysis.drift.consensus import ROLLOUT_WINDOW, Census, Departure, departure
-from fleetview_analysis.drift.members import Member, Step, Terms, Track, step_at
+from fleetview_analysis.drift.consensus import ROLLOUT_WINDOW, Deviation, ValueCounts, departure
+from fleetview_analysis.drift.members import ComparedHost, KeyTimeline, KeyValue, Terms, step_at
 from fleetview_core.config.baseline import Expectation
 from fleetview_core.util.times import FOREVER, HOUR, Micros
 
@@ -15,10 +15,10 @@ from fleetview_core.util.times import FOREVER, HOUR, Micros
 GATHERING = HOUR
 
 
-class Spell(NamedTuple):
+class DriftInterval(NamedTuple):
     host: str
-    track: Track
-    found: Departure
+    track: KeyTimeline
+    found: Deviation
     since: Micros
     # Earlier than `since` where it follows straight on from another of this key.
     began: Micros
@@ -29,20 +29,20 @@ class Spell(NamedTuple):
 
 class Replay(NamedTuple):
     # Those that end at or after the start of the replay, by their end.
-    spells: list[Spell]
+    spells: list[DriftInterval]
     # When the passing of time alone can next change them.
     due: Micros = FOREVER
 
 
 class _Spells:
-    def __init__(self, track: Track, earlier: Iterable[Spell], start: Micros) -> None:
+    def __init__(self, track: KeyTimeline, earlier: Iterable[DriftInterval], start: Micros) -> None:
         self._track = track
-        self._ended: list[Spell] = []
+        self._ended: list[DriftInterval] = []
         self.ongoing = {
             one.host: one._replace(until=FOREVER, disproved=False) for one in earlier if one.since < start <= one.until
         }
 
-    def note(self, host: str, found: Departure | None, at: Micros, disproved: bool = False) -> None:
+    def note(self, host: str, found: Deviation | None, at: Micros, disproved: bool = False) -> None:
         before = self.ongoing.get(host)
         if before and before.found == found:
             return
@@ -50,25 +50,25 @@ class _Spells:
             self._ended.append(self.ongoing.pop(host)._replace(until=at, disproved=disproved))
         if found:
             began = before.began if before and not disproved else at
-            self.ongoing[host] = Spell(host, self._track, found, at, began)
+            self.ongoing[host] = DriftInterval(host, self._track, found, at, began)
 
-    def all(self) -> list[Spell]:
+    def all(self) -> list[DriftInterval]:
         return [*self._ended, *self.ongoing.values()]
 
 
 def departures(
-    members: Mapping[str, Member],
+    members: Mapping[str, ComparedHost],
     terms: Mapping[str, Terms],
-    track: Track,
-    earlier: list[Spell],
+    track: KeyTimeline,
+    earlier: list[DriftInterval],
     start: Micros,
     now: Micros,
 ) -> Replay:
     """`earlier` are the last replay's spells that reach `start`. A rollout under way is no spell."""
-    census, spells = Census(track.key), _Spells(track, earlier, start)
+    census, spells = ValueCounts(track.key), _Spells(track, earlier, start)
     declared: dict[str, Expectation] = {}
-    timelines: dict[str, list[Step]] = {}
-    held: dict[str, Step | None] = {}
+    timelines: dict[str, list[KeyValue]] = {}
+    held: dict[str, KeyValue | None] = {}
     events: list[tuple[Micros, str]] = []
     due = FOREVER
     for host, member in members.items():
@@ -105,7 +105,9 @@ def departures(
     return Replay(spells.all(), due)
 
 
-def warnings(members: Iterable[Member], track: Track, earlier: list[Spell], start: Micros) -> Replay:
+def warnings(
+    members: Iterable[ComparedHost], track: KeyTimeline, earlier: list[DriftInterval], start: Micros
+) -> Replay:
     spells = _Spells(track, earlier, start)
     for member in members:
         for at in sorted(set(pending.moments(member, track.key, start))):
@@ -113,6 +115,6 @@ def warnings(members: Iterable[Member], track: Track, earlier: list[Spell], star
             # With no driver loaded at all, the trouble has come, and has a cause of its own.
             is_ahead = omen and omen.expected != "none"
             spells.note(
-                member.host, Departure("pending", omen.expected, (omen.actual,)) if omen and is_ahead else None, at
+                member.host, Deviation("pending", omen.expected, (omen.actual,)) if omen and is_ahead else None, at
             )
     return Replay(sorted(spells.all(), key=lambda spell: spell.until))

@@ -18,13 +18,13 @@ UNKNOWN = "unknown"
 Values = tuple[tuple[str, int], ...]
 
 
-class Track(NamedTuple):
+class KeyTimeline(NamedTuple):
     key: str
     # Given only for a GPU's key on a host with several models, whose GPUs are compared model by model.
     model: str = ""
 
 
-class Step(NamedTuple):
+class KeyValue(NamedTuple):
     since: Micros
     values: Values
     # The host's commonest value before it took on this one, and when it did.
@@ -32,33 +32,33 @@ class Step(NamedTuple):
     moved: Micros = 0
 
 
-class Group(NamedTuple):
+class PeerGroup(NamedTuple):
     pool: str | None
     model: str | None
 
 
-def step_at(steps: list[Step], at: Micros) -> Step | None:
+def step_at(steps: list[KeyValue], at: Micros) -> KeyValue | None:
     position = bisect_right(steps, at, key=lambda step: step.since)
     return steps[position - 1] if position and steps[position - 1].values else None
 
 
-class Member:
+class ComparedHost:
     """Never changed once made. After `left` a host that no longer reports has no say and no drift."""
 
     def __init__(self, config: HostConfig, left: Micros | None = None) -> None:
         self.config, self.left, self.host = config, left, config.host
-        self.group = Group(config.pool, config.model)
+        self.group = PeerGroup(config.pool, config.model)
         mixed = len({gpu.model for gpu in config.gpus if gpu.model}) > 1
         models = {HOST: ""} | {gpu.id: (gpu.model or "") if mixed else "" for gpu in config.gpus}
-        self._timelines: defaultdict[Track, dict[str, list[Setting]]] = defaultdict(dict)
+        self._timelines: defaultdict[KeyTimeline, dict[str, list[Setting]]] = defaultdict(dict)
         for (gpu, key), timeline in config.timelines.items():
             if gpu in models:
                 # A driver is unloaded for a moment at every boot; one that stays so is `driver-not-loaded`.
                 loaded = [one for one in timeline if one.value != "none"] if key == keys.DRIVER else timeline
-                self._timelines[Track(key, models[gpu])][gpu] = loaded
+                self._timelines[KeyTimeline(key, models[gpu])][gpu] = loaded
         self.tracks = {track: self._steps(timelines) for track, timelines in self._timelines.items()}
 
-    def settings(self, track: Track, at: Micros) -> dict[str, Setting]:
+    def settings(self, track: KeyTimeline, at: Micros) -> dict[str, Setting]:
         """By GPU id, or HOST."""
         found = {}
         for gpu, timeline in self._timelines.get(track, {}).items():
@@ -67,22 +67,22 @@ class Member:
                 found[gpu] = timeline[position - 1]
         return found
 
-    def _steps(self, timelines: dict[str, list[Setting]]) -> list[Step]:
+    def _steps(self, timelines: dict[str, list[Setting]]) -> list[KeyValue]:
         first, *others = timelines.values()
         moments: Iterable[tuple[Micros, Values]]
         if all(other == first for other in others):
             moments = ((at, () if value == UNKNOWN else ((value, len(timelines)),)) for at, value in first)
         else:
             moments = _merged(timelines)
-        steps: list[Step] = []
+        steps: list[KeyValue] = []
         usual, before, moved = None, None, 0
         for at, values in moments:
             if values and usual not in (None, values[0][0]):
                 before, moved = usual, at
             usual = values[0][0] if values else usual
             if not steps or steps[-1].values != values:
-                steps.append(Step(at, values, before, moved))
-        return [*steps, Step(self.left, ())] if self.left and steps and steps[-1].since < self.left else steps
+                steps.append(KeyValue(at, values, before, moved))
+        return [*steps, KeyValue(self.left, ())] if self.left and steps and steps[-1].since < self.left else steps
 
 
 def _merged(timelines: dict[str, list[Setting]]) -> Iterable[tuple[Micros, Values]]:
@@ -114,7 +114,7 @@ class Terms:
         return self._measures[key]
 
 
-def terms_by_host(baseline: Baseline, members: Iterable[Member]) -> dict[str, Terms]:
+def terms_by_host(baseline: Baseline, members: Iterable[ComparedHost]) -> dict[str, Terms]:
     shared: dict[tuple[int, ...], Terms] = {}
     found = {}
     for member in members:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fleetview_analysis.drift import keys
-from fleetview_analysis.drift.members import UNKNOWN, Member
+from fleetview_analysis.drift.members import UNKNOWN, ComparedHost
 from fleetview_analysis.model.configuration import HostConfig
 from fleetview_core.catalog.metrics import HOST
 from fleetview_core.util import versions
@@ -23,7 +23,7 @@ class Rule:
     fix: str
 
 
-class Omen(NamedTuple):
+class PendingChange(NamedTuple):
     since: Micros
     expected: str
     actual: str
@@ -71,7 +71,7 @@ RULES = {
 }
 
 
-def omen(member: Member, key: str, at: Micros) -> Omen | None:
+def omen(member: ComparedHost, key: str, at: Micros) -> PendingChange | None:
     if member.left and at >= member.left:
         return None
     rule, found = RULES[key], []
@@ -85,10 +85,10 @@ def omen(member: Member, key: str, at: Micros) -> Omen | None:
     since, wanted, value, against, _ = min(found)
     gpus = tuple(gpu for *_, gpu in found if gpu != HOST)
     texts = (text.format(value=value, other=against) for text in (rule.summary, rule.fix))
-    return Omen(since, wanted, value, gpus, *texts)
+    return PendingChange(since, wanted, value, gpus, *texts)
 
 
-def moments(member: Member, key: str, since: Micros) -> Iterator[Micros]:
+def moments(member: ComparedHost, key: str, since: Micros) -> Iterator[Micros]:
     """When the answer of `omen` can change."""
     for gpu in subjects(member.config, key):
         for name in (key, RULES[key].other):

@@ -4,11 +4,19 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from fleetview_analysis.drift import keys, pending, wording
-from fleetview_analysis.drift.consensus import ROLLOUT_WINDOW, Census, Departure, departure
-from fleetview_analysis.drift.members import Group, Member, Step, Terms, Track, step_at, terms_by_host
+from fleetview_analysis.drift.consensus import ROLLOUT_WINDOW, Deviation, ValueCounts, departure
+from fleetview_analysis.drift.members import (
+    ComparedHost,
+    KeyTimeline,
+    KeyValue,
+    PeerGroup,
+    Terms,
+    step_at,
+    terms_by_host,
+)
 from fleetview_core.catalog.metrics import HOST
 from fleetview_core.config.baseline import Baseline, Expectation
-from fleetview_core.schemas.drift import KINDS, Coverage, Drift, is_drift
+from fleetview_core.schemas.drift import KINDS, Drift, DriftCoverage, is_drift
 from fleetview_core.util.times import DAY, Micros, to_iso
 
 # A host with no peers has only its past to be held against, so its changes are shown unasked for this long.
@@ -16,11 +24,11 @@ LONE_HOST_MEMORY = 7 * DAY
 
 
 def judge(
-    members: Sequence[Member], baseline: Baseline, at: Micros, now: Micros, since: Micros | None = None
+    members: Sequence[ComparedHost], baseline: Baseline, at: Micros, now: Micros, since: Micros | None = None
 ) -> list[Drift]:
     """Riskiest first. Values are read at `at` and ages counted to `now`; `since` adds each host's own changes."""
     terms = terms_by_host(baseline, members)
-    groups: defaultdict[Group, list[Member]] = defaultdict(list)
+    groups: defaultdict[PeerGroup, list[ComparedHost]] = defaultdict(list)
     for member in members:
         groups[member.group].append(member)
     found = [row for member in members for row in _warnings(member, terms[member.host], at)]
@@ -34,11 +42,11 @@ def judge(
     return sorted(rows.values(), key=order)
 
 
-def coverage(members: Sequence[Member], hosts: list[str] | None) -> Coverage:
+def coverage(members: Sequence[ComparedHost], hosts: list[str] | None) -> DriftCoverage:
     present = {member.host: member for member in members if member.left is None}
     judged = {host: member.group for host, member in present.items() if member.tracks}
     sizes, asked = Counter(judged.values()), sorted(present if hosts is None else hosts)
-    return Coverage(
+    return DriftCoverage(
         judged=[host for host in asked if host in judged],
         alone=[host for host in asked if host in judged and (sizes[judged[host]] == 1 or not judged[host].model)],
         unseen=[host for host in asked if host not in judged],
@@ -51,18 +59,20 @@ def order(row: Drift) -> tuple[object, ...]:
     return not is_drift(row), risk, KINDS.index(row["kind"]), position, row["host"]
 
 
-def _warnings(member: Member, terms: Terms, at: Micros) -> Iterator[Drift]:
+def _warnings(member: ComparedHost, terms: Terms, at: Micros) -> Iterator[Drift]:
     for key in pending.RULES:
         if (omen := pending.omen(member, key, at)) and not terms.ignores(key):
-            row = _row(member, key, Departure("pending", omen.expected, (omen.actual,)), omen.since, list(omen.gpus))
+            row = _row(member, key, Deviation("pending", omen.expected, (omen.actual,)), omen.since, list(omen.gpus))
             row.update({"topic": f"{row['topic']}:pending", "summary": omen.summary, "fix": omen.fix})
             yield row
 
 
-def _departures(alike: list[Member], terms: dict[str, Terms], track: Track, at: Micros, now: Micros) -> Iterator[Drift]:
+def _departures(
+    alike: list[ComparedHost], terms: dict[str, Terms], track: KeyTimeline, at: Micros, now: Micros
+) -> Iterator[Drift]:
     if _is_uniform(alike, terms, track, at):
         return
-    census, judged = Census(track.key), []
+    census, judged = ValueCounts(track.key), []
     for member in alike:
         measure = terms[member.host].measure(track.key)
         # With no model to go by, nobody is known to be like it.
@@ -81,7 +91,7 @@ def _departures(alike: list[Member], terms: dict[str, Terms], track: Track, at: 
             yield _described(member, track, at, step, found, agreeing[held], compared[held])
 
 
-def _is_uniform(alike: list[Member], terms: dict[str, Terms], track: Track, at: Micros) -> bool:
+def _is_uniform(alike: list[ComparedHost], terms: dict[str, Terms], track: KeyTimeline, at: Micros) -> bool:
     """Most keys are, and this is the cheap way to tell."""
     timelines = [steps for member in alike if (steps := member.tracks.get(track))]
     shapes = {steps[-1].values if steps[-1].since <= at else None for steps in timelines}
@@ -92,7 +102,13 @@ def _is_uniform(alike: list[Member], terms: dict[str, Terms], track: Track, at: 
 
 
 def _described(
-    member: Member, track: Track, at: Micros, step: Step, found: Departure, agreeing: int = 0, compared: int = 0
+    member: ComparedHost,
+    track: KeyTimeline,
+    at: Micros,
+    step: KeyValue,
+    found: Deviation,
+    agreeing: int = 0,
+    compared: int = 0,
 ) -> Drift:
     settings = member.settings(track, at)
     odd = {gpu: setting for gpu, setting in settings.items() if setting.value in found.actual}
@@ -107,7 +123,7 @@ def _described(
     return row
 
 
-def _changes(member: Member, terms: Terms, at: Micros, now: Micros, since: Micros | None) -> Iterator[Drift]:
+def _changes(member: ComparedHost, terms: Terms, at: Micros, now: Micros, since: Micros | None) -> Iterator[Drift]:
     for track, steps in member.tracks.items():
         about, step = keys.about(track.key), step_at(steps, at)
         if len(steps) < 2 or step is None or terms.ignores(track.key):
@@ -122,7 +138,7 @@ def _changes(member: Member, terms: Terms, at: Micros, now: Micros, since: Micro
         # Either new values, or some GPUs have joined the others.
         gained, lost = [value for value in has if value not in had], [value for value in had if value not in has]
         if then and (gained or lost):
-            found = Departure("change", ", ".join(lost or had), tuple(gained or has))
+            found = Deviation("change", ", ".join(lost or had), tuple(gained or has))
             row = _described(member, track, at, step, found)
             row["since"] = to_iso(step.since)
             yield row
@@ -130,18 +146,20 @@ def _changes(member: Member, terms: Terms, at: Micros, now: Micros, since: Micro
             yield from _rolled_back(member, track, at, [one for one in steps if then.since < one.since <= at], has)
 
 
-def _rolled_back(member: Member, track: Track, at: Micros, steps: list[Step], has: list[str]) -> Iterator[Drift]:
+def _rolled_back(
+    member: ComparedHost, track: KeyTimeline, at: Micros, steps: list[KeyValue], has: list[str]
+) -> Iterator[Drift]:
     """It ends as it began, but something else ran in between."""
     passing = [(one.since, value) for one in steps for value, _ in one.values if value not in has]
     if passing:
         values = ", ".join(dict.fromkeys(value for _, value in passing))
-        row = _described(member, track, at, steps[-1], Departure("change", values, tuple(has)))
+        row = _described(member, track, at, steps[-1], Deviation("change", values, tuple(has)))
         row["since"] = to_iso(steps[-1].since)
         row["summary"] = f"{row['label']} went to {values}, and then back to {row['actual']}"
         yield row
 
 
-def _row(member: Member, key: str, found: Departure, since: Micros, gpus: list[str]) -> Drift:
+def _row(member: ComparedHost, key: str, found: Deviation, since: Micros, gpus: list[str]) -> Drift:
     about = keys.about(key)
     return Drift(
         host=member.host,

@@ -1,7 +1,7 @@
 """A departure in one sentence."""
 
 from fleetview_analysis.drift import keys
-from fleetview_analysis.drift.consensus import Departure
+from fleetview_analysis.drift.consensus import Deviation
 
 # Values that are lists of words, too long to compare by eye.
 WORD_LISTS = ("kernel.cmdline", "module.other", "container.runtime")
@@ -9,7 +9,7 @@ SPLIT_FIX = "Decide which is right and declare it in the baseline, or put the tw
 ROLLOUT_FIX = "Nothing while it goes on. A day after it stalls, the hosts in the minority are drift."
 
 
-def summary(key: str, found: Departure, share: str = "", agreeing: int = 0, compared: int = 0) -> str:
+def summary(key: str, found: Deviation, share: str = "", agreeing: int = 0, compared: int = 0) -> str:
     """`share` says on how many GPUs. The counts are left out where they are not known."""
     label, actual, expected = keys.label_of(key), ", ".join(found.actual), found.expected
     if expected is None:
@@ -41,5 +41,5 @@ def _word_by_word(key: str, actual: str, expected: str) -> str:
     return " and ".join(f"{verb} {' '.join(words)}" for verb, words in sides.items() if words)
 
 
-def fix(key: str, found: Departure) -> str:
+def fix(key: str, found: Deviation) -> str:
     return {"split": SPLIT_FIX, "rollout": ROLLOUT_FIX, "change": ""}.get(found.kind, keys.about(key).fix)

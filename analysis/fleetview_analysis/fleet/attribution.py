@@ -37,7 +37,7 @@ _Traits = dict[str, tuple[str, Micros | None]]
 
 
 @dataclass(frozen=True)
-class Contrast:
+class Attribution:
     key: str
     value: str
     hit: frozenset[str]
@@ -73,7 +73,7 @@ class Contrast:
 
 def explain(
     began: Mapping[str, Micros], hosts: list[HostConfig], milestones: Mapping[str, list[Milestone]]
-) -> Contrast | None:
+) -> Attribution | None:
     """`hosts` are all that could have been hit, and `began` says when each was."""
     if found := _explain(began, hosts, milestones):
         return found
@@ -86,7 +86,7 @@ def explain(
 
 def _explain(
     began: Mapping[str, Micros], hosts: list[HostConfig], milestones: Mapping[str, list[Milestone]]
-) -> Contrast | None:
+) -> Attribution | None:
     if len(began) < FEWEST_HOSTS:
         return None
     last = max(began.values())
@@ -97,7 +97,7 @@ def _explain(
     return _best(began, like) or (_best(began, traits, across_kinds=True) if len(like) < len(traits) else None)
 
 
-def _best(began: Mapping[str, Micros], traits: dict[str, _Traits], across_kinds: bool = False) -> Contrast | None:
+def _best(began: Mapping[str, Micros], traits: dict[str, _Traits], across_kinds: bool = False) -> Attribution | None:
     candidates = list(_splits(began, traits))
     tried = len({candidate.holders for candidate in candidates})
     rated = [
@@ -109,14 +109,14 @@ def _best(began: Mapping[str, Micros], traits: dict[str, _Traits], across_kinds:
     ]
     order = {key: position for position, key in enumerate(_WORDS)}
 
-    def rank(entry: tuple[float, Contrast]) -> tuple[object, ...]:
+    def rank(entry: tuple[float, Attribution]) -> tuple[object, ...]:
         chance, one = entry
         return chance, not one.is_recent, one.key in _HAPPENINGS, order.get(one.key, len(order)), one.key
 
     return min(rated, key=rank)[1] if rated else None
 
 
-def _splits(began: Mapping[str, Micros], traits: dict[str, _Traits]) -> Iterator[Contrast]:
+def _splits(began: Mapping[str, Micros], traits: dict[str, _Traits]) -> Iterator[Attribution]:
     holders: defaultdict[str, defaultdict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for host, own in traits.items():
         for key, (value, _) in own.items():
@@ -130,18 +130,18 @@ def _splits(began: Mapping[str, Micros], traits: dict[str, _Traits]) -> Iterator
             changed = {host: at for host in hits[value] if (at := traits[host][key][1]) and began[host] - at <= RECENT}
             others_hit = sum(map(len, hits.values())) - len(hits[value])
             delays = [began[host] - at for host, at in changed.items()]
-            yield Contrast(
+            yield Attribution(
                 key, value, hits[value], frozenset(hosts), others_hit, others, delays, min(changed.values(), default=0)
             )
 
 
-def _is_clear(split: Contrast) -> bool:
+def _is_clear(split: Attribution) -> bool:
     hit = len(split.hit)
     explains_most = hit >= max(FEWEST_HOSTS, LEAST_SHARE_EXPLAINED * (hit + split.others_hit))
     return explains_most and hit / len(split.holders) >= LEAST_RATE_RATIO * split.others_hit / split.others.total()
 
 
-def _chance(split: Contrast) -> float:
+def _chance(split: Attribution) -> float:
     """Fisher's exact test, one-sided."""
     from scipy.stats import hypergeom  # Slow to import, and seldom needed.
 

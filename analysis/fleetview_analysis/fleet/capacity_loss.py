@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from fleetview_analysis.model import periods
-from fleetview_analysis.model.incidents import Episode, Impact
+from fleetview_analysis.model.incidents import Impact, Incident
 from fleetview_analysis.model.periods import Period
 from fleetview_core.catalog import causes
 from fleetview_core.util.times import DAY, FOREVER, HOUR, MINUTE, SECOND, Micros
@@ -29,7 +29,7 @@ _COINCIDENCES_A_DAY = 1 / 300
 Scope = str | None
 
 
-class Member(NamedTuple):
+class FleetHost(NamedTuple):
     pool: str | None
     gpus: int
     first_seen: Micros
@@ -52,10 +52,10 @@ class Loss:
     impacts: tuple[Impact, ...]
 
 
-class Census:
+class FleetSizes:
     """The fleet's hosts, and the losses that are falls: not those that were there when their pool was first seen."""
 
-    def __init__(self, members: Mapping[str, Member], incidents: Mapping[str, Episode]) -> None:
+    def __init__(self, members: Mapping[str, FleetHost], incidents: Mapping[str, Incident]) -> None:
         self.members = members
         self._first_seen: dict[Scope, Micros] = {}
         # By scope: when hosts and GPUs came, and with a minus sign when they went.
@@ -124,7 +124,7 @@ class Census:
         return loss.cause != causes.HOST_SILENT.id and member.first_seen > self._first_seen[member.pool] + SUDDEN
 
 
-def _losses(incident: str, episode: Episode, member: Member) -> list[Loss]:
+def _losses(incident: str, episode: Incident, member: FleetHost) -> list[Loss]:
     silent, by_period = episode.cause == causes.HOST_SILENT.id, defaultdict(list)
     for impact in episode.impacts:
         if silent or (impact.critical and impact.gpu):

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from fleetview_analysis.fleet.capacity_loss import CLEAR_SHARE, FEWEST_HOSTS, SUDDEN, Census, Loss, Scope, Size
+from fleetview_analysis.fleet.capacity_loss import CLEAR_SHARE, FEWEST_HOSTS, SUDDEN, FleetSizes, Loss, Scope, Size
 from fleetview_core.util.times import DAY, FOREVER, HOUR, MINUTE, Micros
 
 # Losses older than this are on their way to being the usual level.
@@ -17,7 +17,7 @@ CALM = 30 * MINUTE
 
 
 @dataclass
-class Drop:
+class CorrelatedOutage:
     scope: Scope
     causes: set[str] = field(default_factory=set)
     losses: list[Loss] = field(default_factory=list)
@@ -54,7 +54,7 @@ class Drop:
         return self.closed is None and (unmended or goes_on or (in_scope and waited <= AT_ONCE))
 
 
-def find(census: Census) -> list[Drop]:
+def find(census: FleetSizes) -> list[CorrelatedOutage]:
     """Oldest first."""
     starting, ending = defaultdict(list), defaultdict(list)
     for loss in census.losses:
@@ -67,12 +67,12 @@ def find(census: Census) -> list[Drop]:
 
 
 class _Sweep:
-    def __init__(self, census: Census) -> None:
+    def __init__(self, census: FleetSizes) -> None:
         self._census = census
-        self.drops: list[Drop] = []
-        self._recent: list[Drop] = []
+        self.drops: list[CorrelatedOutage] = []
+        self._recent: list[CorrelatedOutage] = []
         # Each loss that lasts, oldest first, with the drop that has it.
-        self._lasting: dict[Loss, Drop | None] = {}
+        self._lasting: dict[Loss, CorrelatedOutage | None] = {}
 
     def step(self, at: Micros, starting: list[Loss], ending: list[Loss]) -> None:
         self._recent = [drop for drop in self._recent if drop.closed is None or at - drop.closed <= CALM]
@@ -123,14 +123,14 @@ class _Sweep:
     def _begin(self, scope: Scope, losses: list[Loss], at: Micros) -> None:
         hosts, causes = {loss.host for loss in losses}, {loss.cause for loss in losses}
 
-        def is_the_same(drop: Drop) -> bool:
+        def is_the_same(drop: CorrelatedOutage) -> bool:
             if drop.closed is None:
                 return at - drop.latest_start <= (SUDDEN if causes & drop.causes else AT_ONCE * (scope == drop.scope))
             return bool(causes & drop.causes) or hosts <= drop.hosts
 
         drop = next(filter(is_the_same, self._recent), None)
         if drop is None:
-            self.drops.append(drop := Drop(scope))
+            self.drops.append(drop := CorrelatedOutage(scope))
             self._recent.append(drop)
         elif drop.closed is not None:
             drop.calms.append(at - drop.closed)
@@ -141,7 +141,7 @@ class _Sweep:
         for loss in dict.fromkeys([*losses, *(loss for loss in company if self._census.holds(scope, loss))]):
             self._add(drop, loss)
 
-    def _add(self, drop: Drop, loss: Loss) -> None:
+    def _add(self, drop: CorrelatedOutage, loss: Loss) -> None:
         self._lasting[loss] = drop
         drop.losses.append(loss)
         if loss.cause in drop.causes and loss.host not in drop.hosts:
@@ -150,6 +150,6 @@ class _Sweep:
         drop.out.setdefault(loss.host, set()).add(loss)
         self._count(drop, loss.host)
 
-    def _count(self, drop: Drop, host: str) -> None:
+    def _count(self, drop: CorrelatedOutage, host: str) -> None:
         drop.lost.pop(host, None)
         drop.lost.update(self._census.gpus_by_host(drop.out[host]))

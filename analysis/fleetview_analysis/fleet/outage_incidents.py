@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from fleetview_analysis.fleet.attribution import Contrast
-from fleetview_analysis.fleet.capacity_loss import Census
-from fleetview_analysis.fleet.correlated_outage import Drop
-from fleetview_analysis.model.incidents import FLEET, Episode
+from fleetview_analysis.fleet.attribution import Attribution
+from fleetview_analysis.fleet.capacity_loss import FleetSizes
+from fleetview_analysis.fleet.correlated_outage import CorrelatedOutage
+from fleetview_analysis.model.incidents import FLEET, Incident
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.causes import Confidence, Owner
 from fleetview_core.util import hostlists
@@ -21,7 +21,7 @@ _SILENCE_FIX = (
 )
 
 
-def onsets(drop: Drop) -> dict[str, Micros]:
+def onsets(drop: CorrelatedOutage) -> dict[str, Micros]:
     """Of the hosts that share its cause, where it has one."""
     cause = _common_cause(drop)
     ordered = sorted(drop.losses, key=lambda loss: -loss.since)
@@ -29,8 +29,12 @@ def onsets(drop: Drop) -> dict[str, Micros]:
 
 
 def describe(
-    drop: Drop, census: Census, children: Mapping[str, Episode], contrast: Contrast | None, latest: Micros
-) -> Episode:
+    drop: CorrelatedOutage,
+    census: FleetSizes,
+    children: Mapping[str, Incident],
+    contrast: Attribution | None,
+    latest: Micros,
+) -> Incident:
     """`latest` is the time of the fleet's newest reading."""
     cause, began = _common_cause(drop), onsets(drop)
     own = [children[key] for key in dict.fromkeys(loss.incident for loss in drop.losses if loss.cause == cause)]
@@ -64,7 +68,7 @@ def describe(
         evidence.insert(0, contrast.sentence("went silent" if silent else "failed"))
         if contrast.came_just_before:
             fix = f"Stop rolling out that change, and try undoing it on one host. {fix}"
-    return Episode(
+    return Incident(
         host=FLEET,
         cause=causes.AVAILABILITY_DROP.id,
         severity=causes.AVAILABILITY_DROP.severity,
@@ -84,18 +88,18 @@ def describe(
     )
 
 
-def _causes(drop: Drop) -> Counter[str]:
+def _causes(drop: CorrelatedOutage) -> Counter[str]:
     """Each host counts for the cause that hit it first."""
     first = {loss.host: loss.cause for loss in sorted(drop.losses, key=lambda loss: -loss.since)}
     return Counter(dict.fromkeys((loss.cause for loss in drop.losses), 0) | Counter(first.values()))
 
 
-def _common_cause(drop: Drop) -> str | None:
+def _common_cause(drop: CorrelatedOutage) -> str | None:
     cause, hosts = _causes(drop).most_common(1)[0]
     return cause if hosts * 2 > len(drop.hosts) else None
 
 
-def _shared_fix(children: list[Episode], cause: str | None) -> str:
+def _shared_fix(children: list[Incident], cause: str | None) -> str:
     if cause is None:
         return causes.AVAILABILITY_DROP.fix
     fixes = {child.fix for child in children}

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from fleetview_analysis.fleet import xid_hits
 from fleetview_analysis.fleet.xid_hits import Hit
-from fleetview_analysis.model.incidents import Episode, Impact
+from fleetview_analysis.model.incidents import Impact, Incident
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.causes import Confidence, Owner, Severity
 from fleetview_core.model.facts import Gpu
@@ -43,7 +43,7 @@ class Record:
     # The time of its newest data.
     latest: Micros
     # Its own incidents, oldest first, less those that were part of a drop or began in maintenance.
-    episodes: list[Episode] = field(default_factory=list)
+    episodes: list[Incident] = field(default_factory=list)
     # Its applications' Xids, oldest first, less those of jobs that raised the same on other hosts.
     hits: list[Hit] = field(default_factory=list)
     # By GPU (None for all): when it was reset, or its host rebooted.
@@ -59,11 +59,11 @@ class Record:
         return self.gpus.get(gpu, Gpu(gpu)).name
 
 
-def find(record: Record) -> list[Episode]:
+def find(record: Record) -> list[Incident]:
     return [*_returning(record), *_across_jobs(record)]
 
 
-def _returning(record: Record) -> Iterator[Episode]:
+def _returning(record: Record) -> Iterator[Incident]:
     by_card: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
     for number, episode in enumerate(record.episodes):
         if episode.cause in _CARDS_FAULTS:
@@ -86,7 +86,7 @@ def _returning(record: Record) -> Iterator[Episode]:
         yield _offender(record, [record.episodes[number] for number in members], gpus)
 
 
-def _came_back(record: Record, gpu: str, before: Episode, after: Episode) -> bool:
+def _came_back(record: Record, gpu: str, before: Incident, after: Incident) -> bool:
     if before.closed is None or not 0 <= after.opened - before.closed <= RETURNS_WITHIN:
         return False
     resets = [*record.resets.get(None, []), *record.resets.get(gpu, [])]
@@ -94,7 +94,7 @@ def _came_back(record: Record, gpu: str, before: Episode, after: Episode) -> boo
     return before.cause == causes.GPU_LOST.id or any(before.opened < at <= after.opened for at in resets)
 
 
-def _offender(record: Record, chain: list[Episode], gpus: list[str]) -> Episode:
+def _offender(record: Record, chain: list[Incident], gpus: list[str]) -> Incident:
     opened, last = chain[1].opened, chain[-1]
     closed = record.closing(gpus, last.opened, last.closed or FOREVER)
     which = record.name(gpus[0]) if len(gpus) == 1 else f"{len(gpus)} GPUs"
@@ -102,7 +102,7 @@ def _offender(record: Record, chain: list[Episode], gpus: list[str]) -> Episode:
     evidence = [f"{to_iso(one.opened)[:19]}Z {one.summary}" for one in chain[-10:]]
     evidence += [f"Serial number {card.serial}" for gpu in gpus if (card := record.gpus.get(gpu)) and card.serial]
     addresses = {impact.gpu: impact.pci for impact in last.impacts}
-    return Episode(
+    return Incident(
         host=record.host,
         cause=causes.REPEAT_OFFENDER.id,
         severity=Severity.CRITICAL,
@@ -121,7 +121,7 @@ def _offender(record: Record, chain: list[Episode], gpus: list[str]) -> Episode:
     )
 
 
-def _across_jobs(record: Record) -> Iterator[Episode]:
+def _across_jobs(record: Record) -> Iterator[Incident]:
     reach: defaultdict[tuple[int, str | None], set[str | None]] = defaultdict(set)
     for hit in record.hits:
         reach[hit.code, hit.culprit].add(hit.gpu)
@@ -146,9 +146,9 @@ def _unrelated_jobs(hits: list[Hit]) -> bool:
     )
 
 
-def _blamed(record: Record, gpu: str, code: int, hits: list[Hit], opened: Micros) -> Episode:
+def _blamed(record: Record, gpu: str, code: int, hits: list[Hit], opened: Micros) -> Incident:
     closed, by_job = record.closing([gpu], opened, hits[-1].last), {hit.culprit: hit for hit in hits}
-    return Episode(
+    return Incident(
         host=record.host,
         cause=causes.REPEAT_OFFENDER.id,
         severity=Severity.WARNING,

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
 from fleetview_analysis.fleet import attribution, xid_hits
-from fleetview_analysis.fleet.attribution import Contrast
+from fleetview_analysis.fleet.attribution import Attribution
 from fleetview_analysis.fleet.xid_hits import Hit
-from fleetview_analysis.model.incidents import FLEET, Episode, Impact
+from fleetview_analysis.model.incidents import FLEET, Impact, Incident
 from fleetview_analysis.rules.gpu.driver_events import APPLICATION_QUIET
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.causes import Confidence, Owner, Severity
@@ -22,12 +22,12 @@ RISE = DAY
 _SAME_LAUNCH = MINUTE
 _FEWEST_GPUS = 3
 
-Explain = Callable[[Mapping[str, Micros]], Contrast | None]
+Explain = Callable[[Mapping[str, Micros]], Attribution | None]
 # By host: its own incidents, by id.
-Incidents = Mapping[str, Mapping[str, Episode]]
+Incidents = Mapping[str, Mapping[str, Incident]]
 
 
-def find(hits: list[Hit], table: XidTable, explain: Explain, incidents: Incidents, latest: Micros) -> list[Episode]:
+def find(hits: list[Hit], table: XidTable, explain: Explain, incidents: Incidents, latest: Micros) -> list[Incident]:
     """`hits` are oldest first."""
     by_job, by_code = defaultdict(list), defaultdict(list)
     for hit in hits:
@@ -47,7 +47,7 @@ def find(hits: list[Hit], table: XidTable, explain: Explain, incidents: Incident
     return found
 
 
-def _one_job(hits: list[Hit], incidents: Incidents, latest: Micros) -> Episode:
+def _one_job(hits: list[Hit], incidents: Incidents, latest: Micros) -> Incident:
     gpus, hosts = {(hit.host, hit.gpu) for hit in hits}, {hit.host for hit in hits}
     codes = ", ".join(map(str, dict.fromkeys(hit.code for hit in hits)))
     episode = _parent(causes.APPLICATION_BUG, hits, incidents, latest, APPLICATION_QUIET)
@@ -60,7 +60,7 @@ def _one_job(hits: list[Hit], incidents: Incidents, latest: Micros) -> Episode:
     return episode
 
 
-def _rises(hits: list[Hit], explain: Explain, incidents: Incidents, latest: Micros) -> Iterator[Episode]:
+def _rises(hits: list[Hit], explain: Explain, incidents: Incidents, latest: Micros) -> Iterator[Incident]:
     """Only a recent change makes an incident of it: hosts that have always differed are a matter for the report."""
     while len({hit.host for hit in hits}) >= attribution.FEWEST_HOSTS:
         window = [hit for hit in hits if hit.at >= hits[-1].at - RISE]
@@ -77,7 +77,7 @@ def _rises(hits: list[Hit], explain: Explain, incidents: Incidents, latest: Micr
         hits = [hit for hit in hits if hit.at < min(run[0].at, window[0].at)]
 
 
-def _parent(cause: causes.Cause, hits: list[Hit], incidents: Incidents, latest: Micros, quiet: Micros) -> Episode:
+def _parent(cause: causes.Cause, hits: list[Hit], incidents: Incidents, latest: Micros, quiet: Micros) -> Incident:
     end = max(hit.last for hit in hits) + quiet
     closed = end if end <= latest else None
     first = {(hit.host, hit.gpu, hit.pci): hit.at for hit in reversed(hits)}
@@ -91,7 +91,7 @@ def _parent(cause: causes.Cause, hits: list[Hit], incidents: Incidents, latest: 
         and (cause != causes.APPLICATION_BUG or child.cause == cause.id)
     }
     hosts = hostlists.fold(hit.host for hit in hits)
-    return Episode(
+    return Incident(
         host=FLEET,
         cause=cause.id,
         severity=cause.severity,

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from fleetview_analysis.model import periods
-from fleetview_analysis.model.history import Span
+from fleetview_analysis.model.history import StateRun
 from fleetview_analysis.model.periods import Period
 from fleetview_core.catalog.events import RESTARTS
 from fleetview_core.model.facts import DriverEvent, longest_gap
@@ -42,7 +42,7 @@ def may_be_stray(first: Micros, last: Micros, following: Micros) -> bool:
     return following - last > (DAY if last - first < _BRIEF else _AGES)
 
 
-def stray_readings(spans: list[Span], first_sent: Micros, listening: list[Period]) -> Period | None:
+def stray_readings(spans: list[StateRun], first_sent: Micros, listening: list[Period]) -> Period | None:
     """A host's earliest readings, where they lie so far from its others that they come from an unset clock.
 
     `first_sent` is the time on the first reading that the collector had from it, and `listening` is when it ran.

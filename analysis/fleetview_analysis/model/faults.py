@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from fleetview_core.catalog.causes import Action, Cause, Confidence, Owner, Severity
+from fleetview_core.catalog.causes import Cause, Confidence, Owner, Remedy, Severity
 from fleetview_core.util.times import FOREVER, Micros
 
 
-class Role(Enum):
+class FaultRole(Enum):
     # The device's present state shows it.
     STATE = auto()
     # The driver logged it.
@@ -29,11 +29,11 @@ class Fault:
     closed: Micros | None
     summary: str
     evidence: list[str] = field(default_factory=list)
-    role: Role = Role.STATE
+    role: FaultRole = FaultRole.STATE
     # These default to the cause's own.
     severity_given: Severity | None = None
     owner_given: Owner | None = None
-    action: Action | None = None
+    action: Remedy | None = None
     fix: str | None = None
     confidence: Confidence = Confidence.CONFIRMED
     # The container or environment that it concerns. Such a fault takes out only the GPUs that it names.

@@ -53,7 +53,7 @@ AT_FIRST = ("temperature", "sm_clock")
 
 
 @dataclass(slots=True)
-class Span:
+class StateRun:
     """Consecutive readings of one GPU, or of the host's heartbeat, whose signals are all equal."""
 
     gpu: str
@@ -73,7 +73,7 @@ class Span:
         return not self.signals.get("nvml_error")
 
 
-class Mended(NamedTuple):
+class ManualResolution(NamedTuple):
     """An operator's word that an incident's logged faults were over."""
 
     at: Micros
@@ -93,7 +93,7 @@ class Declared:
     # In an autoscaled pool: silent for this long, it has left.
     expires_after: Micros | None = None
     maintenance: tuple[Period, ...] = ()
-    mended: tuple[Mended, ...] = ()
+    mended: tuple[ManualResolution, ...] = ()
     # When a GPU, or with None the whole host, was said to be gone. Its next reading brings it back.
     forgotten: tuple[tuple[Micros, str | None], ...] = ()
 
@@ -104,7 +104,7 @@ class History:
 
     host: str
     gpus: list[Gpu] = field(default_factory=list)
-    spans: list[Span] = field(default_factory=list)
+    spans: list[StateRun] = field(default_factory=list)
     events: list[DriverEvent] = field(default_factory=list)
     # Known from files alone.
     imported: bool = False
@@ -122,13 +122,13 @@ class History:
 
     @classmethod
     def of(cls, facts: HostFacts, *, imported: bool) -> "History":
-        spans = spans_of(facts.readings, facts.interval, imported)
+        spans = state_runs_of(facts.readings, facts.interval, imported)
         return cls(
             facts.host, facts.gpus, spans, sorted(facts.events, key=lambda event: event.at), imported, facts.snapshots
         )
 
     @cached_property
-    def spans_by_gpu(self) -> dict[str, list[Span]]:
+    def spans_by_gpu(self) -> dict[str, list[StateRun]]:
         grouped = defaultdict(list)
         for span in self.spans:
             if span.gpu != HOST:
@@ -136,7 +136,7 @@ class History:
         return dict(grouped)
 
     @cached_property
-    def heartbeats(self) -> list[Span]:
+    def heartbeats(self) -> list[StateRun]:
         return [span for span in self.spans if span.gpu == HOST]
 
     @cached_property
@@ -197,10 +197,10 @@ def signals_of(values: Mapping[str, int]) -> dict[str, int]:
     return signals
 
 
-def spans_of(readings: Iterable[Reading], interval: Micros, imported: bool = False) -> list[Span]:
+def state_runs_of(readings: Iterable[Reading], interval: Micros, imported: bool = False) -> list[StateRun]:
     """The collector keeps the same spans up to date in SQL."""
-    spans: list[Span] = []
-    latest: dict[str, tuple[Span, int | None]] = {}
+    spans: list[StateRun] = []
+    latest: dict[str, tuple[StateRun, int | None]] = {}
     for reading in sorted(readings, key=lambda reading: reading.at):
         signals, energy = signals_of(reading.values), reading.values.get("energy")
         span, energy_before = latest.get(reading.gpu, (None, None))
@@ -208,7 +208,7 @@ def spans_of(readings: Iterable[Reading], interval: Micros, imported: bool = Fal
         if span and not restarted and span.signals == signals and reading.at - span.last <= longest_gap(interval):
             span.last = reading.at
         else:
-            span = Span(reading.gpu, reading.at, reading.at, interval, signals, restarted, imported)
+            span = StateRun(reading.gpu, reading.at, reading.at, interval, signals, restarted, imported)
             span.at_first = {key: reading.values[key] for key in AT_FIRST if key in reading.values}
             spans.append(span)
         latest[reading.gpu] = span, energy

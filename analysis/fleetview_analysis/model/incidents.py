@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from fleetview_core import schemas
 from fleetview_core.catalog import causes
-from fleetview_core.catalog.causes import Action, Confidence, Owner, Severity
+from fleetview_core.catalog.causes import Confidence, Owner, Remedy, Severity
 from fleetview_core.util.times import Micros
 
 
@@ -26,7 +26,7 @@ class Impact(Struct, frozen=True):
 FLEET = ""
 
 
-class Episode(Struct):
+class Incident(Struct):
     host: str
     cause: str
     severity: Severity
@@ -50,12 +50,12 @@ class Episode(Struct):
     last_evidence: Micros | None = None
     codes: list[int] = []
     # Where it differs from the cause's own.
-    remedy_given: Action | None = None
+    remedy_given: Remedy | None = None
     # Whether nothing but the driver's log keeps it open, so that an operator's word can close it.
     only_logged: bool = False
 
     @property
-    def remedy(self) -> Action:
+    def remedy(self) -> Remedy:
         return (self.remedy_given or causes.CAUSES[self.cause].remedy).at(self.severity)
 
     @property
@@ -72,12 +72,12 @@ class Episode(Struct):
     def present_hosts(self) -> list[str]:
         return sorted({impact.host or self.host for impact in self.present_impacts}) or self.hosts
 
-    def ended(self, at: Micros) -> "Episode":
+    def ended(self, at: Micros) -> "Incident":
         at = max(at, self.opened)
         impacts = [replace(impact, until=min(impact.until or at, at)) for impact in self.impacts]
         return replace(self, closed=min(self.closed or at, at), impacts=impacts)
 
-    def as_of(self, at: Micros) -> "Episode":
+    def as_of(self, at: Micros) -> "Incident":
         """Its words stay those of its whole course."""
         impacts = [
             replace(i, until=i.until if i.until and i.until <= at else None) for i in self.impacts if i.since <= at

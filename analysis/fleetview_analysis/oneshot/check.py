@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from fleetview_analysis.diagnosis.diagnose import diagnose
 from fleetview_analysis.model.history import History
-from fleetview_analysis.model.incidents import Episode
+from fleetview_analysis.model.incidents import Incident
 from fleetview_analysis.oneshot import result as verdict
 from fleetview_analysis.rules.host import software
 from fleetview_core import schemas
@@ -17,7 +17,7 @@ from fleetview_core.catalog.causes import Confidence, Owner, Severity
 from fleetview_core.catalog.nvml_codes import HW_SLOWDOWN_BITS, SW_THERMAL, DriverState, NvmlError
 from fleetview_core.catalog.toolkits import version
 from fleetview_core.catalog.xids import XidTable
-from fleetview_core.model.cuda_evidence import Card, Scene, Sign
+from fleetview_core.model.cuda_evidence import CudaEvidence, GpuInfo, Symptom
 from fleetview_core.model.facts import Topic
 from fleetview_core.model.software import Survey
 from fleetview_core.util.text import counted
@@ -28,8 +28,8 @@ _STOP_THE_DRIVER = (causes.GSP_TIMEOUT.id, causes.GPU_LOST.id, causes.GPU_FAULT.
 
 
 def judge(
-    survey: Survey, table: XidTable, expected_gpus: int | None, attempts: Sequence[Scene] = ()
-) -> schemas.Verdict:
+    survey: Survey, table: XidTable, expected_gpus: int | None, attempts: Sequence[CudaEvidence] = ()
+) -> schemas.CheckResult:
     """`attempts` are those of the user's own interpreter."""
     if survey.has_no_gpu:
         return _without_gpus(survey, expected_gpus)
@@ -38,7 +38,7 @@ def judge(
     others = [episode for episode in episodes if episode.cause == "container-gpu-not-requested"]
     episodes = [episode for episode in episodes if episode not in others]
     own = _callers_scene(survey)
-    if own.has(Sign.DEVICE_DENIED, Sign.NVML_UNKNOWN_ERROR):
+    if own.has(Symptom.DEVICE_DENIED, Symptom.NVML_UNKNOWN_ERROR):
         episodes = [episode for episode in episodes if episode.cause != "driver-not-loaded"]
     scenes = [*attempts, own, *_probe_scenes(survey), *_count_scenes(survey, expected_gpus), _heat_scene(survey)]
     result = verdict.of(episodes, scenes, survey.facts.host)
@@ -55,12 +55,12 @@ def judge(
     unsure = (
         survey.driver_state != DriverState.OK or answering < max(1, len(survey.facts.gpus)) or set(outcomes) - {"ok"}
     )
-    if not result["findings"] and (unsure or not all(attempt.has(Sign.KERNEL_RAN) for attempt in attempts)):
+    if not result["findings"] and (unsure or not all(attempt.has(Symptom.KERNEL_RAN) for attempt in attempts)):
         result["verdict"] = "unknown"
     return result
 
 
-def _open_episodes(survey: Survey, table: XidTable) -> tuple[History, list[Episode]]:
+def _open_episodes(survey: Survey, table: XidTable) -> tuple[History, list[Incident]]:
     # Like a recording, one look cannot show whether a state lasts.
     history = History.of(survey.facts, imported=True)
     return history, [episode for episode in diagnose(history, table).episodes if episode.closed is None]
@@ -75,8 +75,8 @@ def with_hang_settled(survey: Survey, table: XidTable) -> Survey:
     return replace(survey, driver_state=DriverState.HUNG, facts=replace(survey.facts, readings=readings))
 
 
-def _without_gpus(survey: Survey, expected: int | None) -> schemas.Verdict:
-    scene = Scene(gpu_count=0, expected_gpus=expected)
+def _without_gpus(survey: Survey, expected: int | None) -> schemas.CheckResult:
+    scene = CudaEvidence(gpu_count=0, expected_gpus=expected)
     scene.add("expected_gpus", f"--expect-gpus {expected}")
     scene.add("gpu_count", "No NVIDIA GPU is on the PCI bus")
     result = verdict.of([], [scene], survey.facts.host)
@@ -85,14 +85,14 @@ def _without_gpus(survey: Survey, expected: int | None) -> schemas.Verdict:
     return result
 
 
-def _heat_scene(survey: Survey) -> Scene:
+def _heat_scene(survey: Survey) -> CudaEvidence:
     """Over time the collector's anomaly rules see this. Laptops set the same flag while they are cool."""
-    scene, names = Scene(), {gpu.id: gpu.name for gpu in survey.facts.gpus}
+    scene, names = CudaEvidence(), {gpu.id: gpu.name for gpu in survey.facts.gpus}
     for reading in survey.facts.readings:
         degrees = max(reading.values.get(key, 0) for key in ("temperature", "memory_temperature"))
         if reading.values.get("clock_reasons", 0) & (SW_THERMAL | HW_SLOWDOWN_BITS) == SW_THERMAL and degrees >= HOT:
             clock = f", at {reading.values['sm_clock']:,} MHz" if "sm_clock" in reading.values else ""
-            scene.add(Sign.TOO_HOT, f"{names[reading.gpu]}: software thermal slowdown at {degrees} °C{clock}")
+            scene.add(Symptom.TOO_HOT, f"{names[reading.gpu]}: software thermal slowdown at {degrees} °C{clock}")
     return scene
 
 
@@ -131,13 +131,13 @@ def _is_grave(finding: schemas.Finding) -> bool:
     )
 
 
-def on_this_host(attempt: Scene, survey: Survey, gpu: str | None) -> Scene:
+def on_this_host(attempt: CudaEvidence, survey: Survey, gpu: str | None) -> CudaEvidence:
     """Adds what NVML knows to what an interpreter printed."""
     known = [one for one in survey.facts.gpus if gpu in (None, one.id)]
-    attempt.cards = list(dict.fromkeys(Card(one.model, version(survey.capabilities.get(one.id))) for one in known))
+    attempt.cards = list(dict.fromkeys(GpuInfo(one.model, version(survey.capabilities.get(one.id))) for one in known))
     attempt.driver, attempt.gpu_count = survey.driver, len(survey.facts.gpus)
     if survey.driver:
-        attempt.add(Sign.NVML_WORKS, "NVML answers")
+        attempt.add(Symptom.NVML_WORKS, "NVML answers")
         attempt.add("driver", f"The driver is {survey.driver}")
     if gpu is None and survey.visible_devices is not None:
         attempt.visible_devices = survey.visible_devices
@@ -145,9 +145,9 @@ def on_this_host(attempt: Scene, survey: Survey, gpu: str | None) -> Scene:
     return attempt
 
 
-def _callers_scene(survey: Survey) -> Scene:
+def _callers_scene(survey: Survey) -> CudaEvidence:
     """What stands between the calling process and a driver that may be fine."""
-    scene = Scene(
+    scene = CudaEvidence(
         gpu_count=len(survey.facts.gpus), visible_devices=survey.visible_devices if survey.facts.gpus else None
     )
     scene.add("visible_devices", f"CUDA_VISIBLE_DEVICES={survey.visible_devices}")
@@ -157,41 +157,41 @@ def _callers_scene(survey: Survey) -> Scene:
         and survey.facts.gpus
         and not any(name.startswith(first) for name in survey.selectors)
     ):
-        scene.add(Sign.NO_DEVICE, f"No GPU here is {first}")
+        scene.add(Symptom.NO_DEVICE, f"No GPU here is {first}")
     if survey.driver_state == DriverState.OK and not survey.facts.gpus:
-        scene.add(Sign.NO_GPUS_LISTED, "NVML lists no GPU")
+        scene.add(Symptom.NO_GPUS_LISTED, "NVML lists no GPU")
         if survey.in_job:
-            scene.add(Sign.JOB_WITHOUT_GPUS, "This process is in a Slurm job")
+            scene.add(Symptom.JOB_WITHOUT_GPUS, "This process is in a Slurm job")
     if not survey.in_container:
         return scene
-    scene.add(Sign.IN_CONTAINER, "This process is in a container")
+    scene.add(Symptom.IN_CONTAINER, "This process is in a container")
     if survey.device_error == errno.EPERM:
-        scene.add(Sign.DEVICE_DENIED, "/dev/nvidiactl is there, and opening it is not permitted")
+        scene.add(Symptom.DEVICE_DENIED, "/dev/nvidiactl is there, and opening it is not permitted")
     elif survey.driver_code == NvmlError.UNKNOWN:
-        scene.add(Sign.NVML_UNKNOWN_ERROR, f"NVML does not start: {survey.driver_detail}")
+        scene.add(Symptom.NVML_UNKNOWN_ERROR, f"NVML does not start: {survey.driver_detail}")
     elif survey.driver_state == DriverState.UNOBSERVABLE and survey.device_error == errno.ENOENT:
-        scene.add(Sign.NO_DEVICE, "The host's driver is loaded, and this container has no /dev/nvidiactl")
-        scene.add(Sign.GPU_NOT_REQUESTED, scene.quoted(Sign.NO_DEVICE)[0])
+        scene.add(Symptom.NO_DEVICE, "The host's driver is loaded, and this container has no /dev/nvidiactl")
+        scene.add(Symptom.GPU_NOT_REQUESTED, scene.quoted(Symptom.NO_DEVICE)[0])
     return scene
 
 
-def _probe_scenes(survey: Survey) -> list[Scene]:
+def _probe_scenes(survey: Survey) -> list[CudaEvidence]:
     """A stub library says nothing about the GPUs, so the agent passes over it; but it is the caller's problem."""
     stub = next((found for found in survey.cuda.results.values() if found.code == 34), None)
     return [software.scene_of_probe(stub, survey.cuda)] if stub else []
 
 
-def _count_scenes(survey: Survey, expected: int | None) -> list[Scene]:
+def _count_scenes(survey: Survey, expected: int | None) -> list[CudaEvidence]:
     if not expected or survey.driver_state != DriverState.OK or len(survey.facts.gpus) >= expected:
         return []
-    scene = Scene(gpu_count=len(survey.facts.gpus), expected_gpus=expected)
+    scene = CudaEvidence(gpu_count=len(survey.facts.gpus), expected_gpus=expected)
     if (survey.in_container or survey.in_job) and survey.gpus_on_the_bus >= expected:
         # The host has them all, and this process was given fewer.
         scene.expected_gpus = None
         given = f"The host has {survey.gpus_on_the_bus} GPUs, and this process is given {len(survey.facts.gpus)}"
         for sign in (
-            Sign.NO_DEVICE,
-            *((Sign.JOB_WITHOUT_GPUS,) if survey.in_job else (Sign.IN_CONTAINER, Sign.GPU_NOT_REQUESTED)),
+            Symptom.NO_DEVICE,
+            *((Symptom.JOB_WITHOUT_GPUS,) if survey.in_job else (Symptom.IN_CONTAINER, Symptom.GPU_NOT_REQUESTED)),
         ):
             scene.add(sign, given)
     scene.add("expected_gpus", f"--expect-gpus {expected}")

@@ -6,14 +6,14 @@ from fleetview_analysis.cuda import compatibility
 from fleetview_core import schemas
 from fleetview_core.catalog import toolkits
 from fleetview_core.catalog.toolkits import spelled, version
-from fleetview_core.model.cuda_evidence import Card
+from fleetview_core.model.cuda_evidence import GpuInfo
 from fleetview_core.model.software import Build
 
 
 @dataclass(frozen=True)
 class Platform:
     pool: str | None
-    card: Card
+    card: GpuInfo
     driver: str | None
     hosts: list[str]
 

@@ -8,30 +8,30 @@ from fleetview_analysis.cuda.build_causes import COLLECT_ENV
 from fleetview_analysis.cuda.explanations import POSSIBLE, Explanation
 from fleetview_analysis.diagnosis.diagnose import diagnose
 from fleetview_analysis.model.history import History
-from fleetview_analysis.model.incidents import Episode
+from fleetview_analysis.model.incidents import Incident
 from fleetview_analysis.oneshot import result as verdict
 from fleetview_core import schemas
 from fleetview_core.catalog.causes import CAUSES, Owner, Severity
 from fleetview_core.catalog.events import EventKind
 from fleetview_core.catalog.xids import XidTable
-from fleetview_core.model.cuda_evidence import Scene, Sign
+from fleetview_core.model.cuda_evidence import CudaEvidence, Symptom
 from fleetview_core.parsers.paste.paste import OUTCOMES, Paste
 from fleetview_core.util.text import counted
 from fleetview_core.util.times import DAY, to_iso
 
 _HARMLESS = {
-    Sign.ARCH_WARNING: "The warning about the GPU's architecture is wrong: the build has kernels that run on it.",
-    Sign.FABRIC_MANAGER_DOWN: "Fabric Manager is not running, which does no harm on a host without NVSwitch.",
-    Sign.LIBRARY_MISSING: "A library was not found, but CUDA works without it.",
+    Symptom.ARCH_WARNING: "The warning about the GPU's architecture is wrong: the build has kernels that run on it.",
+    Symptom.FABRIC_MANAGER_DOWN: "Fabric Manager is not running, which does no harm on a host without NVSwitch.",
+    Symptom.LIBRARY_MISSING: "A library was not found, but CUDA works without it.",
 }
 
 
-_UNDERSTOOD = tuple(set(OUTCOMES) - {Sign.SOME_ERROR, Sign.KERNEL_RAN, Sign.CUDA_STARTS})
+_UNDERSTOOD = tuple(set(OUTCOMES) - {Symptom.SOME_ERROR, Symptom.KERNEL_RAN, Symptom.CUDA_STARTS})
 RECENT = 2 * DAY
 ERRORS_QUOTED = 3
 
 
-def judge(paste: Paste, table: XidTable) -> schemas.Verdict:
+def judge(paste: Paste, table: XidTable) -> schemas.CheckResult:
     episodes = [e for facts in paste.hosts for e in diagnose(History.of(facts, imported=True), table).episodes]
     still_open = [episode for episode in episodes if episode.closed is None]
     result = verdict.of(still_open, paste.scenes)
@@ -53,7 +53,7 @@ def judge(paste: Paste, table: XidTable) -> schemas.Verdict:
     return result
 
 
-def _is_mended(episode: Episode, paste: Paste) -> bool:
+def _is_mended(episode: Incident, paste: Paste) -> bool:
     """Whether the same text shows the GPUs answering since. A GPU's fault stays the likely question for a while."""
     if episode.closed is None:
         return False
@@ -67,10 +67,10 @@ def _unexplained(paste: Paste) -> list[str]:
     explained = [
         quote
         for scene in paste.scenes
-        for sign in (*_HARMLESS, Sign.NO_NVSWITCH, *(_UNDERSTOOD if scene.has(Sign.KERNEL_RAN) else ()))
+        for sign in (*_HARMLESS, Symptom.NO_NVSWITCH, *(_UNDERSTOOD if scene.has(Symptom.KERNEL_RAN) else ()))
         for quote in scene.quotes.get(sign, [])
     ]
-    has_no_use_for_manager = any(scene.has(Sign.FABRIC_MANAGER_DOWN) for scene in paste.scenes)
+    has_no_use_for_manager = any(scene.has(Symptom.FABRIC_MANAGER_DOWN) for scene in paste.scenes)
     return [
         line
         for line in paste.errors
@@ -84,7 +84,7 @@ def _hearsay(paste: Paste, table: XidTable) -> list[schemas.Finding]:
     named = [
         (table.explain(EventKind.XID, code), code, scene)
         for scene in paste.scenes
-        if not scene.has(Sign.KERNEL_RAN)
+        if not scene.has(Symptom.KERNEL_RAN)
         for code in scene.named_xids
     ]
     for meaning, code, scene in sorted(named, key=lambda one: -one[0].severity.rank):
@@ -95,16 +95,16 @@ def _hearsay(paste: Paste, table: XidTable) -> list[schemas.Finding]:
     return []
 
 
-def _settle_without_findings(paste: Paste, result: schemas.Verdict) -> None:
-    def seen(*signs: Sign) -> bool:
+def _settle_without_findings(paste: Paste, result: schemas.CheckResult) -> None:
+    def seen(*signs: Symptom) -> bool:
         return any(scene.has(*signs) for scene in paste.scenes)
 
     gpus = sum(len({reading.gpu for reading in facts.readings if reading.gpu}) for facts in paste.hosts)
-    driver_answers = (seen(Sign.NVML_WORKS) or gpus) and not seen(Sign.SOME_TROUBLE)
-    works = seen(Sign.KERNEL_RAN) or (not seen(Sign.SOME_ERROR) and (seen(Sign.CUDA_STARTS) or driver_answers))
+    driver_answers = (seen(Symptom.NVML_WORKS) or gpus) and not seen(Symptom.SOME_TROUBLE)
+    works = seen(Symptom.KERNEL_RAN) or (not seen(Symptom.SOME_ERROR) and (seen(Symptom.CUDA_STARTS) or driver_answers))
     errors = _unexplained(paste)
     if works and not errors:
-        proof = [line for scene in paste.scenes for line in scene.quoted(Sign.KERNEL_RAN, Sign.CUDA_STARTS)][:1]
+        proof = [line for scene in paste.scenes for line in scene.quoted(Symptom.KERNEL_RAN, Symptom.CUDA_STARTS)][:1]
         result["notes"] += [f"CUDA works: {line}" for line in proof] + [
             note for sign, note in _HARMLESS.items() if seen(sign)
         ]
@@ -112,14 +112,14 @@ def _settle_without_findings(paste: Paste, result: schemas.Verdict) -> None:
             result["not_checked"].append("CUDA itself: the text shows the driver answering, and no CUDA program")
         return
     result["verdict"] = "unknown"
-    errors = errors or [line for scene in paste.scenes for line in scene.quoted(Sign.SOME_ERROR)][:1]
+    errors = errors or [line for scene in paste.scenes for line in scene.quoted(Symptom.SOME_ERROR)][:1]
     result["notes"] += [f"fleetview cannot explain this error: {line}" for line in errors[:ERRORS_QUOTED]]
     if len(errors) > ERRORS_QUOTED:
         result["notes"].append(f"Nor {counted(len(errors) - ERRORS_QUOTED, 'more error line')}.")
     result["next_steps"] += ["fleetview check", COLLECT_ENV, "sudo dmesg -T | grep -iE 'NVRM|Xid'"]
 
 
-def _comparison(scenes: list[Scene]) -> list[str]:
+def _comparison(scenes: list[CudaEvidence]) -> list[str]:
     if len(scenes) < 2:
         fits = (compatibility.fit(s.build, card, s.driver) for s in scenes if s.build for card in s.cards[:1])
         return [
@@ -134,7 +134,7 @@ def _comparison(scenes: list[Scene]) -> list[str]:
             found[0].cause.id
             if found
             else "works"
-            if scene.has(Sign.KERNEL_RAN, Sign.CUDA_STARTS)
+            if scene.has(Symptom.KERNEL_RAN, Symptom.CUDA_STARTS)
             else "no fault shown"
         )
         notes.append(f"Part {number}{f', {scene.build}' if scene.build else ''}: {outcome}.")

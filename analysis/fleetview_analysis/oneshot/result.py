@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from fleetview_analysis.cuda import root_cause
 from fleetview_analysis.cuda.explanations import POSSIBLE, Explanation
-from fleetview_analysis.model.incidents import Episode
+from fleetview_analysis.model.incidents import Incident
 from fleetview_core import schemas
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.causes import Owner, Severity
-from fleetview_core.model.cuda_evidence import Scene, Sign
+from fleetview_core.model.cuda_evidence import CudaEvidence, Symptom
 
 # What a scene's own reasoning judges with more to go on than an incident has.
 _LEFT_TO_SCENES = (causes.DRIVER_NOT_LOADED.id, causes.DRIVER_LIBRARY_MISMATCH.id)
@@ -20,7 +20,7 @@ _FALLOUT = (
 )
 
 
-def finding_of(explanation: Explanation, scene: Scene, host: str | None) -> schemas.Finding:
+def finding_of(explanation: Explanation, scene: CudaEvidence, host: str | None) -> schemas.Finding:
     cause = explanation.cause
     # A guess does not take a GPU out of service.
     severity = Severity.WARNING if explanation.confidence == POSSIBLE else explanation.severity or cause.severity
@@ -41,12 +41,12 @@ def finding_of(explanation: Explanation, scene: Scene, host: str | None) -> sche
     )
 
 
-def of(episodes: Sequence[Episode], scenes: Sequence[Scene], host: str | None = None) -> schemas.Verdict:
+def of(episodes: Sequence[Incident], scenes: Sequence[CudaEvidence], host: str | None = None) -> schemas.CheckResult:
     """Healthy until the caller says that too little was seen. Of several scenes, the latest comes first."""
     explained = [(one, scene) for scene in reversed(scenes) for one in root_cause.explain(scene)]
     sure = any(one.confidence != POSSIBLE for one, _ in explained)
     # A driver that is itself broken cannot start its GPUs, and says so of each.
-    if any(scene.has(Sign.MODULE_REFUSED) for scene in scenes) or any(e.cause in _LEFT_TO_SCENES for e in episodes):
+    if any(scene.has(Symptom.MODULE_REFUSED) for scene in scenes) or any(e.cause in _LEFT_TO_SCENES for e in episodes):
         episodes = [e for e in episodes if (e.cause, e.confidence) != (causes.GPU_LOST.id, "likely") or host]
     if sure:
         episodes = [episode for episode in episodes if episode.cause not in _LEFT_TO_SCENES or host]
@@ -78,7 +78,7 @@ def of(episodes: Sequence[Episode], scenes: Sequence[Scene], host: str | None = 
     mild = sorted((e for e in episodes if e.cause not in told), key=lambda e: e.owner == Owner.APPLICATION)
     findings += [episode.finding() for episode in mild]
     steps = [one.next_step for one, _ in explained if one.next_step and one.confidence != "confirmed"]
-    return schemas.Verdict(
+    return schemas.CheckResult(
         verdict="problem" if findings else "healthy",
         findings=findings,
         notes=[],

@@ -5,7 +5,7 @@ from collections import defaultdict
 from itertools import pairwise
 
 from fleetview_analysis.model.faults import Fault
-from fleetview_analysis.model.history import History, Span
+from fleetview_analysis.model.history import History, StateRun
 from fleetview_core.catalog.events import RESTARTS
 from fleetview_core.catalog.nvml_codes import DriverState
 from fleetview_core.model.facts import longest_gap
@@ -22,7 +22,7 @@ PROBING = MINUTE
 class _Signs:
     """One GPU's signs of recovery, each oldest first."""
 
-    def __init__(self, spans: list[Span]) -> None:
+    def __init__(self, spans: list[StateRun]) -> None:
         pairs = list(pairwise(spans))
         told = [span for span in spans if "recovery_action" in span.signals]
         self.spans = spans
@@ -120,7 +120,7 @@ class Clearing:
         unseen = max(since + QUIET_WITHOUT, _next(signs.resumed, since) if critical else 0)
         return self._reading(signs.good, min(restart, _next(signs.resets, since), unseen))
 
-    def _reading(self, spans: list[Span], start: Micros) -> Micros:
+    def _reading(self, spans: list[StateRun], start: Micros) -> Micros:
         """The first of these spans' readings from `start` on."""
         position = bisect_left(spans, start, key=lambda span: span.last)
         if position < len(spans):
@@ -130,7 +130,7 @@ class Clearing:
         return FOREVER
 
 
-def _driver(span: Span) -> int:
+def _driver(span: StateRun) -> int:
     return span.signals.get("driver_state", DriverState.OK)
 
 

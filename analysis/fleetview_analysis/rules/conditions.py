@@ -3,20 +3,20 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from fleetview_analysis.model.history import History, Span
+from fleetview_analysis.model.history import History, StateRun
 from fleetview_core.catalog.causes import Confidence
 from fleetview_core.util.times import HOUR, Micros
 
 # True where the condition holds, False where it does not, None where the readings do not say.
-Test = Callable[[Span], bool | None]
+Test = Callable[[StateRun], bool | None]
 
 # A signal that a GPU has gone this long without (ECC was switched off, say) no longer holds an incident open.
 LAPSE = HOUR
 
 
 @dataclass
-class Stretch:
-    bad: list[Span]
+class ActivePeriod:
+    bad: list[StateRun]
     closed: Micros | None = None
     # False for a recording too short to show whether the condition lasted.
     sustained: bool = True
@@ -37,14 +37,14 @@ class Stretch:
 
 def find(
     history: History,
-    spans: list[Span],
+    spans: list[StateRun],
     test: Test,
     *,
     lasting: Micros = 0,
     calm: Micros = 0,
     lapses: bool = True,
-    settles: Callable[[Span], bool] | None = None,
-) -> Iterator[Stretch]:
+    settles: Callable[[StateRun], bool] | None = None,
+) -> Iterator[ActivePeriod]:
     """A stretch counts once it has held for `lasting`, or a span `settles` it. It ends once gone for `calm`."""
     if not any(map(test, spans)):
         return
@@ -65,8 +65,10 @@ def flag(key: str) -> Test:
     return lambda span: bool(span.signals[key]) if key in span.signals else None
 
 
-def _candidates(history: History, spans: list[Span], test: Test, calm: Micros, lapses: bool) -> Iterator[Stretch]:
-    bad: list[Span] = []
+def _candidates(
+    history: History, spans: list[StateRun], test: Test, calm: Micros, lapses: bool
+) -> Iterator[ActivePeriod]:
+    bad: list[StateRun] = []
     good_since: Micros | None = None
     unsaid_since: Micros | None = None
     for span in spans:
@@ -77,16 +79,16 @@ def _candidates(history: History, spans: list[Span], test: Test, calm: Micros, l
         elif bad and holds is False:
             good_since = span.first if good_since is None else good_since
             if span.last - good_since + span.interval >= calm:
-                yield Stretch(bad, good_since)
+                yield ActivePeriod(bad, good_since)
                 bad, good_since = [], None
         elif bad and lapses and span.answered:
             unsaid_since = span.first if unsaid_since is None else unsaid_since
             if span.last - unsaid_since >= LAPSE:
-                yield Stretch(bad, good_since or unsaid_since)
+                yield ActivePeriod(bad, good_since or unsaid_since)
                 bad, good_since = [], None
     if bad:
         if good_since is not None:
             history.look_again()
         elif unsaid_since is not None:
             history.look_again(unsaid_since + LAPSE)
-        yield Stretch(bad)
+        yield ActivePeriod(bad)

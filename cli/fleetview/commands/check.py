@@ -10,11 +10,11 @@ from fleetview.support import deadline, options
 from fleetview_agent.app.collect_once import PYTHON_SECONDS, Surveyor
 from fleetview_analysis.oneshot import check
 from fleetview_controller import outcome as formats
-from fleetview_controller.outcome import Outcome
+from fleetview_controller.outcome import CheckOutcome
 from fleetview_controller.slurm import draining
 from fleetview_controller.slurm.scontrol import Scontrol
 from fleetview_core.catalog.xids import XidTable
-from fleetview_core.model.cuda_evidence import Scene, Sign
+from fleetview_core.model.cuda_evidence import CudaEvidence, Symptom
 from fleetview_core.model.software import Survey
 from fleetview_core.parsers.files import clean
 from fleetview_core.parsers.paste import paste
@@ -56,7 +56,7 @@ def _style_meant(arguments: Sequence[str]) -> str | None:
 
 
 def _give_up(style: str | None, why: str) -> None:
-    outcome = Outcome.unknown(why)
+    outcome = CheckOutcome.unknown(why)
     if style:
         click.echo(formats.line(style, outcome))
     sys.exit(formats.exit_code(style, outcome))
@@ -136,21 +136,23 @@ def command(
     limit = start_timeout + seconds + max(1, seconds / 4) + (2 * PYTHON_SECONDS if python else 0)
     context = click.get_current_context()
 
-    def look() -> Outcome:
+    def look() -> CheckOutcome:
         with context.scope(cleanup=False):
             return _look(seconds, start_timeout, active, expect_gpus, python)
 
     with deadline.Guard() as guard:
-        outcome = guard.run(look, limit) or Outcome.late(limit)
+        outcome = guard.run(look, limit) or CheckOutcome.late(limit)
         if style == "slurm" and outcome.disabling:
-            outcome = (guard.run(look, limit) or Outcome.late(limit)).confirming(outcome)
+            outcome = (guard.run(look, limit) or CheckOutcome.late(limit)).confirming(outcome)
         step = draining.act(Scontrol(), node, outcome, max_drained, dry_run) if drain or dry_run else None
         _show(outcome, step, style, quiet, as_json)
         # In a Prolog, a failure would drain the node in spite of the dry run or the cap.
         sys.exit(0 if dry_run or (step and step["action"] == "capped") else formats.exit_code(style, outcome))
 
 
-def _look(seconds: float, start_seconds: float, active: bool, expect_gpus: int | None, python: str | None) -> Outcome:
+def _look(
+    seconds: float, start_seconds: float, active: bool, expect_gpus: int | None, python: str | None
+) -> CheckOutcome:
     settings = options.settings()
     if python and not shutil.which(python):
         raise FleetviewError(f"--python {python}: no such program.")
@@ -166,7 +168,7 @@ def _look(seconds: float, start_seconds: float, active: bool, expect_gpus: int |
         progress.cancel()
     attempts = _exercise(surveyor, survey, python) if python else []
     kernels = [found.outcome for found in survey.cuda.results.values() if found.active]
-    return Outcome(
+    return CheckOutcome(
         check.judge(survey, table, expect_gpus, attempts),
         check.disabling(survey, table, expect_gpus),
         gpus=len(survey.facts.gpus),
@@ -176,7 +178,9 @@ def _look(seconds: float, start_seconds: float, active: bool, expect_gpus: int |
     )
 
 
-def _show(outcome: Outcome, step: draining.Step | None, style: str | None, quiet: bool, as_json: bool) -> None:
+def _show(
+    outcome: CheckOutcome, step: draining.DrainResult | None, style: str | None, quiet: bool, as_json: bool
+) -> None:
     if as_json:
         from fleetview.support import output
 
@@ -191,7 +195,7 @@ def _show(outcome: Outcome, step: draining.Step | None, style: str | None, quiet
         results.show_details(outcome.result | {"notes": outcome.result["notes"][outcome.level == formats.OK :]})
 
 
-def _exercise(surveyor: Surveyor, survey: Survey, python: str) -> list[Scene]:
+def _exercise(surveyor: Surveyor, survey: Survey, python: str) -> list[CudaEvidence]:
     """Once for each kind of GPU, on an idle one that the caller may use."""
     visible, indexes = survey.visible_devices, {gpu.id: str(gpu.index) for gpu in survey.facts.gpus}
     allowed = [
@@ -207,14 +211,14 @@ def _exercise(surveyor: Surveyor, survey: Survey, python: str) -> list[Scene]:
     idle = {survey.capabilities.get(target.id): target for target in reversed(starts) if not target.in_use}
     if allowed and not idle:
         survey.unseen.append(f"{python}: no GPU is idle, in the default compute mode and free of MPS")
-        return [Scene()]
+        return [CudaEvidence()]
     attempts = []
     for target in [*idle.values()] or (None,):
         printed = clean(surveyor.exercise(python, target.selector if target else None)).strip()
         attempt = check.on_this_host(paste.scene_of(Lines.of(printed)), survey, target.id if target else None)
         if "The matrix product is wrong" in printed:
-            attempt.add(Sign.WRONG_RESULT, "The matrix product is wrong")
-        elif not attempt.has(Sign.KERNEL_RAN):
+            attempt.add(Symptom.WRONG_RESULT, "The matrix product is wrong")
+        elif not attempt.has(Symptom.KERNEL_RAN):
             survey.unseen.append(f"{python} did not finish: {printed.rpartition(chr(10))[2][:200]}")
         attempts.append(attempt)
     return attempts

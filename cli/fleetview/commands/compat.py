@@ -13,7 +13,7 @@ from fleetview_analysis.oneshot import compat
 from fleetview_analysis.oneshot.compat import Platform
 from fleetview_core.catalog import toolkits
 from fleetview_core.client.collector import Unreachable
-from fleetview_core.model.cuda_evidence import Card
+from fleetview_core.model.cuda_evidence import GpuInfo
 from fleetview_core.model.software import Build
 from fleetview_core.parsers import builds
 from fleetview_core.parsers.paste import paste
@@ -113,9 +113,9 @@ def _read(source: str) -> list[Build]:
     return found
 
 
-def _card(gpu: str) -> Card:
+def _card(gpu: str) -> GpuInfo:
     number = re.fullmatch(r"(?:sm_?)(\d{1,2})(\d)|(\d{1,2})\.(\d)", gpu)
-    return Card(gpu, tuple(int(part) for part in number.groups() if part) if number else toolkits.capability_of(gpu))
+    return GpuInfo(gpu, tuple(int(part) for part in number.groups() if part) if number else toolkits.capability_of(gpu))
 
 
 def _fleet(driver: str | None) -> list[Platform]:
@@ -126,7 +126,8 @@ def _fleet(driver: str | None) -> list[Platform]:
     if not rows:
         raise FleetviewError("The collector knows of no GPU yet. Name one: --gpu A100 --driver 535")
     cards = (
-        Card(row["model"], toolkits.version(row["capability"]) or toolkits.capability_of(row["model"])) for row in rows
+        GpuInfo(row["model"], toolkits.version(row["capability"]) or toolkits.capability_of(row["model"]))
+        for row in rows
     )
     return [
         Platform(row["pool"], card, driver or row["driver"], sorted(row["hosts"]))

@@ -6,7 +6,7 @@ from fleetview.support import options, output, past
 from fleetview_core.config import baseline as baselines
 from fleetview_core.model import sites
 from fleetview_core.schemas import drift
-from fleetview_core.schemas.drift import RISKS, Coverage, Risk
+from fleetview_core.schemas.drift import RISKS, DriftCoverage, Risk
 from fleetview_core.util import hostlists, times
 from fleetview_core.util.errors import FleetviewError, suggestion
 from fleetview_core.util.text import printable
@@ -77,7 +77,7 @@ def _read(file: str) -> str:
         raise FleetviewError(f"Baseline {file}: {error}") from None
 
 
-def _note_blind_spots(coverage: Coverage, baseline: str | None) -> None:
+def _note_blind_spots(coverage: DriftCoverage, baseline: str | None) -> None:
     if coverage["unseen"]:
         _note(f"No configuration is known for {hostlists.fold(coverage['unseen'])}.")
     if coverage["alone"] and baseline is None:

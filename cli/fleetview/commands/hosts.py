@@ -6,7 +6,7 @@ import click
 
 from fleetview.support import options, output
 from fleetview_core import schemas
-from fleetview_core.catalog.causes import CAUSES, Action, Owner, Severity
+from fleetview_core.catalog.causes import CAUSES, Owner, Remedy, Severity
 from fleetview_core.schemas import filters
 from fleetview_core.util import hostlists, times
 from fleetview_tui.render import common
@@ -17,7 +17,7 @@ _WORDS: dict[str | None, list[str]] = {
     "cause": [*CAUSES],
     "severity": [*Severity],
     "owner": [*Owner],
-    "remedy": [filters.DRAIN, *Action],
+    "remedy": [filters.DRAIN, *Remedy],
 }
 _FIGURES: dict[str, tuple[str, Callable[[schemas.HostSummary], float | str | None]]] = {
     "utilization": ("Util %", lambda host: host["utilization_percent"]),

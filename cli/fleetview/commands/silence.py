@@ -58,7 +58,7 @@ def command(
         output.show(*(plain(_told(one)) for one in done["actions"]))
 
 
-def _told(silence: schemas.Action) -> str:
+def _told(silence: schemas.OperatorAction) -> str:
     hosts, until = hostlists.abridged(silence["hosts"]), _local(silence["until"] or "")
     if silence["ended_by"]:
         return f"Ended silence {silence['id']} on {hosts}."
@@ -66,7 +66,7 @@ def _told(silence: schemas.Action) -> str:
     return f"{state} until {until}: {hosts}. Its id is {silence['id']}."
 
 
-def _list(silences: list[schemas.Action]) -> None:
+def _list(silences: list[schemas.OperatorAction]) -> None:
     if not silences:
         click.echo("No silences.")
         return

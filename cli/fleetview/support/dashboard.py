@@ -8,7 +8,7 @@ import click
 
 from fleetview.commands import status
 from fleetview_core.client.collector import Client
-from fleetview_core.client.multi_site import Estate
+from fleetview_core.client.multi_site import MultiSiteClient
 from fleetview_core.util import times
 
 _CHECK_SECONDS = 1
@@ -29,7 +29,7 @@ def open_or_print(client: Client, keep_running: bool = False, theme: str | None 
         status.print_status(client.status(at=at), client.url)
 
 
-def open_sites(estate: Estate, site: str | None, theme: str | None, at: str | None) -> None:
+def open_sites(estate: MultiSiteClient, site: str | None, theme: str | None, at: str | None) -> None:
     """On one site, or on the list of them all. The dashboard opens even if none answers."""
     client = None if site is None else estate.client(site)
     if sys.stdin.isatty() and sys.stdout.isatty():

@@ -17,7 +17,7 @@ from fleetview_core.client.collector import Client
 from fleetview_core.model.facts import MAX_NAME_LENGTH, HostFacts, stable_id
 from fleetview_core.parsers import documents, files, unpacking
 from fleetview_core.parsers.recording import Hints, Recording
-from fleetview_core.parsers.unpacking import Member
+from fleetview_core.parsers.unpacking import ArchiveMember
 from fleetview_core.util import times
 
 FACTS_PER_REQUEST = 20_000
@@ -30,7 +30,7 @@ class Source(NamedTuple):
     """A file, or one of those in an archive."""
 
     name: str
-    member: Member
+    member: ArchiveMember
     hints: Hints
 
 

@@ -19,7 +19,7 @@ from fleetview_core.util.errors import FleetviewError
 
 if TYPE_CHECKING:
     from fleetview_core.client.collector import Client
-    from fleetview_core.client.multi_site import Estate
+    from fleetview_core.client.multi_site import MultiSiteClient
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -165,12 +165,14 @@ def _loaded(given: dict[str, str]) -> Settings:
     return settings_file.load(file=given.pop("config", None), flags=given)
 
 
-def estate() -> "Estate | None":
+def estate() -> "MultiSiteClient | None":
     """The sites that the settings name, unless this call is told of one collector."""
-    from fleetview_core.client.multi_site import Estate
+    from fleetview_core.client.multi_site import MultiSiteClient
 
     loaded = settings()
-    return Estate(loaded) if loaded.site and not ("url" in flags() or os.environ.get("FLEETVIEW_URL")) else None
+    return (
+        MultiSiteClient(loaded) if loaded.site and not ("url" in flags() or os.environ.get("FLEETVIEW_URL")) else None
+    )
 
 
 def client() -> "Client":

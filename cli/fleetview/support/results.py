@@ -8,7 +8,7 @@ from fleetview_core import schemas
 from fleetview_tui.render.common import labelled, marked, plain, spaced
 
 
-def show_details(result: schemas.Verdict) -> None:
+def show_details(result: schemas.CheckResult) -> None:
     parts = [_finding(finding) for finding in result["findings"]]
     lists = (("Notes", result["notes"]), ("Not checked", result["not_checked"]), ("Run next", result["next_steps"]))
     if rows := [(label, Group(*map(plain, lines))) for label, lines in lists if lines]:

@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Callable
 
 from fleetview_collector.alerting.destinations import Destination
-from fleetview_collector.alerting.sent_alerts import Alert
+from fleetview_collector.alerting.sent_alerts import SentAlert
 from fleetview_collector.model.messages import Message, NotSent
-from fleetview_collector.reports.report_store import Shelf
+from fleetview_collector.reports.report_store import ReportStore
 from fleetview_collector.store.state.outbox import Outbox
 from fleetview_core.util import times
 from fleetview_core.util.text import counted
@@ -28,9 +28,9 @@ LOSS_SHOWN_FOR = 6 * 3600.0
 _TEST_TEXT = "This is a test from `fleetview notify test`. Nothing is wrong."
 
 
-class Courier:
+class DeliveryWorker:
     def __init__(
-        self, destination: Destination, outbox: Outbox, shelf: Shelf, firing: Callable[[], list[Alert]]
+        self, destination: Destination, outbox: Outbox, shelf: ReportStore, firing: Callable[[], list[SentAlert]]
     ) -> None:
         self.destination, self.outbox = destination, outbox
         self._shelf, self._firing = shelf, firing

@@ -2,11 +2,11 @@
 
 from fleetview_collector.alerting import wording
 from fleetview_collector.alerting.destinations import Destination
-from fleetview_collector.alerting.groups import Notice, Threads
+from fleetview_collector.alerting.groups import AlertGroups, Notice
 from fleetview_collector.alerting.routing import Concerns, Route
-from fleetview_collector.alerting.sent_alerts import Alert, Describe, Mirror
+from fleetview_collector.alerting.sent_alerts import Describe, SentAlert, SentAlerts
 from fleetview_collector.model.messages import Message
-from fleetview_collector.store.state.outbox import Memory, Outbox
+from fleetview_collector.store.state.outbox import DestinationState, Outbox
 from fleetview_core import schemas
 from fleetview_core.config.alert_settings import AlertSettings
 from fleetview_core.util.times import MINUTE, Micros
@@ -15,19 +15,22 @@ MOST_INCIDENTS_IN_A_WEBHOOK = 50
 REFRESH_EVERY = MINUTE
 
 
-class Planner:
+class Dispatcher:
     def __init__(
         self, destination: Destination, outbox: Outbox, timing: AlertSettings, kept: list[schemas.KeptReport]
     ) -> None:
         memory, route = outbox.memory(), destination.route or Route()
         self._destination, self._outbox, self._refreshed = destination, outbox, 0
-        self._threads, self._mirror = Threads(route, timing, memory.threads), Mirror(route, timing, memory.firing)
+        self._threads, self._mirror = (
+            AlertGroups(route, timing, memory.threads),
+            SentAlerts(route, timing, memory.firing),
+        )
         # A new subscription starts with the next report.
         self._reports = {name: memory.reports.get(name, _latest_id(kept, name)) for name in destination.reports}
         self._stored_reports = memory.reports
         self._firing = list(memory.firing.values())
 
-    def still_firing(self) -> list[Alert]:
+    def still_firing(self) -> list[SentAlert]:
         """What Alertmanager must be reminded of. Any thread may ask."""
         return self._firing
 
@@ -43,7 +46,7 @@ class Planner:
         messages += self._about_reports(kept, now)
         changed |= self._reports != self._stored_reports
         self._stored_reports, self._firing = dict(self._reports), list(self._mirror.firing.values())
-        remembered = Memory(self._threads.threads, self._mirror.firing, self._reports) if changed else None
+        remembered = DestinationState(self._threads.threads, self._mirror.firing, self._reports) if changed else None
         return self._outbox.add(messages, remembered, now)
 
     def _about_incidents(self, concerns: Concerns, describe: Describe, now: Micros) -> tuple[list[Message], bool]:

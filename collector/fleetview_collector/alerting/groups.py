@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fleetview_collector.alerting.routing import REMEMBERED, Concern, Concerns, Place, Route, Stopwatches, calm_needed
+from fleetview_collector.alerting.routing import REMEMBERED, Alert, Concerns, PendingTimers, Place, Route, calm_needed
 from fleetview_core.catalog.causes import Severity
 from fleetview_core.config.alert_settings import AlertSettings
 from fleetview_core.model.facts import stable_id
@@ -17,7 +17,7 @@ from fleetview_core.util.times import SECOND, Micros
 Status = Literal["firing", "worse", "flapping", "recovering", "reminder", "resolved"]
 
 
-class Member(Struct, array_like=True):
+class GroupedAlert(Struct, array_like=True):
     """An incident at its worst, as far as it was told."""
 
     cause: str
@@ -28,15 +28,15 @@ class Member(Struct, array_like=True):
     outgrown: str | None = None
 
 
-class Thread(Struct):
+class AlertGroup(Struct):
     id: str
     severity: Severity
     sent: Micros
-    members: dict[str, Member]
+    members: dict[str, GroupedAlert]
     # Each page that it must resolve. The last is the current one.
     keys: list[str]
     # Those whose end was told, and when. One that comes back continues the thread.
-    ended: dict[str, tuple[Member, Micros]] = {}
+    ended: dict[str, tuple[GroupedAlert, Micros]] = {}
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ class Notice:
     ended: list[str]
 
 
-class Threads:
-    def __init__(self, route: Route, timing: AlertSettings, threads: list[Thread]) -> None:
+class AlertGroups:
+    def __init__(self, route: Route, timing: AlertSettings, threads: list[AlertGroup]) -> None:
         self.threads, self._route = threads, route
         # Whether the last step changed `threads`.
         self.changed = False
@@ -59,7 +59,7 @@ class Threads:
             round(seconds * SECOND)
             for seconds in (timing.group_wait, timing.group_interval, timing.resolve_wait, timing.repeat)
         )
-        self._watches = Stopwatches()
+        self._watches = PendingTimers()
         self._last_begun: dict[tuple[str, Severity], Micros] = {}
 
     def step(self, concerns: Concerns, now: Micros) -> list[Notice]:
@@ -73,7 +73,7 @@ class Threads:
         self.threads = [thread for thread in self.threads if thread.members or thread.ended]
         return told
 
-    def _take_back(self, thread: Thread, routed: Concerns, now: Micros) -> bool:
+    def _take_back(self, thread: AlertGroup, routed: Concerns, now: Micros) -> bool:
         """Whether a member has come back that someone should hear of."""
         back = [key for key in thread.ended if key in routed]
         for key in back:
@@ -92,7 +92,7 @@ class Threads:
                 self._last_begun[cause, severity] = now
                 self._begin(group, severity, routed, now)
 
-    def _untold(self, concerns: Concerns, routed: Concerns) -> dict[str, list[Concern]]:
+    def _untold(self, concerns: Concerns, routed: Concerns) -> dict[str, list[Alert]]:
         """By cause. One that only continues what a thread has told joins that thread without a word."""
         told = {key: thread for thread in self.threads for key in thread.members}
         vacated = {
@@ -114,7 +114,7 @@ class Threads:
                 groups[one.episode.cause].append(one)
         return groups
 
-    def _begin(self, group: list[Concern], severity: Severity, routed: Concerns, now: Micros) -> None:
+    def _begin(self, group: list[Alert], severity: Severity, routed: Concerns, now: Micros) -> None:
         """A parent takes its children from their threads, and with them the duty to resolve their pages."""
         ids = {one.id for one in group}
         members = {key: _member(one) for key, one in routed.items() if key in ids or not ids.isdisjoint(one.parents)}
@@ -122,9 +122,9 @@ class Threads:
         for old in (old for old in self.threads if old.members):
             old.members = {key: member for key, member in old.members.items() if key not in members}
             inherited += [] if old.members else old.keys
-        self.threads.append(Thread(name, severity, 0, members, [*inherited, f"fleetview-{name}"]))
+        self.threads.append(AlertGroup(name, severity, 0, members, [*inherited, f"fleetview-{name}"]))
 
-    def _follow(self, thread: Thread, concerns: Concerns, returned: bool, now: Micros) -> Notice | None:
+    def _follow(self, thread: AlertGroup, concerns: Concerns, returned: bool, now: Micros) -> Notice | None:
         present = [concerns[key] for key in thread.members if key in concerns]
         gone = [key for key in thread.members if key not in concerns]
         ended = [
@@ -144,7 +144,7 @@ class Threads:
             return None
         return Notice(status, thread.id, thread.severity, list(thread.keys), [one.id for one in present], ended)
 
-    def _news(self, thread: Thread, present: list[Concern], ended: list[str], now: Micros) -> Status | None:
+    def _news(self, thread: AlertGroup, present: list[Alert], ended: list[str], now: Micros) -> Status | None:
         if not thread.sent:
             return "firing"
         if not present:
@@ -162,7 +162,7 @@ class Threads:
         critical = any(one.episode.severity == Severity.CRITICAL for one in loud)
         return "reminder" if critical and 0 < self._repeat <= now - thread.sent else None
 
-    def _note_worsening(self, thread: Thread, present: list[Concern]) -> None:
+    def _note_worsening(self, thread: AlertGroup, present: list[Alert]) -> None:
         outgrown = None
         for one in present:
             member = thread.members[one.id]
@@ -180,8 +180,8 @@ class Threads:
             thread.keys.append(f"fleetview-{thread.id}-{outgrown}")
 
 
-def _member(concern: Concern) -> Member:
-    return Member(concern.episode.cause, concern.episode.severity, concern.places, outgrown=concern.outgrown)
+def _member(concern: Alert) -> GroupedAlert:
+    return GroupedAlert(concern.episode.cause, concern.episode.severity, concern.places, outgrown=concern.outgrown)
 
 
 def _worst(severities: Iterable[Severity]) -> Severity:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from aiohttp import web
 
 from fleetview_collector.alerting import destinations, open_alerts, self_alerts
-from fleetview_collector.alerting.delivery import Courier
-from fleetview_collector.alerting.dispatcher import Planner
+from fleetview_collector.alerting.delivery import DeliveryWorker
+from fleetview_collector.alerting.dispatcher import Dispatcher
 from fleetview_collector.alerting.heartbeat import Heartbeat
 from fleetview_collector.api.http import Refusal, json_response
 from fleetview_collector.app.pipeline import ALERTING, Pipeline
@@ -34,16 +34,16 @@ class Notifier:
         found, beat = destinations.from_settings(pipeline.bench.settings), destinations.heartbeat(self._timing)
         self._heartbeat = beat and Heartbeat(beat, self._timing.heartbeat_interval, pipeline, self._obstacle)
         self._wants_reports, self._planned = any(one.reports for one in found), time.monotonic()
-        self._own_fault = self_alerts.OwnFault()
-        self._planners: list[Planner] = []
-        self._couriers: list[Courier] = []
+        self._own_fault = self_alerts.SelfAlert()
+        self._planners: list[Dispatcher] = []
+        self._couriers: list[DeliveryWorker] = []
         shelf = pipeline.reports.shelf
         with database.cursor() as cursor:
             outbox.forget_all_but(cursor, [one.name for one in found])
         for destination in found:
             box = outbox.Outbox(database.cursor(), destination.name)
-            self._planners.append(planner := Planner(destination, box, self._timing, shelf.listing()))
-            self._couriers.append(Courier(destination, box, shelf, planner.still_firing))
+            self._planners.append(planner := Dispatcher(destination, box, self._timing, shelf.listing()))
+            self._couriers.append(DeliveryWorker(destination, box, shelf, planner.still_firing))
 
     def routes(self) -> list[web.RouteDef]:
         return [web.post("/api/v1/notify/test", self._test)]

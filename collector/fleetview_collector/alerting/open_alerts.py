@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from duckdb import DuckDBPyConnection as Cursor
 
-from fleetview_analysis.model.incidents import Episode
-from fleetview_collector.alerting.routing import Concern, Concerns, speaks_for
+from fleetview_analysis.model.incidents import Incident
+from fleetview_collector.alerting.routing import Alert, Concerns, speaks_for
 from fleetview_collector.evaluation.detectors.detector import Workbench
 from fleetview_collector.model.batch import COLUMN
 from fleetview_collector.queries import listings
@@ -36,7 +36,7 @@ def current(bench: Workbench, now: Micros) -> Concerns:
     for key, episode in live.items():
         hosts = [host for name in episode.present_hosts if (host := bench.registry.hosts.get(name))]
         acknowledged = bench.logbook.acknowledgement((key, *parents[key]), episode, now) is not None
-        found[key] = Concern(
+        found[key] = Alert(
             key,
             episode,
             pools=frozenset(host.pool for host in hosts if host.pool),
@@ -55,7 +55,7 @@ def current(bench: Workbench, now: Micros) -> Concerns:
     return found
 
 
-def _is_replayed(host: Host, episode: Episode, now: Micros) -> bool:
+def _is_replayed(host: Host, episode: Incident, now: Micros) -> bool:
     age = now - episode.opened
     if host.newest:
         # Where a replay ends, silence begins. Any other fresh incident comes from a fresh event.
@@ -65,7 +65,7 @@ def _is_replayed(host: Host, episode: Episode, now: Micros) -> bool:
     return host.declared is None and age > DAY
 
 
-def _is_planned_work(registry: Registry, host: Host, episode: Episode, now: Micros) -> bool:
+def _is_planned_work(registry: Registry, host: Host, episode: Incident, now: Micros) -> bool:
     """An upgrade under `agent pause` brings warnings, a mismatch and a reboot. Other critical faults are told."""
     expected = {causes.HOST_SILENT.id, causes.DRIVER_LIBRARY_MISMATCH.id} & {episode.cause, episode.common_cause}
     itself, latest = host.devices.get(HOST), registry.latest
@@ -79,7 +79,7 @@ def described(
     cursor: Cursor, bench: Workbench, concerns: Concerns, ids: Sequence[str], now: Micros
 ) -> list[schemas.Incident]:
     """The open ones as they were when the round began, and the ended ones from the store."""
-    found = [incidents.Incident(key, concerns[key].episode) for key in ids if key in concerns]
+    found = [incidents.StoredIncident(key, concerns[key].episode) for key in ids if key in concerns]
     if ended := [key for key in ids if key not in concerns]:
         found += incidents.select(cursor, "WHERE id IN (SELECT unnest(?::VARCHAR[]))", [ended])
     return listings.incident_views(cursor, bench, found, now)

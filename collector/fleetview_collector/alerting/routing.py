@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fleetview_analysis.diagnosis.correlation import FLAPPING
-from fleetview_analysis.model.incidents import Episode
+from fleetview_analysis.model.incidents import Incident
 from fleetview_core.catalog.causes import COLLECTOR_FAULT, Severity
 from fleetview_core.util.times import Micros
 
@@ -16,9 +16,9 @@ REMEMBERED = 2 * FLAPPING
 
 
 @dataclass(frozen=True)
-class Concern:
+class Alert:
     id: str
-    episode: Episode
+    episode: Incident
     pools: frozenset[str] = frozenset()
     # The open incidents that speak for it.
     parents: tuple[str, ...] = ()
@@ -39,7 +39,7 @@ class Concern:
         return frozenset((hit.host or episode.host, hit.gpu, episode.topic) for hit in episode.present_impacts)
 
 
-Concerns = Mapping[str, Concern]
+Concerns = Mapping[str, Alert]
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Route:
     pools: frozenset[str] = frozenset()
     causes: frozenset[str] = frozenset()
 
-    def takes(self, concern: Concern) -> bool:
+    def takes(self, concern: Alert) -> bool:
         episode = concern.episode
         # A blind collector misses whatever this route is waiting for.
         if episode.cause == COLLECTOR_FAULT.id:
@@ -65,7 +65,7 @@ class Route:
         )
 
 
-def speaks_for(parent: Episode, child: Episode) -> bool:
+def speaks_for(parent: Incident, child: Incident) -> bool:
     """A child with another cause than most has another fix, so it is told by itself."""
     return parent.common_cause in (None, child.cause)
 
@@ -75,7 +75,7 @@ def calm_needed(resolve_wait: float, flapping: bool) -> float:
     return max(resolve_wait, FLAPPING) if flapping else resolve_wait
 
 
-class Stopwatches:
+class PendingTimers:
     """How long each condition has held. One that is not asked about during a round starts again."""
 
     def __init__(self) -> None:

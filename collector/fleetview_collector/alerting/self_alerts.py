@@ -5,10 +5,10 @@ import contextlib
 import logging
 import socket
 
-from fleetview_analysis.model.incidents import Episode, Impact
+from fleetview_analysis.model.incidents import Impact, Incident
 from fleetview_collector.alerting import destinations, sent_alerts, wording
 from fleetview_collector.alerting.destinations import Destination
-from fleetview_collector.alerting.routing import Concern
+from fleetview_collector.alerting.routing import Alert
 from fleetview_collector.model.messages import Message, NotSent
 from fleetview_core import schemas
 from fleetview_core.catalog.causes import COLLECTOR_FAULT, Confidence, Severity
@@ -23,20 +23,20 @@ ID = "collector"
 RETRY_SECONDS = 30
 
 
-class OwnFault:
+class SelfAlert:
     """The collector's faults as one incident, whose id stays the same so that a restart can end its alert."""
 
     def __init__(self) -> None:
         self._episode = _episode(["the collector had a fault"], Severity.CRITICAL, times.now()).ended(times.now())
 
-    def concern(self, faults: list[str], setbacks: list[str], now: Micros) -> Concern | None:
+    def concern(self, faults: list[str], setbacks: list[str], now: Micros) -> Alert | None:
         is_open = self._episode.closed is None
         if not (faults or setbacks):
             self._episode = self._episode.ended(now) if is_open else self._episode
             return None
         severity = Severity.CRITICAL if faults else Severity.WARNING
         self._episode = _episode([*faults, *setbacks], severity, self._episode.opened if is_open else now)
-        return Concern(ID, self._episode)
+        return Alert(ID, self._episode)
 
     def view(self) -> schemas.Incident:
         episode = self._episode
@@ -56,10 +56,10 @@ class OwnFault:
         )
 
 
-def _episode(lines: list[str], severity: Severity, opened: Micros) -> Episode:
+def _episode(lines: list[str], severity: Severity, opened: Micros) -> Incident:
     cause, impacts = COLLECTOR_FAULT, [Impact(None, None, opened, None, False)]
     host, sure = socket.gethostname(), Confidence.CONFIRMED
-    return Episode(
+    return Incident(
         host, cause.id, severity, cause.owner, sure, opened, None, impacts, lines[0], lines, cause.fix, False
     )
 
@@ -68,8 +68,8 @@ class Outage:
     """Tells each destination directly when the usual alerting cannot run, and again when it can."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._fault = settings, OwnFault()
-        self._concern: Concern | None = None
+        self._settings, self._fault = settings, SelfAlert()
+        self._concern: Alert | None = None
         self._tasks: list[asyncio.Task[None]] = []
 
     def tell(self, problem: str) -> None:
@@ -83,7 +83,7 @@ class Outage:
             self._send_to_all(self._concern, "resolved")
             self._concern = None
 
-    def _send_to_all(self, concern: Concern, status: str) -> None:
+    def _send_to_all(self, concern: Alert, status: str) -> None:
         view, now, key = self._fault.view(), times.now(), f"fleetview-collector-{concern.episode.opened}"
         title = f"[{'CRITICAL' if status == 'firing' else 'RESOLVED'}] {COLLECTOR_FAULT.id} on {concern.episode.host}"
         text = wording.body([view], []) if status == "firing" else wording.body([], [view])

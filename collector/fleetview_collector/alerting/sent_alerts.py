@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from fleetview_collector.alerting import wording
-from fleetview_collector.alerting.routing import REMEMBERED, Concern, Concerns, Route, Stopwatches, calm_needed
+from fleetview_collector.alerting.routing import REMEMBERED, Alert, Concerns, PendingTimers, Route, calm_needed
 from fleetview_core import schemas
 from fleetview_core.config.alert_settings import AlertSettings
 from fleetview_core.util import hostlists
@@ -16,7 +16,7 @@ from fleetview_core.util.times import SECOND, Micros
 Describe = Callable[[Sequence[str]], list[schemas.Incident]]
 
 
-class Alert(Struct):
+class SentAlert(Struct):
     # Its identity, so they are kept as first sent until the severity changes.
     labels: dict[str, str]
     annotations: dict[str, str]
@@ -24,15 +24,15 @@ class Alert(Struct):
     ends: Micros | None = None
 
 
-class Mirror:
-    def __init__(self, route: Route, timing: AlertSettings, firing: dict[str, Alert]) -> None:
-        self.firing, self._route, self._watches = firing, route, Stopwatches()
+class SentAlerts:
+    def __init__(self, route: Route, timing: AlertSettings, firing: dict[str, SentAlert]) -> None:
+        self.firing, self._route, self._watches = firing, route, PendingTimers()
         self._group_wait, self._resolve_wait = timing.group_wait * SECOND, timing.resolve_wait * SECOND
         # When each one's end was told, and those that have come back since.
         self._ended: dict[str, Micros] = {}
         self._flapping: set[str] = set()
 
-    def step(self, concerns: Concerns, describe: Describe, now: Micros, refresh: bool) -> list[Alert]:
+    def step(self, concerns: Concerns, describe: Describe, now: Micros, refresh: bool) -> list[SentAlert]:
         """The alerts that begin or end now. `refresh` also brings the words of the others up to date."""
         self._watches.begin_round(now)
         wanted = {key: one for key, one in concerns.items() if self._route.takes(one) and not one.silenced}
@@ -62,7 +62,7 @@ class Mirror:
             news.append(self.firing[key])
         return news
 
-    def _why_over(self, key: str, concern: Concern | None, wanted: bool) -> str | None:
+    def _why_over(self, key: str, concern: Alert | None, wanted: bool) -> str | None:
         if concern is None:
             calm = calm_needed(self._resolve_wait, key in self._flapping)
             return "no longer open" if self._watches.elapsed("gone", key) >= calm else None
@@ -75,15 +75,15 @@ class Mirror:
         return None if wanted or concern.is_excused else "still open, and no longer routed here"
 
 
-def alert_of(concern: Concern, incident: schemas.Incident, now: Micros) -> Alert:
-    return Alert(_labels(concern), _annotations(incident), min(now, concern.episode.opened))
+def alert_of(concern: Alert, incident: schemas.Incident, now: Micros) -> SentAlert:
+    return SentAlert(_labels(concern), _annotations(incident), min(now, concern.episode.opened))
 
 
-def _ended(alert: Alert, reason: str, now: Micros) -> Alert:
+def _ended(alert: SentAlert, reason: str, now: Micros) -> SentAlert:
     return replace(alert, annotations=alert.annotations | {"outcome": reason}, ends=max(now, alert.starts))
 
 
-def _labels(concern: Concern) -> dict[str, str]:
+def _labels(concern: Alert) -> dict[str, str]:
     episode = concern.episode
     labels = {"alertname": episode.cause, "severity": episode.severity.value, "owner": episode.owner.value}
     labels |= {"source": "fleetview", "incident": concern.id, "host": episode.host}

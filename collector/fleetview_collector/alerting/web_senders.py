@@ -11,7 +11,7 @@ import msgspec
 from yarl import URL
 
 from fleetview_collector.alerting import sizes, wording
-from fleetview_collector.alerting.sent_alerts import Alert
+from fleetview_collector.alerting.sent_alerts import SentAlert
 from fleetview_collector.model.messages import Message, NotSent
 from fleetview_core.util import times
 from fleetview_core.util.retry_after import seconds_to_wait
@@ -130,7 +130,7 @@ class AlertmanagerSender:
         now, alerts = times.now(), message.alerts
         if message.status == "test":
             labels = {"alertname": "fleetview-test", "severity": message.severity, "source": "fleetview"}
-            alerts = [Alert(labels, {"summary": message.title, "description": message.text}, now, now + HOUR // 12)]
+            alerts = [SentAlert(labels, {"summary": message.title, "description": message.text}, now, now + HOUR // 12)]
         # With no alerts, the request still shows whether Alertmanager is there.
         for batch in sizes.batches([_postable(alert, now) for alert in alerts]):
             await self._post(batch)
@@ -145,6 +145,6 @@ class AlertmanagerSender:
             await self._post(alerts[len(alerts) // 2 :])
 
 
-def _postable(alert: Alert, now: Micros) -> dict[str, object]:
+def _postable(alert: SentAlert, now: Micros) -> dict[str, object]:
     times_of = {"startsAt": to_iso(alert.starts), "endsAt": to_iso(alert.ends or now + ALERT_LIFETIME)}
     return {"labels": alert.labels, "annotations": alert.annotations, **times_of}

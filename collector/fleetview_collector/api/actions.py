@@ -6,11 +6,11 @@ from duckdb import DuckDBPyConnection as Cursor
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from fleetview_analysis.model.history import Mended
-from fleetview_analysis.model.incidents import FLEET, Episode
+from fleetview_analysis.model.history import ManualResolution
+from fleetview_analysis.model.incidents import FLEET, Incident
 from fleetview_collector.evaluation.detectors.detector import Workbench
-from fleetview_collector.store.state.audit_log import Action, Detail
-from fleetview_collector.store.state.incidents import Incident
+from fleetview_collector.store.state.audit_log import Detail, OperatorAction
+from fleetview_collector.store.state.incidents import StoredIncident
 from fleetview_collector.store.state.registry import Host
 from fleetview_core import schemas
 from fleetview_core.catalog.causes import CAUSES
@@ -34,7 +34,7 @@ class Request(Struct, forbid_unknown_fields=True):
     gpu: str | None = None
 
 
-class Desk:
+class ActionService:
     """Each method records its actions, and returns them with the open incidents that they concern."""
 
     def __init__(self, cursor: Cursor, bench: Workbench, request: Request, now: Micros) -> None:
@@ -42,12 +42,12 @@ class Desk:
         if request.cause is not None and request.cause not in CAUSES:
             raise FleetviewError(f"{request.cause[:80]!r} is not a known cause.{suggestion(request.cause, CAUSES)}")
 
-    def ack(self) -> tuple[list[Action], list[Incident]]:
+    def ack(self) -> tuple[list[OperatorAction], list[StoredIncident]]:
         if not (chosen := self._incidents()):
             raise FleetviewError("There is no such open incident. `fleetview incidents` lists them.")
         return self._recorded([self._on("ack", one, _scope_of(one.episode)) for one in chosen]), chosen
 
-    def resolve(self) -> tuple[list[Action], list[Incident]]:
+    def resolve(self) -> tuple[list[OperatorAction], list[StoredIncident]]:
         chosen = {one.id: one for one in self._incidents()}
         children = {child for one in chosen.values() for child in one.episode.children if one.id in self._named_ids()}
         chosen |= {one.id: one for one in self._bench.ledger.all_open() if one.id in children}
@@ -64,7 +64,7 @@ class Desk:
         ]
         return self._recorded(actions), list(chosen.values())
 
-    def silence(self) -> tuple[list[Action], list[Incident]]:
+    def silence(self) -> tuple[list[OperatorAction], list[StoredIncident]]:
         request, length = self._request, times.parse_length(self._request.duration)
         if not 0 < length <= LONGEST_SILENCE:
             raise FleetviewError(
@@ -76,9 +76,9 @@ class Desk:
         silence = replace(self._action("silence", names), cause=request.cause, maintenance=request.maintenance)
         return self._recorded([replace(silence, until=self._now + length)]), self._open_on(names)
 
-    def expire(self) -> tuple[list[Action], list[Incident]]:
+    def expire(self) -> tuple[list[OperatorAction], list[StoredIncident]]:
         in_force = self._bench.logbook.silences(self._now)
-        ended: dict[str, tuple[Action, list[str]]] = {}
+        ended: dict[str, tuple[OperatorAction, list[str]]] = {}
         for target in self._request.targets:
             named = [one for one in in_force if len(target) >= SHORTEST_ID and one.id.startswith(target)]
             hosts = set() if named else set(self._expanded(target))
@@ -95,7 +95,7 @@ class Desk:
             actions += [replace(kept, cause=one.cause, maintenance=one.maintenance)] if rest else []
         return self._recorded(actions), []
 
-    def forget(self) -> tuple[list[Action], list[Incident]]:
+    def forget(self) -> tuple[list[OperatorAction], list[StoredIncident]]:
         hosts = [self._bench.registry.hosts.get(name) for name in self._host_names(self._request.targets)]
         known = [host for host in hosts if host]
         gpu = self._missing_gpu(known) if self._request.gpu else None
@@ -111,30 +111,34 @@ class Desk:
         forgettings = [replace(self._action("forget", [name]), gpu=gpu) for name in names]
         return self._recorded(forgettings + closings)[: len(names)], own
 
-    def _recorded(self, actions: list[Action]) -> list[Action]:
+    def _recorded(self, actions: list[OperatorAction]) -> list[OperatorAction]:
         self._bench.logbook.record(self._cursor, actions)
         if resolved := [one.incident for one in actions if one.kind == "resolve" and one.incident]:
             self._bench.ledger.apply_resolutions(self._cursor, resolved)
         return actions
 
-    def _action(self, kind: schemas.ActionKind, hosts: list[str]) -> Action:
-        return Action(kind, self._now, self._request.by, self._request.comment.strip(), hosts)
+    def _action(self, kind: schemas.ActionKind, hosts: list[str]) -> OperatorAction:
+        return OperatorAction(kind, self._now, self._request.by, self._request.comment.strip(), hosts)
 
-    def _on(self, kind: schemas.ActionKind, incident: Incident, detail: Detail) -> Action:
+    def _on(self, kind: schemas.ActionKind, incident: StoredIncident, detail: Detail) -> OperatorAction:
         action = self._action(kind, incident.episode.present_hosts)
         return replace(action, incident=incident.id, cause=incident.episode.cause, detail=detail)
 
-    def _can_be_resolved(self, episode: Episode) -> bool:
+    def _can_be_resolved(self, episode: Incident) -> bool:
         """Nothing is recorded of one that would stay open, or its history would say that it had been mended."""
         if episode.imported or episode.last_evidence is not None:
             return episode.imported or (episode.last_evidence or 0) <= self._now
         return episode.only_logged
 
-    def _mended(self, incident: Incident) -> Mended | None:
+    def _mended(self, incident: StoredIncident) -> ManualResolution | None:
         episode = incident.episode
         began = episode.opened, max(hit.since for hit in episode.impacts)
         own = episode.host != FLEET and not episode.imported
-        return Mended(self._now, episode.cause, frozenset(hit.gpu for hit in episode.impacts), began) if own else None
+        return (
+            ManualResolution(self._now, episode.cause, frozenset(hit.gpu for hit in episode.impacts), began)
+            if own
+            else None
+        )
 
     def _named_ids(self) -> dict[str, str]:
         """The target that names each incident."""
@@ -145,7 +149,7 @@ class Desk:
             raise FleetviewError("That is the start of several incidents' ids. Give more of it.")
         return named
 
-    def _incidents(self) -> list[Incident]:
+    def _incidents(self) -> list[StoredIncident]:
         named = self._named_ids()
         rest = [target for target in self._request.targets if target not in named.values()]
         names = set(self._host_names(rest, "open incident or "))
@@ -157,7 +161,7 @@ class Desk:
             and self._request.cause in (None, one.episode.cause)
         ]
 
-    def _open_on(self, names: list[str]) -> list[Incident]:
+    def _open_on(self, names: list[str]) -> list[StoredIncident]:
         hosts = set(names)
         return [one for one in self._bench.ledger.all_open() if hosts.issuperset(one.episode.present_hosts)]
 
@@ -209,6 +213,6 @@ class Desk:
         return device.gpu.id
 
 
-def _scope_of(episode: Episode) -> Detail:
+def _scope_of(episode: Incident) -> Detail:
     gpus = frozenset(hit.gpu for hit in episode.present_impacts)
     return Detail(episode.severity, None if episode.host == FLEET else gpus)

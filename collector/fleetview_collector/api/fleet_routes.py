@@ -9,7 +9,7 @@ from fleetview_collector.api.http import BEARER, Refusal, json_response
 from fleetview_collector.api.routes import Routes, choice, flag, number, one_of, past_moment
 from fleetview_collector.app.pipeline import Pipeline
 from fleetview_collector.queries import fleet, fleet_map, gpu_history, listings, series
-from fleetview_collector.queries.fleet_state import Standing
+from fleetview_collector.queries.fleet_state import FleetState
 from fleetview_collector.queries.host_detail import HostPage
 from fleetview_collector.queries.listings import Selection
 from fleetview_collector.store.db.database import Database
@@ -35,9 +35,9 @@ _BY_COLUMN = {metric.column: metric for metric in GPU_METRICS}
 class FleetRoutes(Routes):
     def __init__(self, database: Database, pipeline: Pipeline) -> None:
         super().__init__(database, pipeline)
-        self._past: tuple[object, Micros, Standing] | None = None
+        self._past: tuple[object, Micros, FleetState] | None = None
         self._past_lock, self._present_lock = threading.Lock(), threading.Lock()
-        self._present: tuple[object, Standing] | None = None
+        self._present: tuple[object, FleetState] | None = None
 
     def table(self) -> list[web.RouteDef]:
         return [
@@ -84,7 +84,7 @@ class FleetRoutes(Routes):
         host, asked, bench = self._known_host(request.match_info["name"]), self._selection(request), self._bench
 
         def read(cursor: Cursor) -> schemas.HostDetail:
-            standing = Standing.of(cursor, bench, [host], asked.at, times.now(), departed_too=True)
+            standing = FleetState.of(cursor, bench, [host], asked.at, times.now(), departed_too=True)
             detail = HostPage(cursor, bench, standing).detail()
             if asked.since:
                 past = listings.incident_page(
@@ -125,22 +125,22 @@ class FleetRoutes(Routes):
             await self._read(lambda cursor: series.of(cursor, self._bench, host.devices[gpu], metrics, *period, points))
         )
 
-    def _standing(self, cursor: Cursor, hosts: list[Host], at: Micros | None) -> Standing:
+    def _standing(self, cursor: Cursor, hosts: list[Host], at: Micros | None) -> FleetState:
         now = times.now()
         if at is None:
             return self._present_standing(cursor, hosts)
         with self._past_lock:
             if not self._past or self._past[0] != (at, hosts) or now - self._past[1] > PAST_KEPT_FOR:
-                self._past = (at, hosts), now, Standing.of(cursor, self._bench, hosts, at, now)
+                self._past = (at, hosts), now, FleetState.of(cursor, self._bench, hosts, at, now)
             return self._past[2]
 
-    def _present_standing(self, cursor: Cursor, hosts: list[Host]) -> Standing:
+    def _present_standing(self, cursor: Cursor, hosts: list[Host]) -> FleetState:
         bench = self._bench
         if len(hosts) < LARGE_FLEET:
-            return Standing.of(cursor, bench, hosts, None, times.now())
+            return FleetState.of(cursor, bench, hosts, None, times.now())
         with self._present_lock:
             now, basis = times.now(), (bench.ledger.revision, bench.logbook.revision, hosts)
             kept_for, known = min(PRESENT_KEPT_FOR * len(hosts), PAST_KEPT_FOR), self._present
             if not known or known[0] != basis or not 0 <= now - known[1].at < kept_for:
-                known = self._present = basis, Standing.of(cursor, bench, hosts, None, now)
+                known = self._present = basis, FleetState.of(cursor, bench, hosts, None, now)
             return known[1]

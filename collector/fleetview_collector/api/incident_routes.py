@@ -59,9 +59,9 @@ class IncidentRoutes(Routes):
             )
         )
 
-    async def _carry_out(self, action: str, asked: actions.Request) -> schemas.Outcome:
+    async def _carry_out(self, action: str, asked: actions.Request) -> schemas.ActionResult:
         done, concerned = await self._read(
-            lambda cursor: getattr(actions.Desk(cursor, self._bench, asked, times.now()), action)()
+            lambda cursor: getattr(actions.ActionService(cursor, self._bench, asked, times.now()), action)()
         )
         if action != "ack":
             await self._pipeline.reconsider([host for one in done for host in one.hosts])
@@ -72,4 +72,4 @@ class IncidentRoutes(Routes):
             )
             return listings.incident_views(cursor, self._bench, sorted(found, key=worst_first), times.now())
 
-        return schemas.Outcome(actions=[one.view() for one in done], incidents=await self._read(afterwards))
+        return schemas.ActionResult(actions=[one.view() for one in done], incidents=await self._read(afterwards))

@@ -20,7 +20,7 @@ from fleetview_collector.ingest import quota
 from fleetview_collector.ingest.otlp import logs, metrics, protobuf
 from fleetview_collector.ingest.otlp.batches import Batcher
 from fleetview_collector.ingest.otlp.layouts import LayoutCache
-from fleetview_collector.model.batch import Delivery, Rejections
+from fleetview_collector.model.batch import IngestBatch, Rejections
 from fleetview_core.model import wire
 from fleetview_core.util import times
 
@@ -30,7 +30,7 @@ LARGE_BYTES_AT_ONCE = 32 * 2**20
 # Parsed, JSON takes some hundred bytes for each value, however short.
 MAX_JSON_VALUES = 2_000_000
 
-Decoded = tuple[list[Delivery], Rejections]
+Decoded = tuple[list[IngestBatch], Rejections]
 Request = TypeVar("Request", bound=Message)
 
 

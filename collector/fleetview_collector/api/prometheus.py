@@ -8,7 +8,7 @@ import numpy as np
 from fleetview_analysis.availability.usability import GPU_STATES
 from fleetview_collector.app.pipeline import Pipeline
 from fleetview_collector.queries import fleet, problems
-from fleetview_collector.queries.fleet_state import HostNow, Standing
+from fleetview_collector.queries.fleet_state import FleetState, HostStatus
 from fleetview_core.catalog.causes import Severity
 from fleetview_core.catalog.metrics import GPU_METRICS
 from fleetview_core.util.times import SECOND
@@ -21,7 +21,7 @@ _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 Sample = tuple[str, float]
 
 
-def exposition(standing: Standing, pipeline: Pipeline, per_gpu: bool) -> bytes:
+def exposition(standing: FleetState, pipeline: Pipeline, per_gpu: bool) -> bytes:
     """Of live hosts. Written by hand, because prometheus-client formats a GPU's labels again for each of its series."""
     families = [*_fleet(standing), *_incidents(standing, pipeline), *_health(standing, pipeline)]
     return b"".join([*families, *(_gpus(standing) if per_gpu else ())])
@@ -37,8 +37,8 @@ def _family(name: str, meaning: str, samples: Iterable[Sample], kind: str = "gau
     return "".join([f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n", *lines]).encode(errors="replace")
 
 
-def _fleet(standing: Standing) -> Iterator[bytes]:
-    pools: dict[str, list[HostNow]] = {} if standing.hosts else {"": []}
+def _fleet(standing: FleetState) -> Iterator[bytes]:
+    pools: dict[str, list[HostStatus]] = {} if standing.hosts else {"": []}
     for now in standing.hosts:
         pools.setdefault(now.host.pool or "", []).append(now)
     unchecked = (standing.states == GPU_STATES.index("available")) & np.isnan(standing.values("cuda_available"))
@@ -79,7 +79,7 @@ def _fleet(standing: Standing) -> Iterator[bytes]:
     )
 
 
-def _incidents(standing: Standing, pipeline: Pipeline) -> Iterator[bytes]:
+def _incidents(standing: FleetState, pipeline: Pipeline) -> Iterator[bytes]:
     logbook, at = pipeline.bench.logbook, standing.at
     live = [one for one in standing.incidents if not one.episode.imported]
     parents = problems.parents_of(live)
@@ -102,7 +102,7 @@ def _incidents(standing: Standing, pipeline: Pipeline) -> Iterator[bytes]:
     yield _family("silences", "Silences in force.", [("", len(logbook.silences(at)))])
 
 
-def _health(standing: Standing, pipeline: Pipeline) -> Iterator[bytes]:
+def _health(standing: FleetState, pipeline: Pipeline) -> Iterator[bytes]:
     jobs, newest = pipeline.jobs, max((min(now.host.newest, now.host.arrived) for now in standing.hosts), default=0)
     yield _family(
         "collector_errors", "Faults of the collector itself; `status` names them.", [("", len(pipeline.errors))]
@@ -128,7 +128,7 @@ def _health(standing: Standing, pipeline: Pipeline) -> Iterator[bytes]:
     )
 
 
-def _gpus(standing: Standing) -> Iterator[bytes]:
+def _gpus(standing: FleetState) -> Iterator[bytes]:
     places = [(now.host, gpu) for now in standing.hosts for gpu in standing.gpus[now.slots]]
     labels = [_labels(host=host.name, gpu=gpu.id) for host, gpu in places]
     described = [

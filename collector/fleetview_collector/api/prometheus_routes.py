@@ -8,7 +8,7 @@ from duckdb import DuckDBPyConnection as Cursor
 from fleetview_collector.api import prometheus
 from fleetview_collector.api.http import Refusal
 from fleetview_collector.api.routes import Routes, flag
-from fleetview_collector.queries.fleet_state import Standing
+from fleetview_collector.queries.fleet_state import FleetState
 from fleetview_core.util import times
 
 
@@ -25,7 +25,7 @@ class PrometheusRoutes(Routes):
 
         def render(cursor: Cursor) -> bytes:
             text = prometheus.exposition(
-                Standing.of(cursor, self._bench, hosts, None, times.now()), self._pipeline, per_gpu
+                FleetState.of(cursor, self._bench, hosts, None, times.now()), self._pipeline, per_gpu
             )
             return gzip.compress(text, compresslevel=1) if compress else text
 

@@ -10,24 +10,24 @@ from concurrent.futures import ThreadPoolExecutor
 import duckdb
 from duckdb import DuckDBPyConnection as Cursor
 
-from fleetview_collector.evaluation.detectors.anomalies import AnomalyJob
-from fleetview_collector.evaluation.detectors.correlated_outages import DropJob
+from fleetview_collector.evaluation.detectors.anomalies import AnomalyDetector
+from fleetview_collector.evaluation.detectors.correlated_outages import OutageDetector
 from fleetview_collector.evaluation.detectors.detector import Workbench
-from fleetview_collector.evaluation.detectors.drift import DriftJob
-from fleetview_collector.evaluation.detectors.identities import IdentityJob
-from fleetview_collector.evaluation.detectors.recurring_faults import OffenderJob
-from fleetview_collector.evaluation.detectors.xids import XidJob
-from fleetview_collector.evaluation.hosts import Analyst, News
+from fleetview_collector.evaluation.detectors.drift import DriftDetector
+from fleetview_collector.evaluation.detectors.identities import IdentityDetector
+from fleetview_collector.evaluation.detectors.recurring_faults import RecurringFaultDetector
+from fleetview_collector.evaluation.detectors.xids import XidDetector
+from fleetview_collector.evaluation.hosts import ChangeSet, HostEvaluator
 from fleetview_collector.evaluation.schedule import Schedule
 from fleetview_collector.ingest.writer import Commit, Writer
-from fleetview_collector.model.batch import Delivery
+from fleetview_collector.model.batch import IngestBatch
 from fleetview_collector.model.refusals import Refusals
-from fleetview_collector.reports.scheduler import ReportJob
+from fleetview_collector.reports.scheduler import ReportScheduler
 from fleetview_collector.store.db.database import Database
 from fleetview_collector.store.samples.sealed import SetAside
 from fleetview_collector.store.state import declarations
-from fleetview_collector.store.state.audit_log import Logbook
-from fleetview_collector.store.state.incidents import Ledger
+from fleetview_collector.store.state.audit_log import AuditLog
+from fleetview_collector.store.state.incidents import IncidentStore
 from fleetview_core.catalog.xids import XidTable
 from fleetview_core.config.settings import Settings
 from fleetview_core.util import times
@@ -54,7 +54,7 @@ class NotStored(Exception):
     """The commit failed. Sending the same data again is safe."""
 
 
-_Waiting = tuple[list[Delivery], "asyncio.Future[Commit]"]
+_Waiting = tuple[list[IngestBatch], "asyncio.Future[Commit]"]
 
 
 class Pipeline:
@@ -62,23 +62,23 @@ class Pipeline:
         self._writer = Writer(database)
         self.registry = self._writer.registry
         declarations.apply(database.cursor(), self.registry, settings.pool, times.now())
-        xids, logbook = XidTable(settings.xid, settings.sxid), Logbook(database.cursor())
-        ledger = Ledger(database.cursor(), logbook)
-        self.analyst = Analyst(database, self.registry, ledger, logbook, settings, times.now())
+        xids, logbook = XidTable(settings.xid, settings.sxid), AuditLog(database.cursor())
+        ledger = IncidentStore(database.cursor(), logbook)
+        self.analyst = HostEvaluator(database, self.registry, ledger, logbook, settings, times.now())
         self.bench = bench = Workbench(
             xids, self.registry, logbook, self.analyst.configurations, settings, ledger, self.analyst
         )
-        self.drift = DriftJob(bench)
-        self.reports = ReportJob(bench, self.drift, database.folder)
+        self.drift = DriftDetector(bench)
+        self.reports = ReportScheduler(bench, self.drift, database.folder)
         self.jobs = Schedule(
             database,
             [
-                IdentityJob(bench),
-                DropJob(bench),
-                XidJob(bench),
-                OffenderJob(bench),
+                IdentityDetector(bench),
+                OutageDetector(bench),
+                XidDetector(bench),
+                RecurringFaultDetector(bench),
                 self.drift,
-                AnomalyJob(bench),
+                AnomalyDetector(bench),
                 self.reports,
             ],
         )
@@ -90,7 +90,7 @@ class Pipeline:
         # After some failures, such as of a checkpoint, DuckDB takes nothing more until it is opened again.
         self.is_down = asyncio.Event()
         self._round_lock = asyncio.Lock()
-        self._news = News(self._writer.last_arrival, changed=set(self.registry.hosts.values()))
+        self._news = ChangeSet(self._writer.last_arrival, changed=set(self.registry.hosts.values()))
         self._errors: dict[str, str] = {}
         # What else `status` should say is wrong, each under a key of its owner's choosing.
         self.complaints: dict[str, str] = {}
@@ -135,7 +135,7 @@ class Pipeline:
             *(f"The diagnosis of {host} fails: {error}" for host, error in failures[:5]),
         ]
 
-    async def store(self, deliveries: list[Delivery]) -> Commit:
+    async def store(self, deliveries: list[IngestBatch]) -> Commit:
         """Returns once the deliveries are durable."""
         if "commit" in self.dead_loops:
             raise NotStored(self.dead_loops["commit"])
@@ -170,7 +170,7 @@ class Pipeline:
     async def diagnose(self, thorough: bool = True) -> int:
         async with self._round_lock:
             now = times.now()
-            news, self._news = self._news, News(self._news.upto)
+            news, self._news = self._news, ChangeSet(self._news.upto)
             self.analyst.with_events.clear()
             self._diagnosing_since = time.monotonic()
             try:

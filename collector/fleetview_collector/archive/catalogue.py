@@ -8,7 +8,7 @@ import polars as pl
 from fleetview_collector.archive import layout, overlaps
 from fleetview_collector.archive.bucket import Bucket
 from fleetview_collector.archive.layout import Manifest
-from fleetview_collector.archive.overlaps import Witness
+from fleetview_collector.archive.overlaps import Coverage
 from fleetview_collector.archive.replica import Source
 from fleetview_core.util.errors import FleetviewError, first_line, suggestion
 
@@ -37,7 +37,7 @@ async def _of_site(bucket: Bucket, manifests: list[Manifest]) -> list[Source]:
     if len(manifests) == 1:
         return [Source(bucket.url, manifests[0])]
     known = {one.collector: await _witnessed(bucket, one) for one in manifests}
-    by_host: dict[str, dict[str, Witness]] = {}
+    by_host: dict[str, dict[str, Coverage]] = {}
     for collector, hosts in known.items():
         for host, witness in hosts.items():
             by_host.setdefault(host, {})[collector] = witness
@@ -53,7 +53,7 @@ async def _of_site(bucket: Bucket, manifests: list[Manifest]) -> list[Source]:
     return found
 
 
-async def _witnessed(bucket: Bucket, manifest: Manifest) -> dict[str, Witness]:
+async def _witnessed(bucket: Bucket, manifest: Manifest) -> dict[str, Coverage]:
     found = {}
     for part in manifest.parts("hosts").values():
         try:
@@ -61,5 +61,5 @@ async def _witnessed(bucket: Bucket, manifest: Manifest) -> dict[str, Witness]:
         except pl.exceptions.PolarsError as error:
             raise layout.Damaged(part.path, first_line(error)) from None
         for host, first, last in frame.select("host", pl.col("first_seen", "last_seen").dt.epoch("us")).rows():
-            found[host] = Witness(manifest.begins, manifest.as_of, first, last)
+            found[host] = Coverage(manifest.begins, manifest.as_of, first, last)
     return found

@@ -21,7 +21,7 @@ from fleetview_core.util.times import FOREVER, Micros
 _GROUP_ROWS = 32_768
 
 
-class HostNow(msgspec.Struct):
+class HostRecord(msgspec.Struct):
     """What only the running collector knows of a host."""
 
     host: str
@@ -104,7 +104,7 @@ class Update:
     shards: int = 0
 
 
-def prepare(cursor: Cursor, archived: Manifest, hosts: list[HostNow], folder: Path) -> Update:
+def prepare(cursor: Cursor, archived: Manifest, hosts: list[HostRecord], folder: Path) -> Update:
     update = Update()
     cursor.execute(f"SET VARIABLE begins = {archived.begins:d}::BIGINT")
     with transaction(cursor):

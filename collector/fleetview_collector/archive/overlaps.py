@@ -9,7 +9,7 @@ from fleetview_analysis.model.periods import Period
 from fleetview_core.util.times import FOREVER, Micros
 
 
-class Witness(NamedTuple):
+class Coverage(NamedTuple):
     """One collector's knowledge of one host."""
 
     begins: Micros
@@ -18,7 +18,7 @@ class Witness(NamedTuple):
     last_seen: Micros | None
 
 
-def voices(witnesses: Mapping[str, Witness]) -> dict[str, list[Period]]:
+def voices(witnesses: Mapping[str, Coverage]) -> dict[str, list[Period]]:
     """By collector. A host's silence counts only at the collector that it reported to last."""
     edges = sorted({time for witness in witnesses.values() for time in witness if time is not None})
     found: dict[str, list[Period]] = {name: [] for name in witnesses}
@@ -28,7 +28,7 @@ def voices(witnesses: Mapping[str, Witness]) -> dict[str, list[Period]]:
     return {name: periods.union(own) for name, own in found.items()}
 
 
-def _claim(witness: Witness, at: Micros) -> tuple[int, Micros]:
+def _claim(witness: Coverage, at: Micros) -> tuple[int, Micros]:
     first, last = witness.first_seen or FOREVER, witness.last_seen or 0
     if first <= at < last:
         # A collector that had the host before and after, such as over a move and back, did not have it in between.

@@ -26,7 +26,7 @@ from fleetview_core.client.collector import Listing
 from fleetview_core.config import baseline as baselines
 from fleetview_core.config.settings import ReportFormat, ReportKind
 from fleetview_core.model import sites
-from fleetview_core.schemas.drift import Coverage, Drift
+from fleetview_core.schemas.drift import Drift, DriftCoverage
 from fleetview_core.schemas.reports import AvailabilityPart, Report, XidPart
 from fleetview_core.util import hostlists, times
 from fleetview_core.util.errors import FleetviewError
@@ -44,7 +44,7 @@ class Archive:
         self.as_of = max(source.manifest.as_of for source in self._sources)
         listed = [table for one in self._sources for name, table in one.manifest.tables.items() if name != "samples"]
         self._is_light = sum(part.rows + 2000 for table in listed for part in table.values()) < LIGHT_ROWS
-        self._coverage: dict[str | None, Coverage] = {}
+        self._coverage: dict[str | None, DriftCoverage] = {}
 
     @property
     def ends(self) -> dict[str, str]:
@@ -102,7 +102,7 @@ class Archive:
         [rows], self._coverage[hosts] = self._drift(asked, [None], asked.since if since else None, baseline)
         return rows
 
-    def drift_coverage(self, *, hosts: str | None) -> Coverage:
+    def drift_coverage(self, *, hosts: str | None) -> DriftCoverage:
         return self._coverage.get(hosts) or self._drift(self._selection(hosts), [], None, None)[1]
 
     def report(
@@ -254,7 +254,7 @@ class Archive:
 
     def _drift(
         self, asked: Selection, moments: Sequence[Micros | None], since: Micros | None, baseline: str | None
-    ) -> tuple[list[list[Drift]], Coverage]:
+    ) -> tuple[list[list[Drift]], DriftCoverage]:
         """Each site's hosts are held against each other. A host that has changed collectors counts at its latest."""
         ends = {source.manifest.site: source.manifest.as_of for source in self._sources}
 
@@ -283,7 +283,7 @@ class Archive:
         found = seen | {name.partition("/")[2] for name in seen}
         unseen = unseen - seen if asked.hosts is None else set(asked.hosts) - found
         pools = sorted({pool for one in judged for pool in one.coverage["pools"]})
-        coverage = Coverage(judged=sorted(seen), alone=sorted(alone), unseen=sorted(unseen), pools=pools)
+        coverage = DriftCoverage(judged=sorted(seen), alone=sorted(alone), unseen=sorted(unseen), pools=pools)
         return [sorted(own, key=lambda row: (drift_rows.order(row), row["site"])) for own in rows], coverage
 
     def _selection(self, hosts: str | None, since: str | None = None, until: str | None = None) -> Selection:

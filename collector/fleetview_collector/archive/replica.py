@@ -18,7 +18,7 @@ from fleetview_collector.archive.layout import Damaged, Manifest, Part
 from fleetview_collector.evaluation.detectors.detector import Lookups
 from fleetview_collector.store.db import schema
 from fleetview_collector.store.db.database import quoted
-from fleetview_collector.store.state.audit_log import Logbook
+from fleetview_collector.store.state.audit_log import AuditLog
 from fleetview_collector.store.state.configurations import Configurations
 from fleetview_collector.store.state.registry import Host, Registry
 from fleetview_core.catalog.causes import AVAILABILITY_DROP, HOST_SILENT
@@ -131,7 +131,7 @@ def lookups(cursor: Cursor, manifest: Manifest) -> Copied:
         registry, lambda host: [one.gpu for one in host.gpus if (host.name, one.gpu.id) not in retired]
     )
     xids = XidTable(manifest.xid, manifest.sxid)
-    return Copied(xids, registry, Logbook(cursor), configurations, firsts, departures)
+    return Copied(xids, registry, AuditLog(cursor), configurations, firsts, departures)
 
 
 async def _load(cursor: Cursor, source: Source, parts: Mapping[str, Iterable[Part]], file: Path) -> None:

@@ -9,7 +9,7 @@ import polars as pl
 
 from fleetview_analysis.anomalies.minutes import METRICS
 from fleetview_analysis.anomalies.scan import find_anomalies
-from fleetview_analysis.model.incidents import Episode
+from fleetview_analysis.model.incidents import Incident
 from fleetview_collector.archive import layout, replica
 from fleetview_collector.archive.bucket import Bucket, Missing
 from fleetview_collector.archive.layout import SAMPLES, SampleFile
@@ -30,7 +30,7 @@ _COLUMNS = ("ts", "host", "gpu", "imported", *(metric.column for metric in METRI
 class Scanned(NamedTuple):
     hosts: set[str]
     readings: int
-    episodes: list[Episode]
+    episodes: list[Incident]
 
 
 def scan(source: Source, shard: int, selection: Selection) -> Scanned:
@@ -56,9 +56,9 @@ def scan(source: Source, shard: int, selection: Selection) -> Scanned:
     return Scanned(readings.hosts, readings.count, episodes)
 
 
-def incidents(source: Source, episodes: list[Episode]) -> list[schemas.Incident]:
+def incidents(source: Source, episodes: list[Incident]) -> list[schemas.Incident]:
     """With the ids that the collector gives them, and what changed before each."""
-    by_host: dict[str, list[Episode]] = {}
+    by_host: dict[str, list[Incident]] = {}
     for episode in episodes:
         by_host.setdefault(episode.host, []).append(episode)
     found = [incident for own in by_host.values() for incident in reconcile([], own)]

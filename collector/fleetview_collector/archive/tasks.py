@@ -9,7 +9,7 @@ from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.availability import totals
 from fleetview_analysis.drift import rows as drift_rows
-from fleetview_analysis.drift.members import Member
+from fleetview_analysis.drift.members import ComparedHost
 from fleetview_analysis.fleet import xid_rates
 from fleetview_analysis.fleet.xid_hits import ONE_OCCURRENCE, Hit
 from fleetview_analysis.fleet.xid_rates import Code
@@ -24,7 +24,7 @@ from fleetview_collector.store.state import xid_hits
 from fleetview_core import schemas
 from fleetview_core.config import baseline as baselines
 from fleetview_core.model import sites
-from fleetview_core.schemas.drift import Coverage, Drift
+from fleetview_core.schemas.drift import Drift, DriftCoverage
 from fleetview_core.util.times import FOREVER, Micros
 
 Hosts = list[str] | None
@@ -33,7 +33,7 @@ Hosts = list[str] | None
 class Judged(NamedTuple):
     # For each of the times asked about.
     rows: list[list[Drift]]
-    coverage: Coverage
+    coverage: DriftCoverage
     # Whether a section of the baseline is about any of its hosts.
     is_covered: bool
     keys: set[str]
@@ -117,7 +117,9 @@ def drift(
     manifest, chosen = source.manifest, None if hosts is None else set(hosts)
     with replica.opened(source, ["config"]) as cursor:
         lookups = replica.lookups(cursor, manifest)
-        members = [Member(config, lookups.departures[config.host]) for config in lookups.configurations.of(cursor)]
+        members = [
+            ComparedHost(config, lookups.departures[config.host]) for config in lookups.configurations.of(cursor)
+        ]
     if not lookups.registry.counts_recordings(None):
         members = [one for one in members if not one.config.imported or one.host in (chosen or ())]
     declared = baselines.parse(manifest.baseline if baseline is None else baseline)

@@ -188,11 +188,11 @@ class Uploader:
                 ) from None
         return None
 
-    def _hosts(self) -> list[export.HostNow]:
+    def _hosts(self) -> list[export.HostRecord]:
         bench, hosts = self._pipeline.bench, list(self._pipeline.registry.hosts.values())
         latest = min(times.now(), max((host.newest for host in hosts), default=0))
         return [
-            export.HostNow(
+            export.HostRecord(
                 host.name,
                 None if verdict.first_seen == FOREVER else verdict.first_seen,
                 host.newest or None,

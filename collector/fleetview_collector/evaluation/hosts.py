@@ -10,9 +10,9 @@ from fleetview_analysis.model.history import Declared, History
 from fleetview_analysis.model.periods import Period
 from fleetview_collector.store.db.database import Database
 from fleetview_collector.store.state import availability, histories, incidents, moves, state_runs
-from fleetview_collector.store.state.audit_log import Logbook
+from fleetview_collector.store.state.audit_log import AuditLog
 from fleetview_collector.store.state.configurations import Configurations
-from fleetview_collector.store.state.incidents import Ledger
+from fleetview_collector.store.state.incidents import IncidentStore
 from fleetview_collector.store.state.registry import Host, Registry
 from fleetview_collector.store.state.uptime import Uptime
 from fleetview_core.catalog.causes import HOST_SILENT
@@ -31,7 +31,7 @@ HOSTS_PER_QUERY = 256
 
 
 @dataclass(frozen=True)
-class Verdict:
+class HostEvalState:
     """What the latest diagnosis of a host left behind."""
 
     # Its readings have stopped; that counts against it; it has left the fleet.
@@ -52,11 +52,11 @@ class Verdict:
     fleet_reported_until: Micros = 0
 
 
-NOT_DIAGNOSED = Verdict()
+NOT_DIAGNOSED = HostEvalState()
 
 
 @dataclass
-class News:
+class ChangeSet:
     """What has been committed since the last round."""
 
     upto: Micros = 0
@@ -70,11 +70,17 @@ class News:
             self.earliest[host] = min(at, self.earliest.get(host, FOREVER))
 
 
-class Analyst:
+class HostEvaluator:
     """One thread runs the rounds; any may read the verdicts and `failures`."""
 
     def __init__(
-        self, database: Database, registry: Registry, ledger: Ledger, logbook: Logbook, settings: Settings, now: Micros
+        self,
+        database: Database,
+        registry: Registry,
+        ledger: IncidentStore,
+        logbook: AuditLog,
+        settings: Settings,
+        now: Micros,
     ) -> None:
         self._cursor, self._registry, self._ledger = database.cursor(), registry, ledger
         self._logbook = logbook
@@ -85,7 +91,7 @@ class Analyst:
         # Some of their events count at another time than they are stored under, so no horizon holds for them.
         self._with_strays: set[Host] = set()
         silent = (one.episode.host for one in ledger.all_open() if one.episode.cause == HOST_SILENT.id)
-        self._verdicts = dict.fromkeys(silent, Verdict(is_dark=True, is_silent=True))
+        self._verdicts = dict.fromkeys(silent, HostEvalState(is_dark=True, is_silent=True))
         self.configurations = Configurations(registry, self.present_gpus)
         self.failures: dict[str, str] = {}
         # Any thread may put a host here to have it diagnosed again.
@@ -95,14 +101,14 @@ class Analyst:
         # The ledger's revision when the last round ended, at which it agrees with the verdicts.
         self.settled: int | None = None
 
-    def verdict(self, host: Host) -> Verdict:
+    def verdict(self, host: Host) -> HostEvalState:
         return self._verdicts.get(host.name, NOT_DIAGNOSED)
 
     def present_gpus(self, host: Host) -> list[Gpu]:
         retired = self.verdict(host).retired
         return [gpu for gpu in host.slots[1] if gpu.id not in retired] if retired else host.slots[1]
 
-    def run(self, news: News, now: Micros, thorough: bool = False) -> int:
+    def run(self, news: ChangeSet, now: Micros, thorough: bool = False) -> int:
         """Returns the number of hosts diagnosed. `now` must be read before `news` is."""
         self._uptime.tick(now)
         started, reported = state_runs.update(self._cursor, news.upto)
@@ -130,7 +136,7 @@ class Analyst:
     def close(self) -> None:
         self._uptime.save()
 
-    def _interrupting(self, news: News) -> list[Host]:
+    def _interrupting(self, news: ChangeSet) -> list[Host]:
         """A round over a whole large fleet takes many seconds, and an Xid must not wait for its end."""
         found: dict[Host, Micros] = {}
         while self.with_events and len(found) < HOSTS_PER_QUERY:
@@ -139,7 +145,7 @@ class Analyst:
         news.reaches_back(found)
         return list(found)
 
-    def _news_from(self, host: Host, news: News) -> Micros:
+    def _news_from(self, host: Host, news: ChangeSet) -> Micros:
         # The rules or the settings may have changed since the last start, so the first diagnosis reads everything.
         verdict, earliest = self.verdict(host), min(host.newest, news.earliest.get(host, FOREVER))
         if not verdict.diagnosed or host.name in self.failures or host in self._with_strays:
@@ -267,9 +273,9 @@ class Analyst:
 
     def _verdict_of(
         self, host: Host, history: History, diagnosis: Diagnosis, lagging: frozenset[int], horizon: Micros, now: Micros
-    ) -> Verdict:
+    ) -> HostEvalState:
         known, before = {gpu.id for gpu in history.gpus}, self.verdict(host)
-        return Verdict(
+        return HostEvalState(
             is_dark=any(gap.resumed is None for gap in diagnosis.gaps),
             is_silent=any(one.cause == HOST_SILENT.id and one.closed is None for one in diagnosis.episodes),
             has_left=diagnosis.has_left if host.live else self._is_forgotten_recording(host),

@@ -5,7 +5,7 @@ import time
 
 import duckdb
 
-from fleetview_collector.evaluation.detectors.detector import Job
+from fleetview_collector.evaluation.detectors.detector import Detector
 from fleetview_collector.store.db.database import Database
 from fleetview_core.util import times
 from fleetview_core.util.errors import FleetviewError, first_line
@@ -22,7 +22,7 @@ LONG_REST, LONGEST_REST_SECONDS = 60, 5
 class Schedule:
     """One thread runs the jobs, in their order; any may read `failures` and `seconds`."""
 
-    def __init__(self, database: Database, jobs: list[Job]) -> None:
+    def __init__(self, database: Database, jobs: list[Detector]) -> None:
         self._cursor, self._jobs = database.cursor(), jobs
         self._due = {job.name: 0.0 for job in jobs}
         self.failures: dict[str, str] = {}

@@ -6,7 +6,7 @@ import numpy as np
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.model.clocks import CLOCK_AHEAD
-from fleetview_collector.model.batch import Delivery
+from fleetview_collector.model.batch import IngestBatch
 from fleetview_collector.store.state.registry import Host
 from fleetview_core.model.facts import IMPORTED, longest_gap
 from fleetview_core.util.times import DAY, SECOND, Micros, format_duration, to_iso
@@ -32,7 +32,7 @@ class HostClocks:
     def __init__(self) -> None:
         self._set_back: dict[Host, _SetBack] = {}
 
-    def correct(self, cursor: Cursor, host: Host, delivery: Delivery, now: Micros) -> Micros | None:
+    def correct(self, cursor: Cursor, host: Host, delivery: IngestBatch, now: Micros) -> Micros | None:
         """Changes the delivery's times. Returns the earliest time of any stored events that it has moved too."""
         facts, moved = delivery.facts, None
         lead = max((event.at for event in facts.events), default=0) - now - host.ahead

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fleetview_collector.model.batch import Delivery, Rejections
+from fleetview_collector.model.batch import IngestBatch, Rejections
 from fleetview_collector.store.state.registry import Host, Registry
 from fleetview_core.catalog.metrics import HOST
 from fleetview_core.model.facts import MAX_GPUS_PER_HOST
@@ -15,7 +15,7 @@ HOST_IS_PRESENT_FOR = times.DAY
 MAX_DEVICES_EVER = 4_000_000
 
 
-def within(deliveries: list[Delivery], registry: Registry, rejections: Rejections) -> list[Delivery]:
+def within(deliveries: list[IngestBatch], registry: Registry, rejections: Rejections) -> list[IngestBatch]:
     """Those that fit. Requests that wait for one commit do not see each other, and may pass a limit together."""
     kept, hosts = [], registry.hosts
     new_hosts: set[str] = set()
@@ -43,7 +43,7 @@ def within(deliveries: list[Delivery], registry: Registry, rejections: Rejection
     return kept
 
 
-def check(deliveries: list[Delivery], registry: Registry) -> None:
+def check(deliveries: list[IngestBatch], registry: Registry) -> None:
     """For senders that have no partial success."""
     rejections = Rejections()
     within(deliveries, registry, rejections)
@@ -67,7 +67,7 @@ def _has_room_for_gpus(registry: Registry, host: Host | None, more: int) -> bool
     return present + more <= MAX_GPUS_PER_HOST
 
 
-def _parts(delivery: Delivery) -> int:
+def _parts(delivery: IngestBatch) -> int:
     """Its data points, or else its log records."""
     if delivery.rows:
         return int(np.isfinite(delivery.rows.values).sum())

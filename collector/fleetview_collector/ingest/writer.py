@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fleetview_collector.ingest.host_clocks import HostClocks
-from fleetview_collector.model.batch import Delivery
+from fleetview_collector.model.batch import IngestBatch
 from fleetview_collector.store.db.database import Database, get_meta, scalar, transaction
 from fleetview_collector.store.samples import inventory, readings
 from fleetview_collector.store.samples.readings import KEY, TIME, Table
@@ -22,7 +22,7 @@ RESERVE_BYTES = 256 * 2**20
 
 _JUDGED_TOPICS = (*SOFTWARE_TOPICS, Topic.CONFIG)
 
-_Admitted = tuple[Delivery, Host, dict[str, Device]]
+_Admitted = tuple[IngestBatch, Host, dict[str, Device]]
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Writer:
         # What was analysed may since have expired.
         self.last_arrival = max(self.last_arrival, int(get_meta(self.cursor, "spans_upto") or 0))
 
-    def commit(self, deliveries: list[Delivery]) -> Commit:
+    def commit(self, deliveries: list[IngestBatch]) -> Commit:
         self._check_room()
         # Analysis finds new rows by their arrival, so that must rise even if the clock does not.
         arrived = max(times.now(), self.last_arrival + 1)
@@ -103,7 +103,7 @@ class Writer:
         if disk.free < min(RESERVE_BYTES, disk.total // 20):
             raise OSError(f"the disk of {self._folder} is nearly full ({disk.free >> 20} MiB are left)")
 
-    def _is_new(self, delivery: Delivery) -> bool:
+    def _is_new(self, delivery: IngestBatch) -> bool:
         """False for readings that are already stored under other times."""
         if not (delivery.fingerprint and delivery.rows):
             return True
@@ -146,7 +146,7 @@ class Writer:
                 host.config_revision += snapshot.topic == Topic.CONFIG
 
 
-def _earliest(delivery: Delivery) -> Micros:
+def _earliest(delivery: IngestBatch) -> Micros:
     if delivery.retime:
         return 0
     moments = [fact.at for facts in (delivery.facts.events, delivery.facts.snapshots) for fact in facts]

@@ -31,7 +31,7 @@ class Rows:
 
 
 @dataclass(slots=True)
-class Delivery:
+class IngestBatch:
     # Its readings are in `rows`.
     facts: HostFacts
     rows: Rows | None = None
@@ -76,7 +76,7 @@ def same_reading_within(interval: Micros) -> Micros:
     return interval // 4
 
 
-def from_import(facts: HostFacts, fingerprint: str | None, retime: bool, now: Micros) -> Delivery:
+def from_import(facts: HostFacts, fingerprint: str | None, retime: bool, now: Micros) -> IngestBatch:
     _check_import(facts, now)
     gpus = tuple(dict.fromkeys(reading.gpu for reading in facts.readings))
     index = {gpu: position for position, gpu in enumerate(gpus)}
@@ -89,7 +89,7 @@ def from_import(facts: HostFacts, fingerprint: str | None, retime: bool, now: Mi
     gpu_index = np.array([index[reading.gpu] for reading in facts.readings], np.int64)
     times = np.array([reading.at for reading in facts.readings], np.int64)
     facts.readings = []
-    return Delivery(facts, Rows(gpus, gpu_index, times, values) if gpus else None, True, fingerprint, retime)
+    return IngestBatch(facts, Rows(gpus, gpu_index, times, values) if gpus else None, True, fingerprint, retime)
 
 
 def _check_import(facts: HostFacts, now: Micros) -> None:

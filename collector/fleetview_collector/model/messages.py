@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct, field
 
-from fleetview_collector.alerting.sent_alerts import Alert
+from fleetview_collector.alerting.sent_alerts import SentAlert
 from fleetview_core import schemas
 from fleetview_core.util.times import Micros
 
@@ -22,7 +22,7 @@ class Message(Struct):
     keys: list[str] = []
     # The rest of a webhook's body.
     details: dict[str, Any] = {}
-    alerts: list[Alert] = []
+    alerts: list[SentAlert] = []
     report: schemas.KeptReport | None = None
     id: str = field(default_factory=lambda: secrets.token_hex(8))
 

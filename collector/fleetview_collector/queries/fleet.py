@@ -10,12 +10,12 @@ from fleetview_analysis.availability.usability import AVAILABLE, GPU_STATES
 from fleetview_analysis.model.configuration import HostConfig
 from fleetview_collector.model.batch import Floats
 from fleetview_collector.queries import problems
-from fleetview_collector.queries.fleet_state import HostNow, Standing, gpu_counts
+from fleetview_collector.queries.fleet_state import FleetState, HostStatus, gpu_counts
 from fleetview_collector.queries.listings import Selection
 from fleetview_collector.queries.problems import worst_first
-from fleetview_collector.store.state.audit_log import Logbook
+from fleetview_collector.store.state.audit_log import AuditLog
 from fleetview_core import schemas
-from fleetview_core.catalog.causes import Action
+from fleetview_core.catalog.causes import Remedy
 from fleetview_core.catalog.metrics import BY_KEY
 from fleetview_core.schemas import filters
 from fleetview_core.util.text import counted
@@ -24,7 +24,7 @@ from fleetview_core.util.times import FOREVER, to_iso
 STATE_ORDER: dict[schemas.HostState, int] = {"critical": 0, "unknown": 1, "warning": 2, "maintenance": 3, "ok": 4}
 
 
-def status(standing: Standing, logbook: Logbook, cause: str | None, errors: list[str], role: str) -> schemas.Status:
+def status(standing: FleetState, logbook: AuditLog, cause: str | None, errors: list[str], role: str) -> schemas.Status:
     live = [now for now in standing.hosts if now.host.live]
     is_live = np.repeat([now.host.live for now in standing.hosts], [now.counts["total"] for now in standing.hosts])
     states = standing.states[is_live.astype(bool)]
@@ -54,7 +54,7 @@ def status(standing: Standing, logbook: Logbook, cause: str | None, errors: list
         ),
         problems=problems.of(standing.incidents, logbook, {now.host.name for now in live}, cause, standing.at),
         hosts_to_drain=sum(count for remedy, count in remedies.items() if remedy.drains),
-        remedies={remedy.value: remedies[remedy] for remedy in reversed(Action) if remedies[remedy] and remedy.rank},
+        remedies={remedy.value: remedies[remedy] for remedy in reversed(Remedy) if remedies[remedy] and remedy.rank},
         blind_spots=dict(blind),
         imported_incidents=sum(
             one.episode.imported and not listed.isdisjoint(one.episode.hosts) for one in standing.incidents
@@ -66,7 +66,7 @@ def status(standing: Standing, logbook: Logbook, cause: str | None, errors: list
 
 
 class HostList:
-    def __init__(self, standing: Standing, logbook: Logbook, configs: list[HostConfig]) -> None:
+    def __init__(self, standing: FleetState, logbook: AuditLog, configs: list[HostConfig]) -> None:
         """`configs` are in the order of the standing's hosts."""
         self._standing, self._configs = standing, configs
         self._silenced = {name for one in logbook.silences(standing.at) for name in one.hosts}
@@ -112,7 +112,7 @@ class HostList:
             power_watts=power,
         )
 
-    def _model(self, now: HostNow) -> str | None:
+    def _model(self, now: HostStatus) -> str | None:
         return next((gpu.model for gpu in self._standing.gpus[now.slots] if gpu.model), None)
 
     def _driver(self, number: int) -> str | None:
@@ -145,7 +145,7 @@ class HostList:
         if order in self.figures:
             highest_first: list[float] = np.nan_to_num(-self.figures[order], nan=np.inf).tolist()
             return highest_first.__getitem__
-        keys: dict[str, Callable[[HostNow], Any]] = {
+        keys: dict[str, Callable[[HostStatus], Any]] = {
             "worst": _badness,
             "name": lambda now: 0,
             "pool": lambda now: now.host.pool or "",
@@ -154,7 +154,7 @@ class HostList:
         return lambda number: keys[order](hosts[number])
 
 
-def over_hosts(standing: Standing, key: str) -> Floats:
+def over_hosts(standing: FleetState, key: str) -> Floats:
     """By host, in the column's unit: its GPUs' mean utilisation, highest temperature or total power."""
     values, hosts = standing.values(key) / BY_KEY[key].unit.per_column, len(standing.hosts)
     owner = np.repeat(np.arange(hosts), [now.counts["total"] for now in standing.hosts])[~np.isnan(values)]
@@ -167,7 +167,7 @@ def over_hosts(standing: Standing, key: str) -> Floats:
     return combined
 
 
-def _badness(now: HostNow) -> tuple[object, ...]:
+def _badness(now: HostStatus) -> tuple[object, ...]:
     lost, live = now.counts["total"] - now.counts["available"], now.host.live
     worst = worst_first(now.incidents[0]) if now.incidents else (1, False, False, 0)
     return STATE_ORDER[now.state] * live, worst[:2], -lost * live, worst

@@ -8,7 +8,7 @@ import numpy as np
 from fleetview_analysis.availability.usability import AVAILABLE
 from fleetview_collector.model.batch import Floats
 from fleetview_collector.queries.fleet import STATE_ORDER, over_hosts
-from fleetview_collector.queries.fleet_state import HostNow, Standing
+from fleetview_collector.queries.fleet_state import FleetState, HostStatus
 from fleetview_core import schemas
 from fleetview_core.catalog.causes import Owner, Severity
 from fleetview_core.catalog.metrics import BY_KEY
@@ -17,7 +17,7 @@ from fleetview_core.catalog.metrics import BY_KEY
 _LETTERS = "ocum"
 
 
-def of(standing: Standing, cells: int, metric: schemas.MapMetric) -> schemas.FleetMap:
+def of(standing: FleetState, cells: int, metric: schemas.MapMetric) -> schemas.FleetMap:
     """A cell for each GPU where they fit with a space after each host; else for each host, or for several."""
     live = [(number, now) for number, now in enumerate(standing.hosts) if now.host.live]
     live.sort(key=lambda entry: (entry[1].host.pool or "", entry[1].host.name))
@@ -40,19 +40,19 @@ def of(standing: Standing, cells: int, metric: schemas.MapMetric) -> schemas.Fle
     return found
 
 
-def _values(standing: Standing, metric: schemas.MapMetric, per_gpu: bool) -> Floats:
+def _values(standing: FleetState, metric: schemas.MapMetric, per_gpu: bool) -> Floats:
     if metric == "state":
         return np.zeros(0)
     return standing.values(metric) / BY_KEY[metric].unit.per_column if per_gpu else over_hosts(standing, metric)
 
 
-def _rank(now: HostNow, metric: schemas.MapMetric, values: Floats, number: int, per_gpu: bool) -> float:
+def _rank(now: HostStatus, metric: schemas.MapMetric, values: Floats, number: int, per_gpu: bool) -> float:
     if metric == "state" or per_gpu:
         return STATE_ORDER[now.state]
     return math.inf if math.isnan(values[number]) else -float(values[number])
 
 
-def _gpu_letters(standing: Standing, now: HostNow) -> str:
+def _gpu_letters(standing: FleetState, now: HostStatus) -> str:
     """An available GPU shows the worst incident that is open on it."""
     worst: dict[str | None, str] = {}
     for episode in (one.episode for one in reversed(now.incidents)):

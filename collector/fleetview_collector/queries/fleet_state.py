@@ -15,10 +15,10 @@ from fleetview_collector.model.batch import COLUMN, Floats, Integers
 from fleetview_collector.queries.problems import worst_first
 from fleetview_collector.store.samples import past_readings
 from fleetview_collector.store.state import availability, incidents, records
-from fleetview_collector.store.state.incidents import Incident
+from fleetview_collector.store.state.incidents import StoredIncident
 from fleetview_collector.store.state.registry import Host
 from fleetview_core import schemas
-from fleetview_core.catalog.causes import Action
+from fleetview_core.catalog.causes import Remedy
 from fleetview_core.catalog.metrics import HOST
 from fleetview_core.catalog.nvml_codes import DriverState
 from fleetview_core.model.facts import Gpu, longest_gap
@@ -33,7 +33,7 @@ _READABLE = (None, DriverState.OK, DriverState.WAITING)
 
 
 @dataclass(slots=True)
-class HostNow:
+class HostStatus:
     host: Host
     # Its GPUs' place in the standing's arrays.
     slots: slice
@@ -42,31 +42,33 @@ class HostNow:
     driver_state: DriverState | None
     maintenance: bool
     # Open, worst first, without parents.
-    incidents: list[Incident]
+    incidents: list[StoredIncident]
     state: schemas.HostState = "unknown"
     counts: schemas.GpuCounts = field(init=False)
 
     @property
-    def remedy(self) -> Action:
+    def remedy(self) -> Remedy:
         """A host in maintenance is out of service already, and a recording has no present."""
         remedies = (one.episode.remedy for one in self.incidents if self.host.live and not self.maintenance)
-        return max(remedies, key=lambda remedy: remedy.rank, default=Action.NONE)
+        return max(remedies, key=lambda remedy: remedy.rank, default=Remedy.NONE)
 
     @property
     def codes(self) -> list[int]:
         return list(dict.fromkeys(code for one in self.incidents for code in one.episode.codes))
 
 
-class Standing:
+class FleetState:
     """Its arrays have a slot for each GPU that a host should have."""
 
-    def __init__(self, bench: Workbench, at: Micros, open_incidents: list[Incident], past: "_Past | None") -> None:
+    def __init__(
+        self, bench: Workbench, at: Micros, open_incidents: list[StoredIncident], past: "_Past | None"
+    ) -> None:
         self.at, self.is_past, self.incidents = at, past is not None, open_incidents
         self._bench, self._past = bench, past
         self._newest, self._latest = (
             (past.newest, past.latest) if past else (bench.registry.newest, bench.registry.latest)
         )
-        self.hosts: list[HostNow] = []
+        self.hosts: list[HostStatus] = []
         self.gpus: list[Gpu] = []
         self.keys: Integers = np.zeros(0, np.int64)
         self.states: Integers = np.zeros(0, np.int64)
@@ -81,7 +83,7 @@ class Standing:
         at: Micros | None,
         now: Micros,
         departed_too: bool = False,
-    ) -> "Standing":
+    ) -> "FleetState":
         """The present, with `at` None, comes from memory alone."""
         if at is None:
             standing = cls(bench, now, bench.ledger.all_open(), None)
@@ -163,7 +165,7 @@ class Standing:
                 incidents=[(one.episode.severity, one.episode.owner) for one in now.incidents],
             )
 
-    def _incidents_by_host(self) -> dict[str, list[Incident]]:
+    def _incidents_by_host(self) -> dict[str, list[StoredIncident]]:
         """A parent adds nothing to what its children say of a host."""
         found = defaultdict(list)
         for one in sorted(self.incidents, key=worst_first):
@@ -185,7 +187,7 @@ class Standing:
         keys = [device.key for device in devices] + [UNREAD] * len(unread)
         return keys, [device.gpu for device in devices] + [Gpu(gpu, pci=pci.normalise(gpu)) for gpu in unread]
 
-    def _host_now(self, host: Host, slots: slice, own: list[Incident], maintenance: bool) -> HostNow:
+    def _host_now(self, host: Host, slots: slice, own: list[StoredIncident], maintenance: bool) -> HostStatus:
         if self._past:
             last_seen = self._past.last_seen(host)
             stale = self.at - last_seen > longest_gap(host.interval)
@@ -196,7 +198,7 @@ class Standing:
         if itself and self._newest.item(itself.key) >= last_seen - longest_gap(host.interval):
             driver = _DRIVER_STATES.get(self._latest.item(itself.key, COLUMN["driver_state"]))
         maintenance = maintenance or (driver == DriverState.PAUSED and not stale)
-        return HostNow(host, slots, last_seen, stale or not host.live, driver, maintenance, own)
+        return HostStatus(host, slots, last_seen, stale or not host.live, driver, maintenance, own)
 
 
 class _Past:
@@ -214,7 +216,7 @@ class _Past:
         seen = max((self.newest.item(device.key) for device in host.devices.values()), default=0)
         return seen if host.name in self.states or not (host.live and host.gpus) else 0
 
-    def correct(self, standing: Standing) -> None:
+    def correct(self, standing: FleetState) -> None:
         """The intervals know what a single reading cannot, such as that the next three were missed."""
         for now in (now for now in standing.hosts if now.host.live):
             held = self.states.get(now.host.name, {})

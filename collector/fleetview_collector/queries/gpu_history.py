@@ -9,7 +9,7 @@ from duckdb import DuckDBPyConnection as Cursor
 from fleetview_analysis.availability import totals
 from fleetview_collector.evaluation.detectors.detector import Workbench
 from fleetview_collector.queries import listings
-from fleetview_collector.queries.fleet_state import Standing
+from fleetview_collector.queries.fleet_state import FleetState
 from fleetview_collector.queries.host_detail import HostPage
 from fleetview_collector.queries.listings import Selection
 from fleetview_collector.store.db.database import scalar
@@ -49,7 +49,7 @@ def find(registry: Registry, name: str) -> list[Device]:
     return same
 
 
-def history(cursor: Cursor, bench: Workbench, places: list[Device], now: Micros) -> schemas.Card:
+def history(cursor: Cursor, bench: Workbench, places: list[Device], now: Micros) -> schemas.GpuHistory:
     cursor.execute(
         "SELECT gpu_key, min(since), max(until) FROM span WHERE list_contains(?, gpu_key) GROUP BY ALL",
         [[device.key for device in places]],
@@ -58,7 +58,7 @@ def history(cursor: Cursor, bench: Workbench, places: list[Device], now: Micros)
     places = sorted(places, key=lambda device: seen.get(device.key, (0, device.gpu.at))[1])
     current, names = places[-1], [device.host.name for device in places]
     ids = {(device.host.name, device.gpu.id) for device in places}
-    page = HostPage(cursor, bench, Standing.of(cursor, bench, [current.host], None, now, departed_too=True))
+    page = HostPage(cursor, bench, FleetState.of(cursor, bench, [current.host], None, now, departed_too=True))
     gpus = page.gpus()
     detail = next((gpu for gpu in gpus if gpu["gpu"] == current.gpu.id), None) or page.removed_gpu(current)
     last_answer = _last_answer(cursor, bench, current, now) if detail["metrics"].get("nvml_error") else None
@@ -96,7 +96,7 @@ def _last_answer(cursor: Cursor, bench: Workbench, device: Device, now: Micros) 
     at = scalar(cursor, f"SELECT max(until) FROM span WHERE gpu_key = {device.key:d} AND coalesce(nvml_error, 0) = 0")
     if at is None:
         return None
-    then = Standing.of(cursor, bench, [device.host], at, now, departed_too=True)
+    then = FleetState.of(cursor, bench, [device.host], at, now, departed_too=True)
     metrics = HostPage(cursor, bench, then).removed_gpu(device)["metrics"] if then.hosts else {}
     return schemas.LastAnswer(time=to_iso(at), metrics=metrics)
 

@@ -10,7 +10,7 @@ from fleetview_collector.evaluation.detectors.detector import Workbench
 from fleetview_collector.model.batch import COLUMN
 from fleetview_collector.queries import listings
 from fleetview_collector.queries.fleet import HostList
-from fleetview_collector.queries.fleet_state import UNREAD, Standing
+from fleetview_collector.queries.fleet_state import UNREAD, FleetState
 from fleetview_collector.queries.problems import worst_first
 from fleetview_collector.store.state import records
 from fleetview_collector.store.state.registry import Device
@@ -22,7 +22,7 @@ from fleetview_core.util.times import FOREVER, to_iso
 
 
 class HostPage:
-    def __init__(self, cursor: Cursor, bench: Workbench, standing: Standing) -> None:
+    def __init__(self, cursor: Cursor, bench: Workbench, standing: FleetState) -> None:
         """`standing` is of the one host."""
         self._cursor, self._bench, self._standing, (self._now,) = cursor, bench, standing, standing.hosts
         self._host = self._now.host

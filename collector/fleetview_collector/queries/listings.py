@@ -7,15 +7,15 @@ from typing import Any
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.diagnosis import changes, timelines
-from fleetview_analysis.model.incidents import Episode
+from fleetview_analysis.model.incidents import Incident
 from fleetview_analysis.rules.gpu import driver_events
 from fleetview_collector.evaluation.detectors.detector import Lookups
 from fleetview_collector.queries import filter_sql
 from fleetview_collector.store.db import schema
 from fleetview_collector.store.db.database import OF_HOSTS, scalar
 from fleetview_collector.store.state import incidents, records
-from fleetview_collector.store.state.audit_log import Action, Logbook
-from fleetview_collector.store.state.incidents import Incident
+from fleetview_collector.store.state.audit_log import AuditLog, OperatorAction
+from fleetview_collector.store.state.incidents import StoredIncident
 from fleetview_core import schemas
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.events import EventKind
@@ -108,7 +108,7 @@ def incident_page(
         CASE WHEN {is_open} THEN (severity != 'critical', severity = 'info', cause = 'application-bug', host != '')
         END, opened DESC, id"""
     found = incidents.select(cursor, f"{where} ORDER BY {order} {selection.page}", parameters)
-    found = found if at is None else [Incident(one.id, one.episode.as_of(at)) for one in found]
+    found = found if at is None else [StoredIncident(one.id, one.episode.as_of(at)) for one in found]
     return {
         "items": incident_views(cursor, bench, found, at or times.now()),
         "total": scalar(cursor, f"SELECT count(*) FROM incident {where}", parameters),
@@ -121,7 +121,7 @@ def incident_detail(cursor: Cursor, bench: Lookups, start: str, at: Micros | Non
     if len(found) != 1 or found[0].episode.opened > (at or FOREVER):
         return None
     episode, at = found[0].episode.as_of(at or FOREVER), at or times.now()
-    (view,) = incident_views(cursor, bench, [Incident(found[0].id, episode)], at)
+    (view,) = incident_views(cursor, bench, [StoredIncident(found[0].id, episode)], at)
     actions = {one.id: one for key in (view["id"], view["parent"] or "") for one in bench.logbook.on_incident(key)}
     for host in episode.hosts:
         silences = bench.logbook.on_host(host, "silence")
@@ -136,7 +136,9 @@ def incident_detail(cursor: Cursor, bench: Lookups, start: str, at: Micros | Non
     return {**view, "timeline": steps}
 
 
-def incident_views(cursor: Cursor, bench: Lookups, found: Sequence[Incident], at: Micros) -> list[schemas.Incident]:
+def incident_views(
+    cursor: Cursor, bench: Lookups, found: Sequence[StoredIncident], at: Micros
+) -> list[schemas.Incident]:
     """Parents and changes are looked up now, so that late data needs no rewriting."""
     if not found:
         return []
@@ -156,7 +158,7 @@ def incident_views(cursor: Cursor, bench: Lookups, found: Sequence[Incident], at
 
 
 def _view(
-    incident: Incident, parent: str | None, changed: list[schemas.Change], logbook: Logbook, at: Micros
+    incident: StoredIncident, parent: str | None, changed: list[schemas.Change], logbook: AuditLog, at: Micros
 ) -> schemas.Incident:
     episode = incident.episode
     acknowledged = logbook.acknowledgement((incident.id, parent), episode, at)
@@ -178,7 +180,7 @@ def _view(
     )
 
 
-def _closed_by(action: Action, episode: Episode) -> bool:
+def _closed_by(action: OperatorAction, episode: Incident) -> bool:
     """What a fast clock has stamped ahead of the operator's word closes at its own time."""
     return action.ts == episode.closed or action.ts < min(episode.opened, episode.closed or 0)
 

@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 
 from fleetview_analysis.model.incidents import FLEET
-from fleetview_collector.store.state.audit_log import Logbook
-from fleetview_collector.store.state.incidents import Incident
+from fleetview_collector.store.state.audit_log import AuditLog
+from fleetview_collector.store.state.incidents import StoredIncident
 from fleetview_core import schemas
 from fleetview_core.catalog.causes import CAUSES, Owner, Severity
 from fleetview_core.util.times import Micros, to_iso
@@ -17,29 +17,29 @@ _WHICH_GPUS = re.compile(r"^(\d+ )?GPUs?\b.*?: ")
 _GPU_OPTION = re.compile(r" -i [^ `]+")
 
 
-def worst_first(incident: Incident) -> tuple[int, bool, bool, Micros]:
+def worst_first(incident: StoredIncident) -> tuple[int, bool, bool, Micros]:
     episode = incident.episode
     return -episode.severity.rank, episode.owner == Owner.APPLICATION, episode.host != FLEET, -episode.opened
 
 
-def parents_of(incidents: list[Incident]) -> dict[str, Incident]:
+def parents_of(incidents: list[StoredIncident]) -> dict[str, StoredIncident]:
     """By child: its worst parent."""
     parents = sorted((one for one in incidents if one.episode.children), key=worst_first, reverse=True)
     return {child: parent for parent in parents for child in parent.episode.children}
 
 
-def is_spoken_for(incident: Incident, parents: dict[str, Incident]) -> bool:
+def is_spoken_for(incident: StoredIncident, parents: dict[str, StoredIncident]) -> bool:
     """A child with another cause than its parent's has another fix, and counts by itself."""
     return incident.id in parents and parents[incident.id].episode.common_cause == incident.episode.cause
 
 
 def of(
-    incidents: list[Incident], logbook: Logbook, hosts: set[str], cause: str | None, at: Micros
+    incidents: list[StoredIncident], logbook: AuditLog, hosts: set[str], cause: str | None, at: Micros
 ) -> list[schemas.Problem]:
     """Worst first, and the silenced ones last."""
     ordered = sorted(incidents, key=worst_first)
     parents = parents_of(incidents)
-    groups: defaultdict[tuple[object, ...], list[Incident]] = defaultdict(list)
+    groups: defaultdict[tuple[object, ...], list[StoredIncident]] = defaultdict(list)
     for incident in ordered:
         episode, spoken_for = incident.episode, is_spoken_for(incident, parents)
         wanted = episode.cause == cause if cause else not spoken_for and episode.severity != Severity.INFO
@@ -49,7 +49,7 @@ def of(
                 incident
             )
 
-    def is_acknowledged(one: Incident) -> bool:
+    def is_acknowledged(one: StoredIncident) -> bool:
         ids = (one.id, parents[one.id].id) if one.id in parents else (one.id,)
         return logbook.acknowledgement(ids, one.episode, at) is not None
 
@@ -57,7 +57,7 @@ def of(
     return sorted(found, key=lambda problem: problem["silenced"])
 
 
-def _problem(incidents: list[Incident], acknowledged: bool, silenced: bool) -> schemas.Problem:
+def _problem(incidents: list[StoredIncident], acknowledged: bool, silenced: bool) -> schemas.Problem:
     episodes = [incident.episode for incident in incidents]
     first = episodes[0]
     gpus = {(hit.host or episode.host, hit.gpu) for episode in episodes for hit in episode.present_impacts if hit.gpu}

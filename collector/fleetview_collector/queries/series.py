@@ -53,21 +53,25 @@ def _listed(values: Floats) -> list[float | None]:
     return [None if math.isnan(value) else round(value, 1) for value in values.tolist()]
 
 
-def _marks(cursor: Cursor, bench: Workbench, device: Device, since: Micros, until: Micros) -> list[schemas.Step]:
+def _marks(
+    cursor: Cursor, bench: Workbench, device: Device, since: Micros, until: Micros
+) -> list[schemas.TimelineEntry]:
     host, gpu = device.host, device.gpu.id
     selection = Selection([host.name], since, until, limit=MOST_MARKS)
     marks = []
     for first, *_ in event_rows.folded(listings.event_page(cursor, bench, selection, gpu=gpu)["items"][::-1]):
         summary = f"{wording.code_name(first['kind'], first['code'])}: {first['meaning']}"
-        marks.append(schemas.Step(ts=first["ts"], kind=first["severity"], summary=summary))
+        marks.append(schemas.TimelineEntry(ts=first["ts"], kind=first["severity"], summary=summary))
     logged = {mark["ts"] for mark in marks}
     for one in listings.incident_page(cursor, bench, selection, None, closed_too=True)["items"]:
         on_it = any(subject["host"] == host.name and subject["gpu"] in (gpu, None) for subject in one["subjects"])
         if on_it and not one["children"] and one["opened"] >= to_iso(since) and one["opened"] not in logged:
-            marks.append(schemas.Step(ts=one["opened"], kind=one["severity"], summary=one["cause"]))
+            marks.append(schemas.TimelineEntry(ts=one["opened"], kind=one["severity"], summary=one["cause"]))
     for at, kind in records.milestones(cursor, [host.name], since, until).get(host.name, [])[-MOST_MARKS:]:
-        marks.append(schemas.Step(ts=to_iso(at), kind="change", summary=str(kind)))
+        marks.append(schemas.TimelineEntry(ts=to_iso(at), kind="change", summary=str(kind)))
     (config,) = bench.configurations.of(cursor, [host])
     for change in (change for change in config.changes(since, until) if change.gpu in ("", gpu)):
-        marks.append(schemas.Step(ts=to_iso(change.at), kind="change", summary=f"{change.key}: {change.after}"))
+        marks.append(
+            schemas.TimelineEntry(ts=to_iso(change.at), kind="change", summary=f"{change.key}: {change.after}")
+        )
     return sorted(marks, key=lambda mark: mark["ts"])[-MOST_MARKS:]

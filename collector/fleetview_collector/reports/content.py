@@ -130,7 +130,7 @@ def _drift(part: DriftPart) -> Iterator[Block]:
             yield from _items([_drift_line(line, fixed=name == "Fixed") for line in found])
 
 
-def _drift_line(line: drift.Line, fixed: bool) -> Item:
+def _drift_line(line: drift.DriftGroup, fixed: bool) -> Item:
     lead = line.lead
     details = [f"{value}: {hostlists.fold(hosts)}" for value, hosts in line.sides.items() if len(line.sides) > 1]
     details += [f"Also differs: {', '.join(line.also)}"] if line.also else []

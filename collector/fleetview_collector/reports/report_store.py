@@ -16,7 +16,7 @@ _FORMATS = {extension: form for form, extension in EXTENSIONS.items()}
 _NAME = re.compile(rf"\d{{4}}-\d\d-\d\dT\d{{6}}Z\.({'|'.join(_FORMATS)})")
 
 
-class Shelf:
+class ReportStore:
     def __init__(self, data: Path) -> None:
         self._folder = data / "reports"
 

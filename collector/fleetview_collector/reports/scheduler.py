@@ -10,11 +10,11 @@ from duckdb import DuckDBPyConnection as Cursor
 from msgspec import Struct
 
 from fleetview_collector.evaluation.detectors.detector import Workbench
-from fleetview_collector.evaluation.detectors.drift import DriftJob
+from fleetview_collector.evaluation.detectors.drift import DriftDetector
 from fleetview_collector.queries import listings, totals
 from fleetview_collector.queries.listings import Selection
 from fleetview_collector.reports import content, formats
-from fleetview_collector.reports.report_store import Shelf
+from fleetview_collector.reports.report_store import ReportStore
 from fleetview_collector.store.db.database import get_meta, set_meta
 from fleetview_core import schemas
 from fleetview_core.catalog import causes
@@ -43,12 +43,12 @@ class _Last(Struct):
     drift: list[Drift] | None = None
 
 
-class ReportJob:
+class ReportScheduler:
     name = "reports"
     every = SECOND
 
-    def __init__(self, bench: Workbench, drift: DriftJob, data: Path) -> None:
-        self._bench, self._drift, self.shelf = bench, drift, Shelf(data)
+    def __init__(self, bench: Workbench, drift: DriftDetector, data: Path) -> None:
+        self._bench, self._drift, self.shelf = bench, drift, ReportStore(data)
         self._schedules = {name: one for name, one in (DEFAULT_SCHEDULES | bench.settings.report).items() if one.cron}
         self._started, self._lock = times.now(), threading.Lock()
         self._due: dict[str, Micros] = {}

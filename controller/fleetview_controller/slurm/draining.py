@@ -6,7 +6,7 @@ import re
 import time
 from typing import Literal, TypedDict
 
-from fleetview_controller.outcome import Outcome, shortened
+from fleetview_controller.outcome import CheckOutcome, shortened
 from fleetview_controller.slurm.scontrol import CALL_SECONDS, Node, Scontrol, SlurmError
 from fleetview_core.util.text import counted, printable
 
@@ -20,24 +20,24 @@ _OWN_REASON = re.compile(rf"{PREFIX}.* \(needs (\d+) GPUs?( and --active)?\)(?: 
 Action = Literal["none", "drained", "resumed", "would-drain", "would-resume", "capped", "failed"]
 
 
-class Step(TypedDict):
+class DrainResult(TypedDict):
     action: Action
     message: str
 
 
-def act(slurm: Scontrol, name: str | None, outcome: Outcome, cap: int, dry_run: bool) -> Step:
+def act(slurm: Scontrol, name: str | None, outcome: CheckOutcome, cap: int, dry_run: bool) -> DrainResult:
     try:
         node = slurm.this_node(name)
         if _is_own(node):
             return _resume(slurm, node, outcome, dry_run)
         if not outcome.disabling:
-            return Step(action="none", message=f"{node.name}: left as it is.")
+            return DrainResult(action="none", message=f"{node.name}: left as it is.")
         return _drain(slurm, node, reason_for(outcome), cap, dry_run)
     except SlurmError as error:
-        return Step(action="failed", message=f"Error: {error}")
+        return DrainResult(action="failed", message=f"Error: {error}")
 
 
-def reason_for(outcome: Outcome) -> str:
+def reason_for(outcome: CheckOutcome) -> str:
     """It ends with what a later check must see. A GPU that is gone after a reboot leaves no other trace."""
     finding = outcome.disabling[0]
     # scontrol strips quotes, and programs split its output at `=` and `|`.
@@ -54,7 +54,7 @@ def _held(nodes: list[Node]) -> int:
     return sum(node.is_drained and node.reason.startswith(PREFIX) for node in nodes)
 
 
-def _drain(slurm: Scontrol, node: Node, reason: str, cap: int, dry_run: bool) -> Step:
+def _drain(slurm: Scontrol, node: Node, reason: str, cap: int, dry_run: bool) -> DrainResult:
     """Slurm has no lock. Each node counts again after draining itself, and steps back if the cap is exceeded; so the
     last to stay has counted all the others."""
     pause = 0.25
@@ -64,16 +64,18 @@ def _drain(slurm: Scontrol, node: Node, reason: str, cap: int, dry_run: bool) ->
         nodes = slurm.nodes()
         node = next((other for other in nodes if other.name == node.name), node)
         if node.is_drained or node.is_down or node.reason:
-            return Step(action="none", message=f"{node.name}: left as it is, with its reason: {node.reason or 'none'}")
+            return DrainResult(
+                action="none", message=f"{node.name}: left as it is, with its reason: {node.reason or 'none'}"
+            )
         if (held := _held(nodes)) >= cap:
             message = f"{node.name}: not drained; fleetview holds {counted(held, 'node')} and the cap is {cap}."
-            return Step(action="capped", message=message)
+            return DrainResult(action="capped", message=message)
         if dry_run:
-            return Step(action="would-drain", message=f"{node.name}: would drain (dry run): {reason}")
+            return DrainResult(action="would-drain", message=f"{node.name}: would drain (dry run): {reason}")
         try:
             slurm.drain(node, reason)
             if _held(slurm.nodes()) <= cap:
-                return Step(action="drained", message=f"{node.name}: drained: {reason}")
+                return DrainResult(action="drained", message=f"{node.name}: drained: {reason}")
         except SlurmError:
             # A drain that could not be counted may be over the cap.
             with contextlib.suppress(SlurmError):
@@ -82,7 +84,9 @@ def _drain(slurm: Scontrol, node: Node, reason: str, cap: int, dry_run: bool) ->
         _withdraw(slurm, node)
         pause = min(2 * pause, 2)
         if slurm.seconds_left < pause + CALL_SECONDS:
-            return Step(action="capped", message=f"{node.name}: not drained; other nodes contend for the cap of {cap}.")
+            return DrainResult(
+                action="capped", message=f"{node.name}: not drained; other nodes contend for the cap of {cap}."
+            )
 
 
 def _withdraw(slurm: Scontrol, node: Node) -> None:
@@ -90,16 +94,16 @@ def _withdraw(slurm: Scontrol, node: Node) -> None:
         slurm.undrain(node)
 
 
-def _resume(slurm: Scontrol, node: Node, outcome: Outcome, dry_run: bool) -> Step:
+def _resume(slurm: Scontrol, node: Node, outcome: CheckOutcome, dry_run: bool) -> DrainResult:
     if obstacle := _obstacle(node, outcome):
-        return Step(action="none", message=f"{node.name}: stays drained; {obstacle}.")
+        return DrainResult(action="none", message=f"{node.name}: stays drained; {obstacle}.")
     if dry_run:
-        return Step(action="would-resume", message=f"{node.name}: would resume (dry run).")
+        return DrainResult(action="would-resume", message=f"{node.name}: would resume (dry run).")
     slurm.undrain(node)
-    return Step(action="resumed", message=f"{node.name}: resumed.")
+    return DrainResult(action="resumed", message=f"{node.name}: resumed.")
 
 
-def _obstacle(node: Node, outcome: Outcome) -> str | None:
+def _obstacle(node: Node, outcome: CheckOutcome) -> str | None:
     needs = _OWN_REASON.fullmatch(node.reason)
     assert needs
     if outcome.result["verdict"] != "healthy":

@@ -27,7 +27,7 @@ class Confidence(StrEnum):
     POSSIBLE = "possible"
 
 
-class Action(StrEnum):
+class Remedy(StrEnum):
     """What a finding calls for, mildest first."""
 
     NONE = "none"
@@ -46,13 +46,13 @@ class Action(StrEnum):
 
     @property
     def rank(self) -> int:
-        return list(Action).index(self)
+        return list(Remedy).index(self)
 
     @property
     def drains(self) -> bool:
-        return self.rank >= Action.REPAIR_HOST.rank
+        return self.rank >= Remedy.REPAIR_HOST.rank
 
-    def at(self, severity: Severity) -> "Action":
+    def at(self, severity: Severity) -> "Remedy":
         """Only what is critical takes a host out of service. The same work can otherwise wait."""
         return self if severity == Severity.CRITICAL else _LATER.get(self, self)
 
@@ -62,25 +62,25 @@ class Action(StrEnum):
 
 
 _LATER = {
-    Action.REPAIR_HOST: Action.RECONFIGURE,
-    **dict.fromkeys((Action.RESET, Action.REBOOT), Action.RESET_LATER),
-    **dict.fromkeys((Action.INSPECT, Action.REPLACE), Action.INSPECT_LATER),
+    Remedy.REPAIR_HOST: Remedy.RECONFIGURE,
+    **dict.fromkeys((Remedy.RESET, Remedy.REBOOT), Remedy.RESET_LATER),
+    **dict.fromkeys((Remedy.INSPECT, Remedy.REPLACE), Remedy.INSPECT_LATER),
 }
 _RESET = "stop its NVML clients (`fleetview agent pause` for ours) and run `nvidia-smi --gpu-reset -i {gpus}`"
 _ACTION_FIXES = {
-    Action.NONE: "Nothing to do.",
-    Action.WATCH: "Nothing to drain yet. If it repeats, run nvidia-bug-report.sh and ask the vendor.",
-    Action.RESTART_JOB: "Restart the job that was hit. The GPU can stay in service.",
-    Action.FIX_JOB: "Change the job's code, image or settings. The host can stay in service.",
-    Action.INVESTIGATE: "Nothing to drain yet. Find out what happened.",
-    Action.RECONFIGURE: "Correct the host's set-up. It can stay in service meanwhile.",
-    Action.INSPECT_LATER: "Nothing to drain yet. Have the hardware looked at during the next maintenance.",
-    Action.REPAIR_HOST: "Drain the host, and mend its driver or its set-up.",
-    Action.RESET_LATER: f"Restart any job that was hit. When the GPU is next idle, {_RESET}.",
-    Action.RESET: f"Drain the GPU, {_RESET}. Reboot the host if the reset fails.",
-    Action.REBOOT: "Drain the host, save nvidia-bug-report.sh's output, and reboot it.",
-    Action.INSPECT: "Drain the host, power it off, and check the GPU's seating and power cables.",
-    Action.REPLACE: "Drain the GPU and have it replaced. Send the vendor nvidia-bug-report.sh's output.",
+    Remedy.NONE: "Nothing to do.",
+    Remedy.WATCH: "Nothing to drain yet. If it repeats, run nvidia-bug-report.sh and ask the vendor.",
+    Remedy.RESTART_JOB: "Restart the job that was hit. The GPU can stay in service.",
+    Remedy.FIX_JOB: "Change the job's code, image or settings. The host can stay in service.",
+    Remedy.INVESTIGATE: "Nothing to drain yet. Find out what happened.",
+    Remedy.RECONFIGURE: "Correct the host's set-up. It can stay in service meanwhile.",
+    Remedy.INSPECT_LATER: "Nothing to drain yet. Have the hardware looked at during the next maintenance.",
+    Remedy.REPAIR_HOST: "Drain the host, and mend its driver or its set-up.",
+    Remedy.RESET_LATER: f"Restart any job that was hit. When the GPU is next idle, {_RESET}.",
+    Remedy.RESET: f"Drain the GPU, {_RESET}. Reboot the host if the reset fails.",
+    Remedy.REBOOT: "Drain the host, save nvidia-bug-report.sh's output, and reboot it.",
+    Remedy.INSPECT: "Drain the host, power it off, and check the GPU's seating and power cables.",
+    Remedy.REPLACE: "Drain the GPU and have it replaced. Send the vendor nvidia-bug-report.sh's output.",
 }
 
 
@@ -90,7 +90,7 @@ class Cause(NamedTuple):
     owner: Owner
     # The usual severity. A rule may lower it where the evidence is milder.
     severity: Severity
-    remedy: Action
+    remedy: Remedy
     fix: str
     clears: str
     # How to see that the fix worked.
@@ -113,7 +113,7 @@ ARCH_UNSUPPORTED = Cause(
     "The build has no kernels for this GPU",
     Owner.IMAGE,
     Severity.WARNING,
-    Action.FIX_JOB,
+    Remedy.FIX_JOB,
     "Install a build that includes this GPU's architecture, or rebuild the code for it. The host is fine.",
     _WHEN_REPLACED,
     _IN_THE_ENVIRONMENT,
@@ -123,7 +123,7 @@ DRIVER_TOO_OLD = Cause(
     "The build needs a newer driver than the host has",
     Owner.IMAGE,
     Severity.WARNING,
-    Action.FIX_JOB,
+    Remedy.FIX_JOB,
     "Use a build or image made for an older CUDA, or have the host's driver upgraded.",
     _WHEN_REPLACED,
     _IN_THE_ENVIRONMENT,
@@ -133,7 +133,7 @@ CPU_ONLY_BUILD = Cause(
     "The installed build has no CUDA support",
     Owner.IMAGE,
     Severity.WARNING,
-    Action.FIX_JOB,
+    Remedy.FIX_JOB,
     "Uninstall it and install the framework's CUDA build. Installing a CUDA toolkit or another driver will not help.",
     _WHEN_REPLACED,
     _IN_THE_ENVIRONMENT,
@@ -143,7 +143,7 @@ LIBRARY_CONFLICT = Cause(
     "CUDA libraries or packages in the environment do not fit together",
     Owner.IMAGE,
     Severity.WARNING,
-    Action.FIX_JOB,
+    Remedy.FIX_JOB,
     "Take system CUDA folders out of LD_LIBRARY_PATH, and reinstall the framework and the packages built on it "
     "together, for one CUDA version.",
     _ONE_OFF,
@@ -154,7 +154,7 @@ FORWARD_COMPAT = Cause(
     "The image's compatibility libcuda does not fit the host",
     Owner.IMAGE,
     Severity.WARNING,
-    Action.FIX_JOB,
+    Remedy.FIX_JOB,
     "Remove /usr/local/cuda*/compat from the image or from its library path, and run ldconfig, so that the host's "
     "libcuda is used. If the host's driver is then too old, use an image for an older CUDA.",
     _WHEN_REPLACED,
@@ -165,7 +165,7 @@ DEVICES_HIDDEN = Cause(
     "The job is told to see no GPU, or one that does not exist",
     Owner.APPLICATION,
     Severity.WARNING,
-    Action.FIX_JOB,
+    Remedy.FIX_JOB,
     "Unset CUDA_VISIBLE_DEVICES, or set it to GPUs that exist (they count from 0). Under Slurm, "
     "ask for GPUs with --gres.",
     _ONE_OFF,
@@ -176,7 +176,7 @@ OUT_OF_MEMORY = Cause(
     "The GPU's memory is full",
     Owner.APPLICATION,
     Severity.WARNING,
-    Action.FIX_JOB,
+    Remedy.FIX_JOB,
     "Use a smaller batch or model. If nvidia-smi shows another process holding the memory, end it or use another GPU.",
     _ONE_OFF,
     "Watch `nvidia-smi --query-gpu=memory.used,memory.total --format=csv -l 1` while the job runs.",
@@ -186,7 +186,7 @@ CONTAINER_RUNTIME_MISSING = Cause(
     "The host is not set up to give containers GPUs",
     Owner.HOST,
     Severity.WARNING,
-    Action.RECONFIGURE,
+    Remedy.RECONFIGURE,
     "Install nvidia-container-toolkit, run `nvidia-ctk runtime configure --runtime=docker` (or containerd, or crio), "
     "and restart that engine. For Podman, run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`.",
     "When the runtime is registered, or the container ends.",
@@ -197,7 +197,7 @@ CONTAINER_GPU_NOT_REQUESTED = Cause(
     "The container was started without GPUs",
     Owner.APPLICATION,
     Severity.WARNING,
-    Action.FIX_JOB,
+    Remedy.FIX_JOB,
     "Start it with `--gpus all` (Docker), `--device nvidia.com/gpu=all` (Podman) or `--nv` (Apptainer). A pod needs an "
     "nvidia.com/gpu limit, and `runtimeClassName: nvidia` unless that runtime is the default.",
     _WHEN_IT_ENDS,
@@ -212,7 +212,7 @@ CONTAINER_GPU_REVOKED = Cause(
     "A running container has lost access to its GPUs",
     Owner.HOST,
     Severity.CRITICAL,
-    Action.RESTART_JOB,
+    Remedy.RESTART_JOB,
     f"Restart the container or delete the pod; the GPU itself is fine. To keep it from happening again, {_LASTING_FIX}",
     _WHEN_IT_ENDS,
     "Start a new container, run `systemctl daemon-reload` on the host, then `fleetview check` inside the container.",
@@ -222,7 +222,7 @@ CONTAINER_GPU_AT_RISK = Cause(
     "A container will lose its GPUs at the next systemd reload",
     Owner.HOST,
     Severity.WARNING,
-    Action.RECONFIGURE,
+    Remedy.RECONFIGURE,
     f"Hold off `systemctl daemon-reload` and package upgrades while it runs. For good, {_LASTING_FIX}",
     _WHEN_IT_ENDS,
     "For a new container, `systemctl show -p DeviceAllow UNIT` must list devices of major 195.",
@@ -232,7 +232,7 @@ UVM_UNAVAILABLE = Cause(
     "The driver's nvidia-uvm module is missing or stuck, so CUDA cannot start",
     Owner.HOST,
     Severity.CRITICAL,
-    Action.REPAIR_HOST,
+    Remedy.REPAIR_HOST,
     "With no CUDA process running, run `modprobe -r nvidia_uvm; modprobe nvidia_uvm; nvidia-modprobe -u -c 0`. A "
     "container needs /dev/nvidia-uvm passed in.",
     "When the CUDA check passes.",
@@ -242,7 +242,7 @@ MIG_NO_INSTANCE = Cause(
     "MIG is on with no instance, so CUDA sees no device",
     Owner.HOST,
     Severity.CRITICAL,
-    Action.REPAIR_HOST,
+    Remedy.REPAIR_HOST,
     "Create instances (`nvidia-smi mig -cgi PROFILE -C`), or switch MIG off (`nvidia-smi -mig 0 -i {gpus}`).",
     "When it has an instance, or MIG is off.",
 )
@@ -251,7 +251,7 @@ GPU_BUSY = Cause(
     "The GPU's compute mode keeps this process out",
     Owner.HOST,
     Severity.CRITICAL,
-    Action.REPAIR_HOST,
+    Remedy.REPAIR_HOST,
     "In exclusive mode, give each process a GPU of its own and select it before the first CUDA call. To share the "
     "GPU, or to end prohibited mode, run `nvidia-smi -c DEFAULT -i {gpus}`.",
     "When the GPU leaves prohibited mode. Exclusive mode alone opens no incident.",
@@ -261,7 +261,7 @@ APPLICATION_BUG = Cause(
     "A job made an illegal GPU operation",
     Owner.APPLICATION,
     Severity.WARNING,
-    Action.RESTART_JOB,
+    Remedy.RESTART_JOB,
     "Nothing to drain. The job's owner should run it again under compute-sanitizer or with CUDA_LAUNCH_BLOCKING=1.",
     "After 30 minutes without a repeat.",
     "`fleetview check --active` passes on the same GPU, which shows that the fault is the program's.",
@@ -271,7 +271,7 @@ DRIVER_NOT_LOADED = Cause(
     "The NVIDIA driver is not loaded",
     Owner.HOST,
     Severity.CRITICAL,
-    Action.REPAIR_HOST,
+    Remedy.REPAIR_HOST,
     "Run `modprobe nvidia`. If that fails, install or rebuild the driver for the running kernel (`dkms status`), "
     "and check that Secure Boot accepts its signature.",
     "When the driver answers.",
@@ -281,7 +281,7 @@ DRIVER_LIBRARY_MISMATCH = Cause(
     "The driver's libraries and its loaded kernel module differ in version",
     Owner.HOST,
     Severity.CRITICAL,
-    Action.REBOOT,
+    Remedy.REBOOT,
     "Drain the host and reboot it, or reload the nvidia modules. If it remains, two driver installs are mixed or "
     "the initramfs holds the old module: keep one install and rebuild the initramfs.",
     "When the driver answers again, or is reloaded.",
@@ -291,7 +291,7 @@ DRIVER_HUNG = Cause(
     "The NVIDIA driver does not answer",
     Owner.HOST,
     Severity.CRITICAL,
-    Action.REBOOT,
+    Remedy.REBOOT,
     "Drain the host and look for Xid errors (`dmesg | grep NVRM`). If nvidia-smi hangs too, reboot it.",
     "When the driver answers.",
 )
@@ -300,7 +300,7 @@ FABRIC_MANAGER = Cause(
     "The NVLink fabric is not ready, or its Fabric Manager has stopped",
     Owner.HOST,
     Severity.CRITICAL,
-    Action.REPAIR_HOST,
+    Remedy.REPAIR_HOST,
     "Run `systemctl restart nvidia-fabricmanager` and read its journal. Its version must equal the driver's.",
     "When the GPU has registered with the fabric.",
 )
@@ -313,7 +313,7 @@ IMEX_MISSING = Cause(
     "The IMEX service is not running, so jobs cannot use NVLink between hosts",
     Owner.HOST,
     Severity.WARNING,
-    Action.RECONFIGURE,
+    Remedy.RECONFIGURE,
     "Run `systemctl restart nvidia-imex` and read its journal. Jobs that stay on this host are not affected.",
     "When the service runs again.",
     "`nvidia-imex-ctl -N` shows every host of the domain as ready.",
@@ -323,7 +323,7 @@ VGPU_UNLICENSED = Cause(
     "A virtual GPU has no licence, so it is slowed down or refuses CUDA",
     Owner.HOST,
     Severity.WARNING,
-    Action.REPAIR_HOST,
+    Remedy.REPAIR_HOST,
     "Read `journalctl -u nvidia-gridd`, and check its client token and that it can reach the licence server.",
     "When the GPU is licensed.",
     "`nvidia-smi -q` shows the licence status as Licensed.",
@@ -333,7 +333,7 @@ CUDA_UNAVAILABLE = Cause(
     "CUDA fails for an unknown reason",
     Owner.HOST,
     Severity.CRITICAL,
-    Action.REPAIR_HOST,
+    Remedy.REPAIR_HOST,
     "Drain the host. Check nvidia-smi, that nvidia_uvm is loaded, and `dmesg | grep NVRM`.",
     "When the CUDA check passes.",
 )
@@ -342,7 +342,7 @@ GPU_LOST = Cause(
     "A GPU has fallen off the bus or is missing",
     Owner.HARDWARE,
     Severity.CRITICAL,
-    Action.REBOOT,
+    Remedy.REBOOT,
     "Drain the host and power-cycle it. If the GPU stays missing or drops again, reseat it, check its power and "
     "riser, and have it replaced.",
     "When the GPU answers again, or a new one takes its place.",
@@ -352,8 +352,8 @@ GPU_MEMORY_FAULT = Cause(
     "GPU memory has uncorrectable errors",
     Owner.HARDWARE,
     Severity.CRITICAL,
-    Action.RESET,
-    Action.RESET.fix,
+    Remedy.RESET,
+    Remedy.RESET.fix,
     f"When the counters and flags are clean, and for Xids: {_AFTER_RESET[0].lower()}{_AFTER_RESET[1:]}",
 )
 GSP_TIMEOUT = Cause(
@@ -361,8 +361,8 @@ GSP_TIMEOUT = Cause(
     "The GPU's firmware (GSP) stopped answering",
     Owner.HARDWARE,
     Severity.CRITICAL,
-    Action.RESET,
-    Action.RESET.fix,
+    Remedy.RESET,
+    Remedy.RESET.fix,
     _AFTER_RESET,
 )
 NVLINK_FAULT = Cause(
@@ -370,7 +370,7 @@ NVLINK_FAULT = Cause(
     "An NVLink or NVSwitch has failed",
     Owner.HARDWARE,
     Severity.CRITICAL,
-    Action.RESET,
+    Remedy.RESET,
     "Drain the host, reset all its GPUs (or reboot), and restart Fabric Manager. If the fault returns, have the "
     "link or board inspected.",
     f"When links and fabric read healthy, and for Xids: {_AFTER_RESET[0].lower()}{_AFTER_RESET[1:]}",
@@ -380,8 +380,8 @@ GPU_FAULT = Cause(
     "The driver reports another GPU fault",
     Owner.HARDWARE,
     Severity.CRITICAL,
-    Action.RESET,
-    Action.RESET.fix,
+    Remedy.RESET,
+    Remedy.RESET.fix,
     _AFTER_RESET,
 )
 HW_SLOWDOWN = Cause(
@@ -389,7 +389,7 @@ HW_SLOWDOWN = Cause(
     "The hardware is holding the clocks down",
     Owner.HARDWARE,
     Severity.CRITICAL,
-    Action.INSPECT,
+    Remedy.INSPECT,
     "Drain the host. For a thermal slowdown check fans, airflow and coolant; for a power brake check the power "
     "supplies and the BMC's event log.",
     "After a minute without slowdown.",
@@ -399,7 +399,7 @@ PCIE_DEGRADED = Cause(
     "The PCIe link has narrowed",
     Owner.HARDWARE,
     Severity.WARNING,
-    Action.INSPECT_LATER,
+    Remedy.INSPECT_LATER,
     "Transfers are slower. At the next maintenance, power-cycle the host; if the link stays narrow, reseat the GPU "
     "and its riser.",
     "When the link is back at its width.",
@@ -409,7 +409,7 @@ HOST_SILENT = Cause(
     "A host has stopped reporting",
     Owner.HOST,
     Severity.WARNING,
-    Action.INVESTIGATE,
+    Remedy.INVESTIGATE,
     "Its GPUs' state is unknown. Check that the host is up, that its agent runs, and that it can reach the collector.",
     "At its next reading. Retracted if the missing readings arrive later.",
 )
@@ -418,7 +418,7 @@ COLLECTOR_FAULT = Cause(
     "The collector cannot store or analyse what the hosts report",
     Owner.HOST,
     Severity.CRITICAL,
-    Action.INVESTIGATE,
+    Remedy.INVESTIGATE,
     "GPU faults may go unnoticed until this is mended. Run `fleetview status`, and check the collector's disk and log. "
     "Agents keep their data meanwhile.",
     "When the collector works again. It is sent as an alert and shown in `status`, and is not stored as an incident.",
@@ -429,7 +429,7 @@ AVAILABILITY_DROP = Cause(
     "Several hosts have lost GPUs together",
     Owner.HOST,
     Severity.CRITICAL,
-    Action.INVESTIGATE,
+    Remedy.INVESTIGATE,
     "Look for what the hosts share: a change just before, a rack, a switch or a power feed. Each host's own incident "
     "has its fix.",
     "When three quarters of the GPUs are back, and those still out would not be a drop.",
@@ -440,7 +440,7 @@ CONFIG_DRIFT = Cause(
     "A host's configuration departs from its peers' or from the baseline",
     Owner.HOST,
     Severity.WARNING,
-    Action.RECONFIGURE,
+    Remedy.RECONFIGURE,
     "Bring the host back in line, or declare the difference in the baseline. `fleetview drift` lists each one.",
     "When the host agrees again.",
     "`fleetview drift --check --hosts HOST` exits with 0.",
@@ -450,7 +450,7 @@ THERMAL_OUTLIER = Cause(
     "A GPU is hotter than its power explains",
     Owner.HARDWARE,
     Severity.WARNING,
-    Action.INSPECT_LATER,
+    Remedy.INSPECT_LATER,
     "Check its airflow or coolant, its fans and its heat sink before it starts to throttle. If its neighbours are "
     "hot too, check the inlet.",
     "When it is back near its expected temperature under load.",
@@ -461,7 +461,7 @@ STRAGGLER = Cause(
     "A GPU runs at a lower clock than equally busy peers",
     Owner.HARDWARE,
     Severity.WARNING,
-    Action.INVESTIGATE,
+    Remedy.INVESTIGATE,
     "It slows every job that waits for it. Look for a clock lock or a lower power limit (`nvidia-smi -q -d "
     "CLOCK,POWER,PERFORMANCE`), and undo a lock with `nvidia-smi -rgc`. If there is neither, reset it, then ask the "
     "vendor.",
@@ -473,7 +473,7 @@ ERRORS_ACCELERATING = Cause(
     "Corrected errors are coming much faster than before",
     Owner.HARDWARE,
     Severity.WARNING,
-    Action.INSPECT_LATER,
+    Remedy.INSPECT_LATER,
     "Jobs still get right results, but the part may be failing. At the next maintenance, reset the GPU for ECC "
     "errors, and reseat it for PCIe or NVLink errors.",
     "When the rate falls back.",
@@ -484,7 +484,7 @@ UNUSUAL_BEHAVIOUR = Cause(
     "A GPU behaves unlike its peers, in a way that no rule names",
     Owner.HARDWARE,
     Severity.INFO,
-    Action.WATCH,
+    Remedy.WATCH,
     "Nothing to drain. Keep it in mind if a job on this GPU misbehaves.",
     "When it behaves like its peers again.",
     "`fleetview gpu UUID` compares it with its siblings.",
@@ -494,7 +494,7 @@ REPEAT_OFFENDER = Cause(
     "A GPU's fault keeps coming back",
     Owner.HARDWARE,
     Severity.CRITICAL,
-    Action.REPLACE,
+    Remedy.REPLACE,
     "Resets do not mend it. Drain the GPU and have it replaced; `fleetview gpu {gpus}` prints its history for the "
     "vendor.",
     "When the card is replaced, or after a week without a repeat.",
@@ -504,7 +504,7 @@ XID_RISE = Cause(
     "An Xid has spread among hosts that share something",
     Owner.HOST,
     Severity.WARNING,
-    Action.INVESTIGATE,
+    Remedy.INVESTIGATE,
     "Stop any rollout of what these hosts share, and undo it on one of them to see whether the Xid stops.",
     "After a day without that Xid on those hosts.",
     "`fleetview events --group-by driver` shows like rates again.",

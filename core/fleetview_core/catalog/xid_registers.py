@@ -2,7 +2,7 @@
 
 import re
 
-from fleetview_core.catalog.causes import Action
+from fleetview_core.catalog.causes import Remedy
 
 NVLINK_4, NVLINK_5 = 74, range(144, 151)
 
@@ -15,7 +15,7 @@ _ENDS_THE_JOB = {"RLW_REMAP": 0x3F, "RLW_SRC_TRACK": 0xC}
 _HARMLESS_LINK_DOWN = (0b100110, 0b101000)
 
 
-def action_for(line: str, fatal: bool | None) -> Action | None:
+def action_for(line: str, fatal: bool | None) -> Remedy | None:
     """None where the registers add nothing to what the code and the line's own word say."""
     found = _CODE_AND_REGISTERS.search(line)
     if not found:
@@ -23,15 +23,15 @@ def action_for(line: str, fatal: bool | None) -> Action | None:
     code, registers = int(found[1]), [int(word, 16) for word in re.split(r"[, ]+", found[2])]
     if code == NVLINK_4:
         harmful = (value & ~_HARMLESS_BITS.get(position, 0) for position, value in enumerate(registers))
-        return Action.NONE if any(registers) and not any(harmful) else None
+        return Remedy.NONE if any(registers) and not any(harmful) else None
     return _nvlink_5(line, registers[0], registers[1], fatal) if code in NVLINK_5 else None
 
 
-def _nvlink_5(line: str, info: int, status: int, fatal: bool | None) -> Action | None:
+def _nvlink_5(line: str, info: int, status: int, fatal: bool | None) -> Remedy | None:
     if fatal:
-        return Action.NONE if "NETIR_LINK" in line and info >> 20 & 0x3F in _HARMLESS_LINK_DOWN else None
+        return Remedy.NONE if "NETIR_LINK" in line and info >> 20 & 0x3F in _HARMLESS_LINK_DOWN else None
     if any(unit in line and status & bits for unit, bits in _ENDS_THE_JOB.items()):
-        return Action.RESTART_JOB
+        return Remedy.RESTART_JOB
     # The bit that asks for a reset moved in driver R575.
     asks_for_reset = info & 0x7FF == 0b10011000010 or info & 0xFF == 0b10000110
-    return Action.RESET if "RLW_RXPIPE" in line and status & 0x7 and asks_for_reset else None
+    return Remedy.RESET if "RLW_RXPIPE" in line and status & 0x7 and asks_for_reset else None

@@ -16,7 +16,7 @@ from fleetview_core.client.discovery import find_address, find_token, why_unreac
 from fleetview_core.config.settings import ReportFormat, ReportKind, Settings
 from fleetview_core.config.token_files import Role
 from fleetview_core.model.facts import HostFacts
-from fleetview_core.schemas.drift import Coverage, Difference, Drift
+from fleetview_core.schemas.drift import Difference, Drift, DriftCoverage
 from fleetview_core.util import times
 from fleetview_core.util.errors import FleetviewError
 
@@ -110,9 +110,9 @@ class Client:
         filters = _filters(host=host, gpu=gpu, since=since, until=until, points=points, metrics=named)
         return cast(schemas.Series, self._call("GET", "series", filters))
 
-    def gpu(self, name: str) -> schemas.Card:
+    def gpu(self, name: str) -> schemas.GpuHistory:
         """By UUID, serial number or `HOST:INDEX`."""
-        return cast(schemas.Card, self._call("GET", f"gpus/{quote(name, safe='')}"))
+        return cast(schemas.GpuHistory, self._call("GET", f"gpus/{quote(name, safe='')}"))
 
     def incidents(
         self,
@@ -149,13 +149,15 @@ class Client:
         found.reverse()
         return found
 
-    def ack(self, *targets: str, cause: str | None = None, comment: str = "", by: str | None = None) -> schemas.Outcome:
+    def ack(
+        self, *targets: str, cause: str | None = None, comment: str = "", by: str | None = None
+    ) -> schemas.ActionResult:
         """A target is an incident's id or a host list."""
         return self._act("ack", by, targets=targets, cause=cause, comment=comment)
 
     def resolve(
         self, *targets: str, cause: str | None = None, comment: str = "", by: str | None = None
-    ) -> schemas.Outcome:
+    ) -> schemas.ActionResult:
         """An incident that the readings still show stays open."""
         return self._act("resolve", by, targets=targets, cause=cause, comment=comment)
 
@@ -168,20 +170,22 @@ class Client:
         cause: str | None = None,
         comment: str = "",
         by: str | None = None,
-    ) -> schemas.Outcome:
+    ) -> schemas.ActionResult:
         details = {"duration": duration, "maintenance": maintenance, "cause": cause, "comment": comment}
         return self._act("silence", by, targets=[hosts] if isinstance(hosts, str) else list(hosts), **details)
 
-    def expire(self, *targets: str, by: str | None = None) -> schemas.Outcome:
+    def expire(self, *targets: str, by: str | None = None) -> schemas.ActionResult:
         """Ends silences now, by id or by the hosts that they cover."""
         return self._act("expire", by, targets=targets)
 
-    def forget(self, *hosts: str, gpu: str | None = None, comment: str = "", by: str | None = None) -> schemas.Outcome:
+    def forget(
+        self, *hosts: str, gpu: str | None = None, comment: str = "", by: str | None = None
+    ) -> schemas.ActionResult:
         return self._act("forget", by, targets=hosts, gpu=gpu, comment=comment)
 
-    def silences(self, *, all: bool = False) -> list[schemas.Action]:
+    def silences(self, *, all: bool = False) -> list[schemas.OperatorAction]:
         """Those in force; with `all`, ended ones too."""
-        return cast(list[schemas.Action], self._call("GET", "silences", _filters(all=all or None)))
+        return cast(list[schemas.OperatorAction], self._call("GET", "silences", _filters(all=all or None)))
 
     def xids(
         self, *, by: schemas.XidGrouping = "code", hosts: Hosts = None, since: Moment = None, until: Moment = None
@@ -231,9 +235,9 @@ class Client:
         filters = _filters(hosts=hosts, since=since, at=at)
         return cast(list[Drift], self._call("POST", "drift", filters, {"baseline": baseline}))
 
-    def drift_coverage(self, *, hosts: Hosts = None) -> Coverage:
+    def drift_coverage(self, *, hosts: Hosts = None) -> DriftCoverage:
         """Which hosts `drift` could judge."""
-        return cast(Coverage, self._call("GET", "drift/coverage", _filters(hosts=hosts)))
+        return cast(DriftCoverage, self._call("GET", "drift/coverage", _filters(hosts=hosts)))
 
     def diff(self, host: str, other: str | None = None, *, since: Moment = None, at: Moment = None) -> list[Difference]:
         """Between two hosts, or between a host at `since` and now."""
@@ -280,8 +284,8 @@ class Client:
         body = {"facts": facts, "fingerprint": fingerprint, "retime": retime}
         return cast(schemas.Imported, self._call("POST", "import", body=body, timeout=_SLOW_CALL_SECONDS))
 
-    def _act(self, action: str, by: str | None, **body: Any) -> schemas.Outcome:
-        return cast(schemas.Outcome, self._call("POST", f"actions/{action}", body={**body, "by": by or _user()}))
+    def _act(self, action: str, by: str | None, **body: Any) -> schemas.ActionResult:
+        return cast(schemas.ActionResult, self._call("POST", f"actions/{action}", body={**body, "by": by or _user()}))
 
     def _items(self, route: str, filters: Mapping[str, Any], limit: int | None) -> Listing[Any]:
         items = Listing[Any]()

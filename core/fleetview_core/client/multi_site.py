@@ -58,7 +58,7 @@ class _Call:
     error: str | None = CONNECTING
 
 
-class Estate:
+class MultiSiteClient:
     def __init__(self, settings: Settings) -> None:
         self._settings, self.names = settings, list(settings.site)
         for (name, one), (other, two) in itertools.combinations(settings.site.items(), 2):

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 from msgspec import Meta, Struct, field
 
-from fleetview_core.catalog.causes import CAUSES, Action, Owner, Severity
+from fleetview_core.catalog.causes import CAUSES, Owner, Remedy, Severity
 from fleetview_core.catalog.xids import Override
 from fleetview_core.config import alert_settings
 from fleetview_core.config.alert_settings import AlertSettings, NotifySettings
@@ -145,7 +145,7 @@ KEYS = [
     *(f"{section}.{name}" for section, struct in _SECTIONS.items() for name in struct.__struct_fields__),
 ]
 VARIABLES = {"FLEETVIEW_" + key.replace(".", "_").upper(): key for key in KEYS}
-_CHOICES: dict[str, list[str]] = {"cause": [*CAUSES], "severity": [*Severity], "owner": [*Owner], "action": [*Action]}
+_CHOICES: dict[str, list[str]] = {"cause": [*CAUSES], "severity": [*Severity], "owner": [*Owner], "action": [*Remedy]}
 _WORDS = {
     "theme": Theme,
     "notify.kind": alert_settings.Kind,

@@ -7,7 +7,7 @@ from fleetview_core.catalog.toolkits import Version
 from fleetview_core.model.software import Build
 
 
-class Sign(Enum):
+class Symptom(Enum):
     """One observation, in words that do not depend on who printed it."""
 
     # What the attempt came to.
@@ -94,16 +94,16 @@ class Sign(Enum):
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuInfo:
     model: str | None
     capability: Version
 
 
 @dataclass
-class Scene:
+class CudaEvidence:
     # The lines that show each sign, and each of the values below under its name.
-    quotes: dict[Sign | str, list[str]] = field(default_factory=dict)
-    cards: list[Card] = field(default_factory=list)
+    quotes: dict[Symptom | str, list[str]] = field(default_factory=dict)
+    cards: list[GpuInfo] = field(default_factory=list)
     gpu_count: int | None = None
     expected_gpus: int | None = None
     build: Build | None = None
@@ -116,13 +116,13 @@ class Scene:
     # Xids that a person or a monitor names without the driver's line, and where.
     named_xids: dict[int, str] = field(default_factory=dict)
 
-    def add(self, key: Sign | str, line: str) -> None:
+    def add(self, key: Symptom | str, line: str) -> None:
         if line not in (lines := self.quotes.setdefault(key, [])):
             lines.append(line)
 
-    def has(self, *signs: Sign) -> bool:
+    def has(self, *signs: Symptom) -> bool:
         """Any of them."""
         return any(sign in self.quotes for sign in signs)
 
-    def quoted(self, *keys: Sign | str) -> list[str]:
+    def quoted(self, *keys: Symptom | str) -> list[str]:
         return list(dict.fromkeys(line for key in keys for line in self.quotes.get(key, [])[:3]))

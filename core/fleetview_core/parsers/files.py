@@ -88,7 +88,7 @@ def read_stream(stream: IO[bytes], limit: int) -> str:
     return "\n\n".join(texts)
 
 
-def text_of(member: unpacking.Member) -> str:
+def text_of(member: unpacking.ArchiveMember) -> str:
     return clean(decode(member.content))
 
 

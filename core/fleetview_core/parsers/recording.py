@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from fleetview_core.model.facts import MAX_GPUS_PER_HOST, Gpu, HostFacts, is_real_uuid
-from fleetview_core.parsers.dcgm.previous import Memory
+from fleetview_core.parsers.dcgm.previous import PreviousScrapes
 from fleetview_core.util import times
 from fleetview_core.util.errors import FleetviewError
 from fleetview_core.util.times import Micros
@@ -30,7 +30,7 @@ class Hints:
     columns: tuple[str, ...] = ()
     date_order: Literal["dmy", "mdy"] | None = None
     # Shared by the files of one import, so that an Xid shows between two scrapes saved apart.
-    exporters: Memory = field(default_factory=Memory, compare=False)
+    exporters: PreviousScrapes = field(default_factory=PreviousScrapes, compare=False)
 
     def with_zone(self, zone: tzinfo) -> "Hints":
         return dataclasses.replace(self, zone=self.zone or zone)

@@ -36,7 +36,7 @@ _DAMAGE = (
 )
 
 
-class Member(NamedTuple):
+class ArchiveMember(NamedTuple):
     # Its path inside the archive; empty for a file that is in none.
     name: str
     content: bytes
@@ -53,10 +53,10 @@ def read_bounded(stream: IO[bytes], limit: int, already: int = 0) -> bytes:
     return content.getvalue()
 
 
-def members(stream: IO[bytes], limit: int) -> list[Member]:
+def members(stream: IO[bytes], limit: int) -> list[ArchiveMember]:
     """The files in it, or the file itself. `limit` holds both before and after unpacking."""
-    found: list[Member] = []
-    waiting, size, count = [(Member("", read_bounded(stream, limit)), 0)], 0, 0
+    found: list[ArchiveMember] = []
+    waiting, size, count = [(ArchiveMember("", read_bounded(stream, limit)), 0)], 0, 0
     while waiting:
         member, layers = waiting.pop()
         kind = _kind_of(member.content)
@@ -71,7 +71,7 @@ def members(stream: IO[bytes], limit: int) -> list[Member]:
                 if (count := count + bool(name)) > MAX_MEMBERS:
                     raise FleetviewError(f"it holds more than {MAX_MEMBERS:,} files. Unpack those that matter.")
                 path = "/".join(filter(None, (member.name, name.removeprefix("./"))))
-                inner.append(Member(path, read_bounded(opened, limit, size), saved or member.saved))
+                inner.append(ArchiveMember(path, read_bounded(opened, limit, size), saved or member.saved))
                 size += len(inner[-1].content)
         except _DAMAGE as error:
             where = f" in {member.name}" if member.name else ""

@@ -41,7 +41,7 @@ class Finding(TypedDict):
     verify: str
 
 
-class Verdict(TypedDict):
+class CheckResult(TypedDict):
     """Of `check`, `doctor` and `compat`. The primary cause is first."""
 
     verdict: Literal["healthy", "problem", "unknown"]
@@ -64,7 +64,7 @@ class PlatformFit(TypedDict):
     would_run: str | None
 
 
-class Compatibility(Verdict):
+class Compatibility(CheckResult):
     groups: list[PlatformFit]
 
 
@@ -80,7 +80,7 @@ class Change(TypedDict):
     summary: str
 
 
-class Action(TypedDict):
+class OperatorAction(TypedDict):
     """Something that an operator did."""
 
     id: str
@@ -108,27 +108,27 @@ class Incident(Finding):
     children: list[str]
     # What happened on its hosts just before it, latest first.
     changes: list[Change]
-    acknowledged: Action | None
-    silenced: Action | None
-    resolved: Action | None
+    acknowledged: OperatorAction | None
+    silenced: OperatorAction | None
+    resolved: OperatorAction | None
     # Here and below, given in an answer that covers several sites.
     site: NotRequired[str]
 
 
-class Step(TypedDict):
+class TimelineEntry(TypedDict):
     ts: str
     kind: str
     summary: str
 
 
 class IncidentDetail(Incident):
-    timeline: list[Step]
+    timeline: list[TimelineEntry]
 
 
-class Outcome(TypedDict):
+class ActionResult(TypedDict):
     """Of an action: what was recorded, and the incidents that it concerned, as they now stand."""
 
-    actions: list[Action]
+    actions: list[OperatorAction]
     incidents: list[Incident]
 
 
@@ -222,7 +222,7 @@ class HostDetail(HostSummary):
     container_toolkit: dict[str, Any]
     environments: list[dict[str, Any]]
     incidents: list[Incident]
-    silences: list[Action]
+    silences: list[OperatorAction]
 
 
 class Problem(TypedDict):
@@ -323,7 +323,7 @@ class Series(TypedDict):
     # Values further apart than this have readings missing between them.
     gap_seconds: float
     metrics: dict[str, Curve]
-    marks: list[Step]
+    marks: list[TimelineEntry]
 
 
 class AvailabilityFigures(TypedDict):
@@ -411,7 +411,7 @@ class LastAnswer(TypedDict):
     metrics: dict[str, float]
 
 
-class Card(GpuDetail):
+class GpuHistory(GpuDetail):
     """A GPU as it is now, with its whole past on every host."""
 
     time: str

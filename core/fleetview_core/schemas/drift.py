@@ -53,7 +53,7 @@ class Difference(TypedDict):
     since: str | None
 
 
-class Coverage(TypedDict):
+class DriftCoverage(TypedDict):
     """Which of the hosts asked about have been looked at."""
 
     judged: list[str]
@@ -65,7 +65,7 @@ class Coverage(TypedDict):
 
 
 @dataclass(frozen=True)
-class Line:
+class DriftGroup:
     """One difference that like hosts share, or one rollout."""
 
     # The row that speaks for the line: its kind, risk, summary and fix.
@@ -83,7 +83,7 @@ def is_drift(row: Drift) -> bool:
     return row["kind"] != "change"
 
 
-def lines(rows: Iterable[Drift]) -> list[Line]:
+def lines(rows: Iterable[Drift]) -> list[DriftGroup]:
     """Takes rows in the order that `drift` gives them, and keeps it."""
     by_cause = defaultdict(list)
     for row in rows:
@@ -97,9 +97,11 @@ def lines(rows: Iterable[Drift]) -> list[Line]:
     return [_line(hosts) for hosts in alike.values()]
 
 
-def _line(hosts: list[list[Drift]]) -> Line:
+def _line(hosts: list[list[Drift]]) -> DriftGroup:
     leads, sides = [found[0] for found in hosts], defaultdict(list)
     for lead in leads:
         sides[lead["actual"]].append(lead["host"])
     also = dict.fromkeys(row["label"] for found in hosts for row in found[1:])
-    return Line(leads[0], [lead["host"] for lead in leads], dict(sides), list(also), min(r["since"] for r in leads))
+    return DriftGroup(
+        leads[0], [lead["host"] for lead in leads], dict(sides), list(also), min(r["since"] for r in leads)
+    )

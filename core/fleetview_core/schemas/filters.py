@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from fleetview_core.catalog.causes import Action
+from fleetview_core.catalog.causes import Remedy
 from fleetview_core.util import hostlists
 from fleetview_core.util.errors import FleetviewError, suggestion
 
@@ -73,5 +73,5 @@ def _term(word: str) -> Term:
     alternatives = value.split(",") if field and field != "host" else [value]
     words = [one.lower() for one in alternatives if one]
     if field == "remedy" and DRAIN in words:
-        words += [remedy.value for remedy in Action if remedy.drains]
+        words += [remedy.value for remedy in Remedy if remedy.drains]
     return Term(field, tuple(words), frozenset(hosts), negated)

@@ -6,7 +6,7 @@ from textual.binding import Binding, BindingType
 
 from fleetview_core import schemas
 from fleetview_core.client.collector import Client
-from fleetview_core.client.multi_site import Estate
+from fleetview_core.client.multi_site import MultiSiteClient
 from fleetview_core.config.settings import Settings
 from fleetview_core.util import times
 from fleetview_core.util.errors import FleetviewError
@@ -26,7 +26,9 @@ ELSEWHERE_SECONDS = 10
 class SitesDashboard(Dashboard):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("0", "sites")]
 
-    def __init__(self, estate: Estate, site: str | None, theme: str | None = None, at: Micros | None = None) -> None:
+    def __init__(
+        self, estate: MultiSiteClient, site: str | None, theme: str | None = None, at: Micros | None = None
+    ) -> None:
         # Until a site is chosen, nothing is asked through the client.
         super().__init__(estate.client(site) if site else Client(Settings()), theme, at)
         self._estate, self._site, self._list = estate, site, SitesView()

@@ -170,7 +170,7 @@ def why_and_fix(found: schemas.Problem, indent: int = 2) -> RenderableType:
     return labelled([("Why", plain(found["summary"])), ("Fix", plain(found["fix"]))], indent)
 
 
-def action(done: schemas.Action, now: Micros) -> Text:
+def action(done: schemas.OperatorAction, now: Micros) -> Text:
     """Who, when and why."""
     until = f", until {times.format_local(times.from_iso(done['until']), now)}" if done["until"] else ""
     comment = f": {done['comment']}" if done["comment"] else ""
@@ -224,7 +224,7 @@ def still_open(found: schemas.Incident) -> str:
     )
 
 
-def steps(found: Iterable[schemas.Step], now: Micros) -> RenderableType:
+def steps(found: Iterable[schemas.TimelineEntry], now: Micros) -> RenderableType:
     return labelled((times.format_local(times.from_iso(step["ts"]), now), plain(step["summary"])) for step in found)
 
 

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fleetview_core.schemas import drift as drift_views
-from fleetview_core.schemas.drift import Difference, Drift, Line, Risk
+from fleetview_core.schemas.drift import Difference, Drift, DriftGroup, Risk
 from fleetview_core.util import hostlists
 from fleetview_core.util.text import counted
 from fleetview_core.util.times import Micros
@@ -48,7 +48,7 @@ def drift(rows: list[Drift], now: Micros, group_by: str | None = None) -> list[R
     return parts
 
 
-def line(found: Line, now: Micros) -> RenderableType:
+def line(found: DriftGroup, now: Micros) -> RenderableType:
     lead, kind = found.lead, found.lead["kind"]
     where = ", ".join(filter(None, [lead["pool"] and f"pool {lead['pool']}", lead["model"]]))
     if kind == "rollout":

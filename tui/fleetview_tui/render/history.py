@@ -99,7 +99,7 @@ def event_cells(row: list[schemas.Event], now: Micros) -> list[Text]:
     ]
 
 
-def card(found: schemas.Card, everything: bool) -> RenderableType:
+def card(found: schemas.GpuHistory, everything: bool) -> RenderableType:
     """Its times are in UTC, since it is sent to other people."""
     state = "recording" if found["imported"] else found["state"]
     title = Text.assemble(

@@ -4,7 +4,7 @@ from textual.app import ComposeResult
 
 from fleetview_core import schemas
 from fleetview_core.client.collector import Client
-from fleetview_core.schemas.drift import Line
+from fleetview_core.schemas.drift import DriftGroup
 from fleetview_core.util import times
 from fleetview_core.util.errors import FleetviewError
 from fleetview_tui.render import common, drift, hosts
@@ -14,7 +14,7 @@ from fleetview_tui.widgets.pager import Page, Pager
 
 
 class DiffView(View):
-    def __init__(self, host: str, other: str | Line) -> None:
+    def __init__(self, host: str, other: str | DriftGroup) -> None:
         """Given a line of drift, the other host is a like one that is not in it."""
         super().__init__()
         self._host, self._other, self._pager = host, other, Pager()
@@ -37,7 +37,7 @@ class DiffView(View):
         self._pager.show(content)
 
 
-def _peer(client: Client, line: Line, at: str | None) -> str:
+def _peer(client: Client, line: DriftGroup, at: str | None) -> str:
     """One with no drift of its own, if there is one."""
     lead, drifting = line.lead, {row["host"] for row in client.drift(at=at)}
     like = [

@@ -9,7 +9,7 @@ from fleetview_core import schemas
 from fleetview_core.client.collector import Client, Listing
 from fleetview_core.format.wording import NO_VALUE
 from fleetview_core.schemas import drift, filters
-from fleetview_core.schemas.drift import Drift, Line
+from fleetview_core.schemas.drift import Drift, DriftGroup
 from fleetview_core.util import hostlists, times
 from fleetview_core.util.text import counted
 from fleetview_core.util.times import Micros
@@ -31,7 +31,7 @@ _COLUMNS = (
 
 
 class _Content(NamedTuple):
-    lines: dict[str, Line]
+    lines: dict[str, DriftGroup]
     sheet: Sheet
     now: Micros
 
@@ -81,7 +81,7 @@ class DriftView(ListView):
         if line := self._selected():
             await self.dashboard.open_host(line.hosts[0])
 
-    def _selected(self) -> Line | None:
+    def _selected(self) -> DriftGroup | None:
         return self._content.lines.get(self.rows.selected or "")
 
 
@@ -97,7 +97,7 @@ def _key(lead: Drift) -> str:
     )
 
 
-def _cells(line: Line, now: Micros) -> list[Cell]:
+def _cells(line: DriftGroup, now: Micros) -> list[Cell]:
     lead = line.lead
     risk = mark("info", lead["kind"]) if lead["kind"] in ("rollout", "change") else mark("warning", lead["risk"])
     return [lead["pool"] or NO_VALUE, risk, hostlists.fold(line.hosts), common.age(line.since, now), lead["summary"]]

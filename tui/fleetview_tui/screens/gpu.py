@@ -177,5 +177,5 @@ def _chart(
     return Group(Text.assemble((metric.label, "bold"), f"  {now}", no_wrap=True), chart)
 
 
-def _mark(step: schemas.Step) -> tuple[str, str]:
+def _mark(step: schemas.TimelineEntry) -> tuple[str, str]:
     return {"change": ("◇ ", "blue"), "info": ("○ ", "")}.get(step["kind"]) or mark(step["kind"], "")

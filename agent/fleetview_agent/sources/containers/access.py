@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fleetview_agent.sources.containers.discovery import Running
 from fleetview_agent.sources.containers.systemd import Nodes
-from fleetview_agent.system.subprocesses import Errand, NoAnswer
+from fleetview_agent.system.subprocesses import NoAnswer, SubprocessRunner
 
 NVIDIA_MAJOR, CONTROL_MINOR = 195, 255
 JOIN_SECONDS = 5
@@ -49,7 +49,7 @@ def limits(container: Running) -> list[str]:
     return [_read(container.cgroup / name) for name in _LIMITS]
 
 
-def by_joining(container: Running, dev: Path, nodes: Nodes, joiner: Errand) -> set[str]:
+def by_joining(container: Running, dev: Path, nodes: Nodes, joiner: SubprocessRunner) -> set[str]:
     if not os.access(container.cgroup / "cgroup.procs", os.W_OK):
         raise NotChecked("needs root and a writable cgroup tree")
     _require_room(container.cgroup)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from fleetview_agent.sources.containers import access, discovery, systemd
 from fleetview_agent.sources.containers.discovery import Running
 from fleetview_agent.system.host import HostFiles
-from fleetview_agent.system.subprocesses import Errand
+from fleetview_agent.system.subprocesses import SubprocessRunner
 from fleetview_core.model.software import Container, ContainerReport
 from fleetview_core.util import times
 from fleetview_core.util.folders import write_atomically
@@ -39,7 +39,7 @@ class _Known(Struct):
 class ContainerWatcher:
     def __init__(self, host: HostFiles, memory_file: Path | None) -> None:
         self._host, self._memory_file = host, memory_file
-        self._joiner = Errand("fleetview_agent.sources.containers.cgroup_probe")
+        self._joiner = SubprocessRunner("fleetview_agent.sources.containers.cgroup_probe")
         # Kept across restarts, or a revoked container would look like one that never had access.
         self._known: dict[str, _Known] = {}
         self._saved = b"{}"

@@ -11,7 +11,7 @@ from typing import Any
 
 from fleetview_agent.sources.cuda import services
 from fleetview_agent.system.host import HostFiles
-from fleetview_agent.system.subprocesses import Errand, NoAnswer
+from fleetview_agent.system.subprocesses import NoAnswer, SubprocessRunner
 from fleetview_core.catalog.nvml_codes import NvmlError
 from fleetview_core.model.software import CudaReport, CudaResult, Outcome
 
@@ -75,7 +75,7 @@ def _in_use(values: dict[str, int]) -> str | None:
 
 class CudaChecker:
     def __init__(self, host: HostFiles) -> None:
-        self._host, self._errand = host, Errand("fleetview_agent.sources.cuda.probe")
+        self._host, self._errand = host, SubprocessRunner("fleetview_agent.sources.cuda.probe")
         self._library: str | None = None
         self._failed_a_kernel: dict[str, CudaResult] = {}
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from fleetview_agent.sources.containers.discovery import name_of
 from fleetview_agent.system.host import HostFiles, container_id
-from fleetview_agent.system.subprocesses import Errand, NoAnswer
+from fleetview_agent.system.subprocesses import NoAnswer, SubprocessRunner
 from fleetview_core.model.software import Build, Environment, EnvironmentReport
 
 # A job with the wrong build dies at once, so its environment is remembered for this many seconds.
@@ -30,7 +30,7 @@ class EnvironmentWatcher:
     ) -> None:
         self._deadline = deadline
         self._host, self._listed, self._timeout = host, listed, timeout
-        self._reader = Errand("fleetview_agent.sources.environments.reader")
+        self._reader = SubprocessRunner("fleetview_agent.sources.environments.reader")
         self._cache: dict[str, list[Build]] = {}
         self._places_of: dict[int, list[_Place]] = {}
         self._used: dict[_Place, tuple[Environment, float]] = {}

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from fleetview_agent.system.processes import Owners
+from fleetview_agent.system.processes import WorkloadResolver
 from fleetview_core.catalog.nvml_codes import NvmlError
 from fleetview_core.model.facts import Gpu, HostFacts, Reading, Snapshot, Topic
 from fleetview_core.util.folders import write_atomically
@@ -20,7 +20,7 @@ _BY_INDEX, _BY_ADDRESS = "gpus.json", "slots.json"
 
 
 class Observations:
-    def __init__(self, state: Path | None, owners: Owners) -> None:
+    def __init__(self, state: Path | None, owners: WorkloadResolver) -> None:
         self._state, self._owners = state, owners
         # By index and by PCI address, and kept across restarts: a lost GPU cannot be asked who it is.
         self._inventory: dict[int, Gpu] = self._load(_BY_INDEX, dict[int, Gpu])

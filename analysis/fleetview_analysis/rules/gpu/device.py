@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from fleetview_analysis.model.faults import Fault
-from fleetview_analysis.model.history import History, Span
+from fleetview_analysis.model.history import History, StateRun
 from fleetview_analysis.rules import conditions
 from fleetview_analysis.rules.conditions import Test, flag
 from fleetview_analysis.rules.gpu import recovery_actions
 from fleetview_core.catalog import causes
-from fleetview_core.catalog.causes import Action, Confidence, Severity
+from fleetview_core.catalog.causes import Confidence, Remedy, Severity
 from fleetview_core.catalog.nvml_codes import (
     HW_POWER_BRAKE,
     HW_THERMAL,
@@ -29,7 +29,7 @@ _UNLISTED_FIX = (
 )
 
 
-def faults(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault]:
+def faults(history: History, gpu: str, spans: list[StateRun]) -> Iterator[Fault]:
     for stretch in conditions.find(history, spans, _answers_with(NvmlError.GPU_IS_LOST)):
         evidence = ["NVML answers: GPU is lost (error 15)"]
         yield Fault(causes.GPU_LOST, gpu, stretch.opened, stretch.closed, "the driver has lost it", evidence)
@@ -55,7 +55,7 @@ def faults(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault]:
     ):
         for stretch in conditions.find(history, spans, _answers_with(code)):
             evidence = [f"NVML answers with error {code}"]
-            yield Fault(causes.GPU_FAULT, gpu, stretch.opened, stretch.closed, summary, evidence, action=Action.INSPECT)
+            yield Fault(causes.GPU_FAULT, gpu, stretch.opened, stretch.closed, summary, evidence, action=Remedy.INSPECT)
 
     for test in (flag("recovery_action"), _answers_with(NvmlError.RESET_REQUIRED)):
         for stretch in conditions.find(history, spans, test):
@@ -90,7 +90,7 @@ def faults(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault]:
             "its InfoROM is corrupt",
             ["NVML answers: corrupted InfoROM (error 14)"],
             severity_given=Severity.WARNING,
-            action=Action.WATCH,
+            action=Remedy.WATCH,
             fix="Jobs can run, but the GPU may forget its bad memory. Send the vendor nvidia-bug-report.sh's output.",
         )
 
@@ -99,7 +99,7 @@ def faults(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault]:
         yield Fault(causes.GPU_BUSY, gpu, stretch.opened, stretch.closed, summary, ["Compute mode: prohibited"])
 
 
-def _slowdowns(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault]:
+def _slowdowns(history: History, gpu: str, spans: list[StateRun]) -> Iterator[Fault]:
     for stretch in conditions.find(history, spans, flag("clock_reasons"), lasting=MINUTE, calm=MINUTE):
         kinds = [
             name
@@ -120,7 +120,7 @@ def _slowdowns(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault]
 
 
 def _answers_with(code: NvmlError) -> Test:
-    def test(span: Span) -> bool | None:
+    def test(span: StateRun) -> bool | None:
         # A file names only errors. A live reading without the metric may be another sender's, and clears nothing.
         error = span.signals.get("nvml_error", 0 if span.imported else None)
         return error == code if error in (0, code) else None
@@ -128,20 +128,20 @@ def _answers_with(code: NvmlError) -> Test:
     return test
 
 
-def _mig_is_empty(span: Span) -> bool | None:
+def _mig_is_empty(span: StateRun) -> bool | None:
     enabled, instances = span.signals.get("mig_enabled"), span.signals.get("mig_instances")
     return None if enabled is None or (enabled and instances is None) else bool(enabled and not instances)
 
 
-def _is_prohibited(span: Span) -> bool | None:
+def _is_prohibited(span: StateRun) -> bool | None:
     return span.signals["compute_mode"] == PROHIBITED_MODE if "compute_mode" in span.signals else None
 
 
-def _is_unlicensed(span: Span) -> bool | None:
+def _is_unlicensed(span: StateRun) -> bool | None:
     return not span.signals["vgpu_licensed"] if "vgpu_licensed" in span.signals else None
 
 
-def _siblings(history: History, gpu: str, during: Span) -> list[Span]:
+def _siblings(history: History, gpu: str, during: StateRun) -> list[StateRun]:
     """The other GPUs' spans that overlap this one."""
     return [
         span
@@ -152,7 +152,7 @@ def _siblings(history: History, gpu: str, during: Span) -> list[Span]:
     ]
 
 
-def _listed(history: History, unlisted: Span) -> tuple[int, int]:
+def _listed(history: History, unlisted: StateRun) -> tuple[int, int]:
     """How many GPUs the driver listed at this span's last reading, and how many there were."""
     errors = {
         span.gpu: span.signals.get("nvml_error")

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from fleetview_analysis.model.faults import Fault, Role
+from fleetview_analysis.model.faults import Fault, FaultRole
 from fleetview_analysis.model.history import History
 from fleetview_analysis.rules.clearing import Clearing
 from fleetview_analysis.rules.gpu import recovery_actions
 from fleetview_core.catalog import causes
-from fleetview_core.catalog.causes import Action, Confidence, Owner, Severity
+from fleetview_core.catalog.causes import Confidence, Owner, Remedy, Severity
 from fleetview_core.catalog.events import MILESTONES, EventKind
 from fleetview_core.catalog.init_failures import failure_in
 from fleetview_core.catalog.nvml_codes import NvmlError
@@ -58,7 +58,7 @@ def faults(history: History, table: XidTable) -> Iterator[Fault]:
         logged_at, was_harmless = last_logged.get(said.caused_by, (0, False))
         if said.caused_by and event.at - logged_at <= FOLLOW_ON_QUIET:
             # What looked harmless has ended a job after all.
-            said = said._replace(action=Action.RESTART_JOB) if was_harmless else said._replace(caused_by=None)
+            said = said._replace(action=Remedy.RESTART_JOB) if was_harmless else said._replace(caused_by=None)
         fault = _fault(event, gpu, said, table, clearing)
         last_logged[event.code] = event.last, fault.severity == Severity.INFO
         key = (gpu, fault.cause, fault.role, fault.severity, fault.action, fault.fix)
@@ -99,7 +99,7 @@ def _fault(event: DriverEvent, gpu: str | None, said: Details, table: XidTable, 
         event.at,
         None,
         _summary(event.kind, code, meaning, said),
-        role=Role.LOGGED if stands_alone else Role.FOLLOW_ON,
+        role=FaultRole.LOGGED if stands_alone else FaultRole.FOLLOW_ON,
         severity_given=meaning.severity,
         owner_given=meaning.owner,
         action=meaning.action,
@@ -112,12 +112,12 @@ def _fault(event: DriverEvent, gpu: str | None, said: Details, table: XidTable, 
         fault.fix = fault.cause.fix
     if event.kind == EventKind.INIT_FAILED and (failure := failure_in(event.message)):
         fault.summary, fault.owner_given, fault.fix = failure.summary, failure.owner, failure.fix
-        fault.action = Action.INSPECT if failure.owner == Owner.HARDWARE else Action.REPAIR_HOST
-    if event.kind == EventKind.XID and code == REMAP_FAILED and fault.action == Action.RESET:
-        fault.fix = f"{Action.RESET.fix} If the Xid comes back, ask the vendor to replace the GPU."
+        fault.action = Remedy.INSPECT if failure.owner == Owner.HARDWARE else Remedy.REPAIR_HOST
+    if event.kind == EventKind.XID and code == REMAP_FAILED and fault.action == Remedy.RESET:
+        fault.fix = f"{Remedy.RESET.fix} If the Xid comes back, ask the vendor to replace the GPU."
     if event.kind == EventKind.API_MISMATCH and clearing.driver_works(event.at):
         fault.severity_given, fault.owner_given, fault.confidence = Severity.WARNING, Owner.IMAGE, Confidence.LIKELY
-        fault.action = Action.FIX_JOB
+        fault.action = Remedy.FIX_JOB
         fault.summary = "a program brought a driver library that differs from the kernel module"
         fault.fix = (
             "The host's own library works. Remove the copy of libcuda or libnvidia-ml from that program's image."
@@ -133,7 +133,7 @@ def _cleared(fault: Fault, clearing: Clearing) -> Micros | None:
 
 
 def _cleared_by_its_rule(fault: Fault, clearing: Clearing) -> Micros | None:
-    if fault.role == Role.FOLLOW_ON:
+    if fault.role == FaultRole.FOLLOW_ON:
         return fault.latest + FOLLOW_ON_QUIET
     if fault.owner in (Owner.APPLICATION, Owner.IMAGE):
         return clearing.after_quiet(fault.latest, APPLICATION_QUIET)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from fleetview_analysis.model.faults import Fault
-from fleetview_analysis.model.history import History, Span
+from fleetview_analysis.model.history import History, StateRun
 from fleetview_analysis.rules import conditions
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.causes import Confidence, Severity
@@ -23,19 +23,19 @@ _SUPERCHIP = re.compile(r"\bG[BH](10|[23]00)\b")
 _FEWER_LINKS = re.compile(r"\b[AH]800\b")
 
 
-def faults(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault]:
+def faults(history: History, gpu: str, spans: list[StateRun]) -> Iterator[Fault]:
     yield from _narrowed_pcie(history, gpu, spans)
     yield from _links_down(history, gpu, spans)
     yield from _fabric(history, gpu, spans)
 
 
-def _narrowed_pcie(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault]:
+def _narrowed_pcie(history: History, gpu: str, spans: list[StateRun]) -> Iterator[Fault]:
     """Healthy cloud GPUs sit at x8 of x16, so the card's own maximum is the last thing to compare with."""
     widest_before = _best_so_far(spans, "pcie_width")
     usual = _usual_among_siblings(history, gpu, "pcie_width")
     model = history.gpu(gpu).model
 
-    def expected(span: Span) -> tuple[int, str] | None:
+    def expected(span: StateRun) -> tuple[int, str] | None:
         width, possible = span.signals["pcie_width"], span.signals.get("pcie_max_width", 0)
         if width < widest_before[span.first]:
             return widest_before[span.first], "it ran at"
@@ -50,7 +50,7 @@ def _narrowed_pcie(history: History, gpu: str, spans: list[Span]) -> Iterator[Fa
             return possible, "it can run at"
         return None
 
-    def test(span: Span) -> bool | None:
+    def test(span: StateRun) -> bool | None:
         return expected(span) is not None if span.signals.get("pcie_width") else None
 
     for stretch in conditions.find(history, spans, test, lasting=MINUTE, calm=MINUTE):
@@ -69,10 +69,10 @@ def _usual_among_siblings(history: History, gpu: str, key: str) -> int:
     return middle if len(reached) >= 4 and reached.count(middle) * 4 >= len(reached) * 3 else 0
 
 
-def _links_down(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault]:
+def _links_down(history: History, gpu: str, spans: list[StateRun]) -> Iterator[Fault]:
     most_before, usual = _best_so_far(spans, "nvlink_active"), _usual_among_siblings(history, gpu, "nvlink_active")
 
-    def wired(span: Span) -> int:
+    def wired(span: StateRun) -> int:
         """The links that go to a switch. A virtual machine that is given one GPU is given none of them."""
         signals, links = span.signals, span.signals.get("nvlink_links", 0)
         # Links are trained when Fabric Manager starts, and its absence is a fault of its own.
@@ -83,14 +83,14 @@ def _links_down(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault
             return 0
         return min(links, 1) if _FEWER_LINKS.search(history.gpu(gpu).model or "") else links
 
-    def test(span: Span) -> bool | None:
+    def test(span: StateRun) -> bool | None:
         if "nvlink_active" not in span.signals:
             return None
         # MIG switches NVLink off.
         expected = 0 if span.signals.get("mig_enabled") else max(usual, most_before[span.first], wired(span))
         return span.signals["nvlink_active"] < expected
 
-    def is_cut_off(span: Span) -> bool:
+    def is_cut_off(span: StateRun) -> bool:
         """Once the links are trained, there is nothing to wait for."""
         return span.signals["nvlink_active"] == 0 < wired(span) and span.last > span.first
 
@@ -114,7 +114,7 @@ def _links_down(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault
         )
 
 
-def _fabric(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault]:
+def _fabric(history: History, gpu: str, spans: list[StateRun]) -> Iterator[Fault]:
     for stretch in conditions.find(history, spans, _not_registered, lasting=FABRIC_START):
         state = {1: "has not started", 2: "is still in progress"}.get(stretch.signal("fabric_state"), "failed")
         yield Fault(
@@ -134,7 +134,7 @@ def _fabric(history: History, gpu: str, spans: list[Span]) -> Iterator[Fault]:
             yield Fault(causes.NVLINK_FAULT, gpu, stretch.opened, stretch.closed, summary, [evidence])
     for health, severity in ((FabricHealth.UNHEALTHY, Severity.CRITICAL), (FabricHealth.LIMITED, Severity.WARNING)):
 
-        def test(span: Span, health: int = health) -> bool | None:
+        def test(span: StateRun, health: int = health) -> bool | None:
             return span.signals["fabric_health"] == health if "fabric_health" in span.signals else None
 
         for stretch in conditions.find(history, spans, test, lasting=MINUTE // 2, calm=MINUTE):
@@ -162,22 +162,22 @@ def _switches_are_elsewhere(history: History, gpu: str) -> bool:
     return not local and bool(reports or _SUPERCHIP.search(history.gpu(gpu).model or ""))
 
 
-def _registered(span: Span) -> bool:
+def _registered(span: StateRun) -> bool:
     return span.signals.get("fabric_state") == FabricState.COMPLETED and not span.signals.get("fabric_status")
 
 
-def _is_left_out(span: Span) -> bool | None:
+def _is_left_out(span: StateRun) -> bool | None:
     state, status = span.signals.get("fabric_state"), span.signals.get("fabric_status")
     return (state, status) == (FabricState.COMPLETED, NvmlError.NOT_SUPPORTED) if state else None
 
 
-def _not_registered(span: Span) -> bool | None:
+def _not_registered(span: StateRun) -> bool | None:
     if not span.signals.get("fabric_state"):
         return None
     return span.signals.get("fabric_status") != NvmlError.NOT_SUPPORTED and not _registered(span)
 
 
-def _best_so_far(spans: list[Span], key: str) -> dict[int, int]:
+def _best_so_far(spans: list[StateRun], key: str) -> dict[int, int]:
     """By the start of each span."""
     best, by_start = (spans[0].best_before or {}).get(key, 0), {}
     for span in spans:

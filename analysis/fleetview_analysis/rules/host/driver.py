@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from fleetview_analysis.model.faults import Fault, Role
-from fleetview_analysis.model.history import History, Span
+from fleetview_analysis.model.faults import Fault, FaultRole
+from fleetview_analysis.model.history import History, StateRun
 from fleetview_analysis.rules import conditions
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.causes import Severity
@@ -24,7 +24,7 @@ _DRIVER_FAULTS = {
 def driver_faults(history: History) -> Iterator[Fault]:
     for state, (cause, evidence) in _DRIVER_FAULTS.items():
 
-        def test(span: Span, state: int = state) -> bool | None:
+        def test(span: StateRun, state: int = state) -> bool | None:
             found = span.signals.get("driver_state")
             return found == state if found == DriverState.OK or found in _DRIVER_FAULTS else None
 
@@ -48,7 +48,7 @@ def driver_faults(history: History) -> Iterator[Fault]:
             summary = cause.title[0].lower() + cause.title[1:]
             fault = Fault(cause, None, stretch.opened, closed, summary, [evidence])
             if state == DriverState.HUNG:
-                fault.role = Role.SYMPTOM
+                fault.role = FaultRole.SYMPTOM
             if state == DriverState.NOT_LOADED and not history.gpus and not history.imported:
                 fault.severity_given = Severity.WARNING
                 fault.evidence.append("No GPU has ever been seen on this host")

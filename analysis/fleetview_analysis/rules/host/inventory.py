@@ -7,7 +7,7 @@ from functools import cached_property
 
 from fleetview_analysis.model import periods
 from fleetview_analysis.model.faults import Fault
-from fleetview_analysis.model.history import History, Span
+from fleetview_analysis.model.history import History, StateRun
 from fleetview_analysis.model.periods import Period
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.causes import Confidence
@@ -31,7 +31,7 @@ class _Run:
     replaced: Micros | None = None
 
 
-class Roster:
+class ExpectedInventory:
     """A GPU is expected from its first reading until a newcomer takes its place, or its host leaves the fleet."""
 
     def __init__(self, history: History, absences: list[Period]) -> None:
@@ -143,11 +143,11 @@ def unseen_gpu(number: int) -> str:
     return f"unseen-{number}"
 
 
-def _covered(span: Span | _Run) -> Period:
+def _covered(span: StateRun | _Run) -> Period:
     return span.first, span.last + span.interval
 
 
-def _runs(spans: list[Span]) -> list[_Run]:
+def _runs(spans: list[StateRun]) -> list[_Run]:
     by_gpu: defaultdict[str, list[_Run]] = defaultdict(list)
     for span in spans:
         if not span.gpu:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fleetview_analysis.model import periods
 from fleetview_analysis.model.faults import Fault
-from fleetview_analysis.model.history import History, Span
+from fleetview_analysis.model.history import History, StateRun
 from fleetview_analysis.model.periods import Period
 from fleetview_core.catalog import causes
 from fleetview_core.model.facts import DEFAULT_INTERVAL, longest_gap
@@ -32,7 +32,7 @@ def gaps(history: History) -> list[Gap]:
     first = history.spans[0].first if history.spans else None
     if declared and (first is None or first - declared > longest_gap(DEFAULT_INTERVAL)):
         found.append(Gap(declared, first, DEFAULT_INTERVAL, after_reading=False))
-    previous: Span | None = None
+    previous: StateRun | None = None
     for span in history.spans:
         if previous and span.first - previous.last > longest_gap(max(span.interval, previous.interval)):
             found.append(Gap(previous.last + previous.interval, span.first, previous.interval))

@@ -6,13 +6,13 @@ from typing import Any
 
 from fleetview_analysis.cuda import compatibility, root_cause
 from fleetview_analysis.cuda.explanations import CONFIRMED, POSSIBLE
-from fleetview_analysis.model.faults import Fault, Role
-from fleetview_analysis.model.history import History, Span
+from fleetview_analysis.model.faults import Fault, FaultRole
+from fleetview_analysis.model.history import History, StateRun
 from fleetview_analysis.rules import conditions
 from fleetview_core.catalog import causes
-from fleetview_core.catalog.causes import Action
+from fleetview_core.catalog.causes import Remedy
 from fleetview_core.catalog.toolkits import version
-from fleetview_core.model.cuda_evidence import Card, Scene, Sign
+from fleetview_core.model.cuda_evidence import CudaEvidence, GpuInfo, Symptom
 from fleetview_core.model.facts import Topic
 from fleetview_core.model.software import (
     Container,
@@ -27,18 +27,18 @@ from fleetview_core.util.times import MINUTE, Micros, to_iso
 _BLIPS, _BLIPS_IN = 5, 5 * MINUTE
 
 _SIGN_OF_CODE = {
-    34: Sign.STUB_LIBRARY,
-    102: Sign.NOT_LICENSED,
-    214: Sign.ECC_ERROR,
-    220: Sign.NVLINK_ERROR,
-    802: Sign.SYSTEM_NOT_READY,
-    803: Sign.DRIVER_COMBINATION,
-    804: Sign.COMPAT_UNSUPPORTED,
-    999: Sign.UNKNOWN_ERROR,
+    34: Symptom.STUB_LIBRARY,
+    102: Symptom.NOT_LICENSED,
+    214: Symptom.ECC_ERROR,
+    220: Symptom.NVLINK_ERROR,
+    802: Symptom.SYSTEM_NOT_READY,
+    803: Symptom.DRIVER_COMBINATION,
+    804: Symptom.COMPAT_UNSUPPORTED,
+    999: Symptom.UNKNOWN_ERROR,
     # From a program these mean a bug. The probe's kernel has none.
-    **dict.fromkeys((226, 700, 702, 710, 714, 715, 716, 718, 719), Sign.WRONG_RESULT),
+    **dict.fromkeys((226, 700, 702, 710, 714, 715, 716, 718, 719), Symptom.WRONG_RESULT),
 }
-_SIGN_OF_STAGE = {"timeout": Sign.DRIVER_STUCK, "wrong output": Sign.WRONG_RESULT}
+_SIGN_OF_STAGE = {"timeout": Symptom.DRIVER_STUCK, "wrong output": Symptom.WRONG_RESULT}
 
 
 def faults(history: History) -> Iterator[Fault]:
@@ -48,35 +48,35 @@ def faults(history: History) -> Iterator[Fault]:
     yield from _while_reported(history, Topic.ENVIRONMENTS, _environment_faults)
 
 
-def scene_of_probe(result: CudaResult, report: CudaReport) -> Scene:
-    scene = Scene(driver=report.module_version)
+def scene_of_probe(result: CudaResult, report: CudaReport) -> CudaEvidence:
+    scene = CudaEvidence(driver=report.module_version)
     scene.add(
-        _SIGN_OF_CODE.get(result.code or 0) or _SIGN_OF_STAGE.get(result.stage, Sign.CUDA_UNAVAILABLE), str(result)
+        _SIGN_OF_CODE.get(result.code or 0) or _SIGN_OF_STAGE.get(result.stage, Symptom.CUDA_UNAVAILABLE), str(result)
     )
-    scene.add(Sign.NVML_WORKS, "NVML answers")
+    scene.add(Symptom.NVML_WORKS, "NVML answers")
     if report.module_version:
         scene.add("driver", f"The loaded module is {report.module_version}")
     if "/compat/" in (report.library or ""):
-        scene.add(Sign.COMPAT_LIBRARY, f"libcuda is {report.library}")
+        scene.add(Symptom.COMPAT_LIBRARY, f"libcuda is {report.library}")
     elif report.library_version and result.code in (803, 804):
         scene.library = report.library_version
         scene.add("library", f"libcuda is {report.library}")
     if result.stage == "missing" or any(one.outcome == "ok" for one in report.results.values()):
-        scene.add(Sign.UVM_LOADED, "CUDA starts, so nvidia_uvm works")
+        scene.add(Symptom.UVM_LOADED, "CUDA starts, so nvidia_uvm works")
     elif report.uvm_loaded is False or report.uvm_node is False:
-        scene.add(Sign.UVM_ABSENT, "/dev/nvidia-uvm is missing" if report.uvm_loaded else "nvidia_uvm is not loaded")
+        scene.add(Symptom.UVM_ABSENT, "/dev/nvidia-uvm is missing" if report.uvm_loaded else "nvidia_uvm is not loaded")
     elif report.uvm_loaded:
-        scene.add(Sign.UVM_LOADED, "nvidia_uvm is loaded")
+        scene.add(Symptom.UVM_LOADED, "nvidia_uvm is loaded")
     if report.suspended and result.code == 999:
-        scene.add(Sign.SUSPENDED, "The host has been suspended since it booted")
+        scene.add(Symptom.SUSPENDED, "The host has been suspended since it booted")
     if report.nvswitch:
-        scene.add(Sign.HAS_NVSWITCH, "The host has NVSwitches")
+        scene.add(Symptom.HAS_NVSWITCH, "The host has NVSwitches")
     if report.not_ready:
-        scene.add(Sign.NOT_SET_READY, "Confidential computing is on, and the GPUs' ready state is not set")
+        scene.add(Symptom.NOT_SET_READY, "Confidential computing is on, and the GPUs' ready state is not set")
     if not (report.nvswitch or report.fabric_manager or report.fabric_manager_installed):
-        scene.add(Sign.NO_NVSWITCH, "The host has no NVSwitch, and Fabric Manager is not installed")
+        scene.add(Symptom.NO_NVSWITCH, "The host has no NVSwitch, and Fabric Manager is not installed")
     elif not report.fabric_manager and (report.nvswitch or result.code == 802):
-        scene.add(Sign.FABRIC_MANAGER_DOWN, "nv-fabricmanager is not running")
+        scene.add(Symptom.FABRIC_MANAGER_DOWN, "nv-fabricmanager is not running")
     return scene
 
 
@@ -98,7 +98,12 @@ def _cuda_faults(history: History) -> Iterator[Fault]:
     for gpu, spans in history.spans_by_gpu.items():
         for stretch in _cuda_failures(history, spans):
             fault = Fault(
-                causes.CUDA_UNAVAILABLE, gpu, stretch.opened, stretch.closed, "the CUDA check fails", role=Role.SYMPTOM
+                causes.CUDA_UNAVAILABLE,
+                gpu,
+                stretch.opened,
+                stretch.closed,
+                "the CUDA check fails",
+                role=FaultRole.SYMPTOM,
             )
             during = [
                 report for at, report in history.cuda_reports if at <= stretch.bad[-1].last and gpu in report.results
@@ -114,8 +119,8 @@ def _cuda_faults(history: History) -> Iterator[Fault]:
                 fault.cause, fault.confidence, fault.fix = explanation.cause, explanation.confidence, explanation.fix
                 fault.summary = _uncapitalised(explanation.summary)
                 if not fault.cause.remedy.drains:
-                    fault.action, fault.fix = Action.REPAIR_HOST, fault.fix or fault.cause.fix
-                fault.role = Role.SYMPTOM if fault.cause == causes.DRIVER_HUNG else Role.STATE
+                    fault.action, fault.fix = Remedy.REPAIR_HOST, fault.fix or fault.cause.fix
+                fault.role = FaultRole.SYMPTOM if fault.cause == causes.DRIVER_HUNG else FaultRole.STATE
                 # Whosever library it is, it is the one that this host's jobs load.
                 fault.severity_given, fault.owner_given = (
                     causes.Severity.CRITICAL,
@@ -124,7 +129,7 @@ def _cuda_faults(history: History) -> Iterator[Fault]:
             yield fault
 
 
-def _cuda_failures(history: History, spans: list[Span]) -> Iterator[conditions.Stretch]:
+def _cuda_failures(history: History, spans: list[StateRun]) -> Iterator[conditions.ActivePeriod]:
     """One failed reading is not yet a failure, unless it keeps happening."""
     found = list(conditions.find(history, spans, _cuda_fails))
     repeated = {stretch.opened for stretch in conditions.find(history, spans, _cuda_fails, lasting=1)}
@@ -135,7 +140,7 @@ def _cuda_failures(history: History, spans: list[Span]) -> Iterator[conditions.S
             yield stretch
 
 
-def _cuda_fails(span: Span) -> bool | None:
+def _cuda_fails(span: StateRun) -> bool | None:
     return span.signals["cuda_available"] == 0 if "cuda_available" in span.signals else None
 
 
@@ -155,26 +160,28 @@ def _while_reported(
     yield from current.values()
 
 
-def scene_of_container(container: Container, report: ContainerReport) -> Scene:
-    scene = Scene(engine=container.engine)
-    scene.add(Sign.IN_CONTAINER, f"{container.name} runs under {container.engine}")
-    scene.add(Sign.NVML_WORKS, "NVML answers on the host")
+def scene_of_container(container: Container, report: ContainerReport) -> CudaEvidence:
+    scene = CudaEvidence(engine=container.engine)
+    scene.add(Symptom.IN_CONTAINER, f"{container.name} runs under {container.engine}")
+    scene.add(Symptom.NVML_WORKS, "NVML answers on the host")
     if container.access == "revoked":
-        scene.add(Sign.DEVICE_DENIED, f"{container.name}: {container.detail}")
+        scene.add(Symptom.DEVICE_DENIED, f"{container.name}: {container.detail}")
         if container.reloaded:
-            scene.add(Sign.RELOADED, f"systemd reloaded at {to_iso(container.reloaded)[:19]}Z")
+            scene.add(Symptom.RELOADED, f"systemd reloaded at {to_iso(container.reloaded)[:19]}Z")
     elif container.at_risk:
-        scene.add(Sign.UNKNOWN_TO_SYSTEMD, f"{container.name}: its unit's DeviceAllow list lacks its NVIDIA devices")
+        scene.add(Symptom.UNKNOWN_TO_SYSTEMD, f"{container.name}: its unit's DeviceAllow list lacks its NVIDIA devices")
     elif container.access == "none" and container.cuda_image:
-        scene.add(Sign.NO_DEVICE, f"{container.name} runs a CUDA image and has no /dev/nvidia* devices")
+        scene.add(Symptom.NO_DEVICE, f"{container.name} runs a CUDA image and has no /dev/nvidia* devices")
         others_have_gpus = any(other.engine == container.engine and other.gpus for other in report.containers)
         # Docker's --gpus calls the toolkit's hook itself, registered or not.
         has_hook = report.toolkit and container.engine == "docker"
         if not (report.registered.get(container.engine) or report.cdi or others_have_gpus or has_hook):
             toolkit = "" if report.toolkit else ", and nvidia-container-toolkit is not installed"
-            scene.add(Sign.RUNTIME_UNREGISTERED, f"The settings of {container.engine} name no nvidia runtime{toolkit}")
+            scene.add(
+                Symptom.RUNTIME_UNREGISTERED, f"The settings of {container.engine} name no nvidia runtime{toolkit}"
+            )
         else:
-            scene.add(Sign.GPU_NOT_REQUESTED, scene.quoted(Sign.NO_DEVICE)[0])
+            scene.add(Symptom.GPU_NOT_REQUESTED, scene.quoted(Symptom.NO_DEVICE)[0])
     return scene
 
 
@@ -186,7 +193,7 @@ def _container_faults(body: dict[str, Any], at: Micros, history: History) -> Ite
         # Clusters run many pods on CUDA images that are meant to have no GPU, and `host` lists those.
         is_pod = container.engine in ("containerd", "cri-o")
         scene = scene_of_container(container, report)
-        if is_pod and scene.has(Sign.GPU_NOT_REQUESTED):
+        if is_pod and scene.has(Symptom.GPU_NOT_REQUESTED):
             continue
         for explanation in root_cause.explain(scene):
             for gpu in [*container.gpus] or (None,):
@@ -211,7 +218,7 @@ def _environment_faults(body: dict[str, Any], at: Micros, history: History) -> I
         builds = [build for build in environment.builds if not build.cpu_only] or environment.builds
         for build in builds:
             for gpu in environment.gpus or report.capabilities:
-                card = Card(history.gpu(gpu).model, version(report.capabilities.get(gpu)))
+                card = GpuInfo(history.gpu(gpu).model, version(report.capabilities.get(gpu)))
                 found = compatibility.fit(build, card, report.driver, environment.compat_library)
                 # A process that holds a GPU has started CUDA, through whichever library, so only its kernels can fail.
                 if found.cause and (not environment.gpus or found.cause == causes.ARCH_UNSUPPORTED):

@@ -8,7 +8,7 @@ from statistics import median_low
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.anomalies import minutes, wording
-from fleetview_analysis.anomalies.state import Memory, advance
+from fleetview_analysis.anomalies.state import AnomalyState, advance
 from fleetview_collector.evaluation.detectors.detector import Workbench
 from fleetview_collector.store.samples import anomaly_readings, anomaly_state
 from fleetview_collector.store.samples.anomaly_readings import Source, Wanted
@@ -20,13 +20,13 @@ DEVICES_AT_ONCE = 5000
 CHECKPOINT_EVERY, LASTING_CHECKPOINT_EVERY = 15, 24 * 60
 
 
-class AnomalyJob:
+class AnomalyDetector:
     name = "anomalies"
     every = 60 * SECOND
 
     def __init__(self, bench: Workbench) -> None:
         self._bench = bench
-        self._memories: dict[Source, Memory] = {}
+        self._memories: dict[Source, AnomalyState] = {}
 
     def run(self, cursor: Cursor, upto: Micros, now: Micros) -> None:
         after = anomaly_state.watermark(cursor)

@@ -3,8 +3,8 @@
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.fleet import correlated_outage, outage_incidents
-from fleetview_analysis.fleet.attribution import Contrast
-from fleetview_analysis.fleet.capacity_loss import USUAL_OVER, Census, Member
+from fleetview_analysis.fleet.attribution import Attribution
+from fleetview_analysis.fleet.capacity_loss import USUAL_OVER, FleetHost, FleetSizes
 from fleetview_collector.evaluation import hosts
 from fleetview_collector.evaluation.detectors.detector import Workbench
 from fleetview_collector.store.state import incidents, records
@@ -12,16 +12,16 @@ from fleetview_collector.store.state.registry import Host
 from fleetview_core.util.times import FOREVER, SECOND, Micros
 
 
-class DropJob:
+class OutageDetector:
     name = "drops"
     every = SECOND
 
     def __init__(self, bench: Workbench) -> None:
         self._bench = bench
         self._seen_revision = self._seen_arrival = 0
-        self._members: dict[str, Member] = {}
+        self._members: dict[str, FleetHost] = {}
         self._closes_at = FOREVER
-        self._contrasts: dict[frozenset[tuple[str, Micros]], Contrast | None] = {}
+        self._contrasts: dict[frozenset[tuple[str, Micros]], Attribution | None] = {}
 
     def run(self, cursor: Cursor, upto: Micros, now: Micros) -> None:
         bench, revision, latest = self._bench, self._bench.analyst.settled or 0, self._bench.latest_reading(now)
@@ -39,22 +39,22 @@ class DropJob:
             self._find(cursor, members, min([*news, latest]) - correlated_outage.CALM, latest)
         self._seen_revision, self._seen_arrival, self._members = revision, upto, members
 
-    def _member(self, host: Host, now: Micros) -> Member:
+    def _member(self, host: Host, now: Micros) -> FleetHost:
         verdict, planned = self._bench.analyst.verdict(host), self._bench.logbook.maintenance(host.name)
         # What is still broken at its end counts only once that has come.
         maintenance = tuple((start, end if end <= now else FOREVER) for start, end in planned)
         if verdict.has_left:
-            return Member(host.pool, len(host.gpus), verdict.first_seen, host.newest, maintenance)
-        return Member(host.pool, verdict.expected, verdict.first_seen, FOREVER, maintenance)
+            return FleetHost(host.pool, len(host.gpus), verdict.first_seen, host.newest, maintenance)
+        return FleetHost(host.pool, verdict.expected, verdict.first_seen, FOREVER, maintenance)
 
-    def _find(self, cursor: Cursor, members: dict[str, Member], since: Micros, latest: Micros) -> None:
+    def _find(self, cursor: Cursor, members: dict[str, FleetHost], since: Micros, latest: Micros) -> None:
         bench, (since, start, stored) = self._bench, incidents.undecided(cursor, self.name, since)
         children = {
             one.id: one.episode
             for one in incidents.of_job(cursor, hosts.JOB, since=start - USUAL_OVER)
             if not one.retracted and not one.episode.imported
         }
-        census = Census(members, children)
+        census = FleetSizes(members, children)
         episodes, contrasts = [], {}
         self._closes_at = FOREVER
         for drop in (drop for drop in correlated_outage.find(census) if drop.confirmed_closed >= since):

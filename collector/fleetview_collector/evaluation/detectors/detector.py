@@ -7,12 +7,12 @@ from typing import Protocol
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.fleet import attribution
-from fleetview_analysis.fleet.attribution import Contrast
-from fleetview_collector.evaluation.hosts import Analyst
+from fleetview_analysis.fleet.attribution import Attribution
+from fleetview_collector.evaluation.hosts import HostEvaluator
 from fleetview_collector.store.state import records
-from fleetview_collector.store.state.audit_log import Logbook
+from fleetview_collector.store.state.audit_log import AuditLog
 from fleetview_collector.store.state.configurations import Configurations
-from fleetview_collector.store.state.incidents import Ledger
+from fleetview_collector.store.state.incidents import IncidentStore
 from fleetview_collector.store.state.registry import Host, Registry
 from fleetview_core.catalog.xids import XidTable
 from fleetview_core.config.settings import Settings
@@ -25,10 +25,10 @@ class Lookups:
 
     xids: XidTable
     registry: Registry
-    logbook: Logbook
+    logbook: AuditLog
     configurations: Configurations
 
-    def explain(self, cursor: Cursor, began: Mapping[str, Micros]) -> Contrast | None:
+    def explain(self, cursor: Cursor, began: Mapping[str, Micros]) -> Attribution | None:
         """What separates these hosts from the others that were there: live ones, or recordings if they are such."""
         if len(began) < attribution.FEWEST_HOSTS:
             return None
@@ -48,8 +48,8 @@ class Lookups:
 @dataclass(frozen=True)
 class Workbench(Lookups):
     settings: Settings
-    ledger: Ledger
-    analyst: Analyst
+    ledger: IncidentStore
+    analyst: HostEvaluator
     # By host: what is odd about its name or its machine id, worded like the state of a source.
     identities: dict[str, str] = field(default_factory=dict)
 
@@ -64,7 +64,7 @@ class Workbench(Lookups):
         return self.analyst.verdict(host).first_seen
 
 
-class Job(Protocol):
+class Detector(Protocol):
     # Names it in `status`, and marks its incidents.
     name: str
     every: Micros

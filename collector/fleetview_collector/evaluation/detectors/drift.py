@@ -8,17 +8,17 @@ from duckdb import DuckDBPyConnection as Cursor
 from msgspec.structs import replace
 
 from fleetview_analysis.drift import keys
-from fleetview_analysis.drift.detector import SAID_BY, Told, Watch
-from fleetview_analysis.drift.members import Member
+from fleetview_analysis.drift.detector import SAID_BY, DriftTracker, Told
+from fleetview_analysis.drift.members import ComparedHost
 from fleetview_analysis.drift.rows import coverage, judge
-from fleetview_analysis.model.incidents import Episode
+from fleetview_analysis.model.incidents import Incident
 from fleetview_collector.evaluation.detectors.detector import Workbench
 from fleetview_collector.store.state import incidents
-from fleetview_collector.store.state.incidents import Incident
+from fleetview_collector.store.state.incidents import StoredIncident
 from fleetview_collector.store.state.registry import Host
 from fleetview_core.config import baseline as baselines
 from fleetview_core.config.baseline import Baseline
-from fleetview_core.schemas.drift import Coverage, Drift
+from fleetview_core.schemas.drift import Drift, DriftCoverage
 from fleetview_core.util import times
 from fleetview_core.util.errors import FleetviewError
 from fleetview_core.util.times import DAY, FOREVER, MINUTE, SECOND, Micros
@@ -29,17 +29,17 @@ GONE_AFTER = 7 * DAY
 _EXCUSED = "Closed because the baseline, the host's pool or its GPUs changed"
 
 
-class DriftJob:
+class DriftDetector:
     name = "drift"
     every = 10 * SECOND
 
     def __init__(self, bench: Workbench) -> None:
         self._bench, self._lock = bench, threading.Lock()
-        self._members: dict[str, Member] = {}
+        self._members: dict[str, ComparedHost] = {}
         self._file: tuple[str, Baseline] = ("", Baseline())
         self._answer: tuple[object, list[Drift]] = (None, [])
         # The rest belongs to the job's own thread.
-        self._watch: Watch | None = None
+        self._watch: DriftTracker | None = None
         self._watched: Baseline | None = None
         self._is_new_store = not bench.registry.hosts
         # What closed before the baseline was last edited was judged by an earlier one, and stays as it is.
@@ -75,7 +75,7 @@ class DriftJob:
         """As it was when it last made sense."""
         return self._file[0]
 
-    def coverage(self, cursor: Cursor, hosts: list[str] | None = None) -> Coverage:
+    def coverage(self, cursor: Cursor, hosts: list[str] | None = None) -> DriftCoverage:
         return coverage(self._counted(cursor, hosts, times.now()), hosts)
 
     def run(self, cursor: Cursor, upto: Micros, now: Micros) -> None:
@@ -85,7 +85,7 @@ class DriftJob:
         watch, self._watch = self._watch, None
         afresh = watch is None or baseline != self._watched
         if watch is None or afresh:
-            watch = Watch(baseline)
+            watch = DriftTracker(baseline)
             if self._watched is not None or not self._is_new_store:
                 self._floor = min(now, self._baseline_edited())
         since = watch.update(members, self._told_by_others(cursor), now)
@@ -93,7 +93,7 @@ class DriftJob:
             self._store(cursor, watch, 0 if afresh else since, afresh or watch.regrouped, now)
         self._watch, self._watched = watch, baseline
 
-    def _store(self, cursor: Cursor, watch: Watch, since: Micros, excusing: bool, now: Micros) -> None:
+    def _store(self, cursor: Cursor, watch: DriftTracker, since: Micros, excusing: bool, now: Micros) -> None:
         floor = max(since, self._floor)
         stored = [
             one for one in incidents.of_job(cursor, self.name, since=floor) if _EXCUSED not in one.episode.evidence
@@ -109,13 +109,13 @@ class DriftJob:
             episodes += _excused(still_open, episodes, now)
         self._bench.ledger.update(cursor, self.name, stored, episodes)
 
-    def _counted(self, cursor: Cursor, hosts: list[str] | None, now: Micros) -> list[Member]:
+    def _counted(self, cursor: Cursor, hosts: list[str] | None, now: Micros) -> list[ComparedHost]:
         members, named = self._current_members(cursor, now), set(hosts or ())
         if self._bench.registry.counts_recordings(None):
             return members
         return [member for member in members if not member.config.imported or member.host in named]
 
-    def _current_members(self, cursor: Cursor, now: Micros) -> list[Member]:
+    def _current_members(self, cursor: Cursor, now: Micros) -> list[ComparedHost]:
         hosts = list(self._bench.registry.hosts.values())
         latest = min(now, max((host.newest for host in hosts), default=0))
         with self._lock:
@@ -123,7 +123,7 @@ class DriftJob:
             for host, config in zip(hosts, self._bench.configurations.of(cursor, hosts), strict=True):
                 known, left = self._members.get(host.name), self.left(host, latest)
                 members[host.name] = (
-                    known if known and known.config is config and known.left == left else Member(config, left)
+                    known if known and known.config is config and known.left == left else ComparedHost(config, left)
                 )
             self._members = members
         return list(members.values())
@@ -137,7 +137,7 @@ class DriftJob:
         left = host.newest + (round(pool.expire_after * SECOND) if pool and pool.autoscaled else GONE_AFTER)
         return left if host.live and host.newest and left < latest else None
 
-    def _own_baseline(self, members: list[Member]) -> Baseline:
+    def _own_baseline(self, members: list[ComparedHost]) -> Baseline:
         path = self._bench.settings.collector.baseline
         try:
             text, known = baselines.read(Path(path)) if path else "", self._file
@@ -175,13 +175,13 @@ class DriftJob:
         return self._told
 
 
-def _parsed(text: str, members: list[Member]) -> Baseline:
+def _parsed(text: str, members: list[ComparedHost]) -> Baseline:
     baseline = baselines.parse(text)
     baseline.check_keys(keys.KEYS.keys() | {track.key for member in members for track in member.tracks})
     return baseline
 
 
-def _given_baseline(text: str, members: list[Member]) -> Baseline:
+def _given_baseline(text: str, members: list[ComparedHost]) -> Baseline:
     try:
         baseline = _parsed(text, members)
         sections = baseline.sections
@@ -192,7 +192,7 @@ def _given_baseline(text: str, members: list[Member]) -> Baseline:
         raise FleetviewError(f"The baseline: {error}") from None
 
 
-def _excused(still_open: list[Incident], episodes: list[Episode], now: Micros) -> list[Episode]:
+def _excused(still_open: list[StoredIncident], episodes: list[Incident], now: Micros) -> list[Incident]:
     """Drift that is mended by declaring it, or by moving the host, was real while it lasted. So it closes."""
     ends: dict[tuple[str, str], Micros] = {}
     for episode in episodes:

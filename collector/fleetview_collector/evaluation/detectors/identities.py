@@ -5,7 +5,7 @@ from collections import defaultdict
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_collector.evaluation.detectors.detector import Workbench
-from fleetview_collector.store.state.audit_log import Action
+from fleetview_collector.store.state.audit_log import OperatorAction
 from fleetview_collector.store.state.registry import Host
 from fleetview_core.model.facts import is_real_uuid, longest_gap
 from fleetview_core.util.text import counted
@@ -17,7 +17,7 @@ _RENAMED = "Renamed to "
 _ALTERNATING = 10 * MINUTE
 
 
-class IdentityJob:
+class IdentityDetector:
     name = "identities"
     every = 10 * SECOND
 
@@ -84,5 +84,7 @@ class IdentityJob:
                 and not (others or noted)
                 and all(is_real_uuid(gpu.id) for gpu in gpus)
             ):
-                bench.logbook.record(cursor, [Action("forget", ended, AUTHOR, _RENAMED + successor.name, [host.name])])
+                bench.logbook.record(
+                    cursor, [OperatorAction("forget", ended, AUTHOR, _RENAMED + successor.name, [host.name])]
+                )
                 bench.analyst.requested.append(host)

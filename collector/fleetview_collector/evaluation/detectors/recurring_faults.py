@@ -6,7 +6,7 @@ from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.fleet import recurring_faults
 from fleetview_analysis.fleet.recurring_faults import Record
-from fleetview_analysis.model.incidents import Episode
+from fleetview_analysis.model.incidents import Incident
 from fleetview_collector.evaluation import hosts as analyst
 from fleetview_collector.evaluation.detectors.detector import Workbench
 from fleetview_collector.store.state import incidents, records, state_runs, xid_hits
@@ -16,7 +16,7 @@ from fleetview_core.catalog.events import RESTARTS, EventKind
 from fleetview_core.util.times import FOREVER, HOUR, SECOND, Micros
 
 
-class OffenderJob:
+class RecurringFaultDetector:
     name = "offenders"
     every = 5 * SECOND
 
@@ -64,7 +64,7 @@ class OffenderJob:
     def _records(self, cursor: Cursor, hosts: list[Host], since: Micros) -> list[Record]:
         bench, names = self._bench, [host.name for host in hosts]
         in_drops = {child for one in incidents.of_job(cursor, "drops", since=since) for child in _children(one)}
-        own: defaultdict[tuple[str, bool], list[Episode]] = defaultdict(list)
+        own: defaultdict[tuple[str, bool], list[Incident]] = defaultdict(list)
         for one in incidents.of_job(cursor, analyst.JOB, names, since):
             planned = any(
                 start <= one.episode.opened < end for start, end in bench.logbook.maintenance(one.episode.host)
@@ -103,5 +103,5 @@ class OffenderJob:
         return found
 
 
-def _children(incident: incidents.Incident) -> list[str]:
+def _children(incident: incidents.StoredIncident) -> list[str]:
     return [] if incident.retracted else incident.episode.children

@@ -5,7 +5,7 @@ from collections import defaultdict
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.fleet import xid_spread
-from fleetview_analysis.model.incidents import FLEET, Episode
+from fleetview_analysis.model.incidents import FLEET, Incident
 from fleetview_analysis.rules.gpu.driver_events import APPLICATION_QUIET
 from fleetview_collector.evaluation import hosts
 from fleetview_collector.evaluation.detectors.detector import Workbench
@@ -15,7 +15,7 @@ from fleetview_core.catalog.causes import APPLICATION_BUG, XID_RISE
 from fleetview_core.util.times import FOREVER, SECOND, Micros
 
 
-class XidJob:
+class XidDetector:
     name = "xids"
     every = 10 * SECOND
 
@@ -51,7 +51,7 @@ class XidJob:
         # A drop already speaks for its hosts.
         drops = [one.episode for one in incidents.of_job(cursor, "drops", since=start) if not one.retracted]
         taken = {child for drop in drops for child in drop.children}
-        by_host: defaultdict[str, dict[str, Episode]] = defaultdict(dict)
+        by_host: defaultdict[str, dict[str, Incident]] = defaultdict(dict)
         for one in incidents.of_job(cursor, hosts.JOB, since=start):
             if not (one.retracted or one.episode.imported or one.id in taken):
                 by_host[one.episode.host][one.id] = one.episode

@@ -14,11 +14,11 @@ from fleetview_collector.app.pipeline import Busy, NotStored, Pipeline
 from fleetview_collector.ingest import quota
 from fleetview_collector.ingest.dcgm import batches, targets
 from fleetview_collector.ingest.dcgm.targets import Target
-from fleetview_collector.model.batch import MAX_CLOCK_LEAD, Delivery
+from fleetview_collector.model.batch import MAX_CLOCK_LEAD, IngestBatch
 from fleetview_core.catalog.metrics import HOST
 from fleetview_core.model.facts import MAX_NAME_LENGTH, HostFacts, longest_gap
 from fleetview_core.parsers.dcgm import exposition, values
-from fleetview_core.parsers.dcgm.previous import Memory
+from fleetview_core.parsers.dcgm.previous import PreviousScrapes
 from fleetview_core.util import hostlists, times
 from fleetview_core.util.errors import FleetviewError, first_line
 from fleetview_core.util.times import SECOND, Micros
@@ -39,7 +39,7 @@ class Scraper:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, self._settings = pipeline, pipeline.bench.settings.scrape
         self._targets = targets.expand(self._settings.targets)
-        self._memory = Memory()
+        self._memory = PreviousScrapes()
         self._problems: dict[Target, str] = {}
         self._problems_changed = asyncio.Event()
         self._prompt, self._slow = asyncio.Semaphore(AT_ONCE), asyncio.Semaphore(SLOW_AT_ONCE)
@@ -96,7 +96,7 @@ class Scraper:
                     await held.enter_async_context(self._slow)
             return await fetch
 
-    def _read(self, target: Target, body: bytes, at: Micros) -> list[Delivery]:
+    def _read(self, target: Target, body: bytes, at: Micros) -> list[IngestBatch]:
         by_host = defaultdict(list)
         hosts: dict[int, str] = {}
         for line in body.decode(errors="replace").split("\n"):
@@ -119,7 +119,7 @@ class Scraper:
         heartbeat = host.devices.get(HOST) if host else None
         return bool(host and heartbeat and now - registry.newest[heartbeat.key] <= longest_gap(host.interval))
 
-    async def _store(self, found: list[Delivery]) -> None:
+    async def _store(self, found: list[IngestBatch]) -> None:
         """It waits for the store, since the next scrape would not show this one's Xid as a change."""
         quota.check(found, self._pipeline.registry)
         while found:

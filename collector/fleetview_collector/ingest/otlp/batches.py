@@ -10,7 +10,7 @@ import numpy as np
 
 from fleetview_collector.ingest.otlp import plans, protobuf
 from fleetview_collector.ingest.otlp.layouts import LayoutCache
-from fleetview_collector.model.batch import Delivery
+from fleetview_collector.model.batch import IngestBatch
 from fleetview_core.util import times
 from fleetview_core.util.times import Micros
 
@@ -19,9 +19,9 @@ REQUESTS_AT_ONCE = 24
 _TAG_AND_LENGTH_BYTES = 5
 
 
-def decode(bodies: list[bytes], cache: LayoutCache, now: Micros) -> list[Delivery | None]:
+def decode(bodies: list[bytes], cache: LayoutCache, now: Micros) -> list[IngestBatch | None]:
     """None for each one that is not usual."""
-    found: list[Delivery | None] = [None] * len(bodies)
+    found: list[IngestBatch | None] = [None] * len(bodies)
     alike = defaultdict(list)
     for number, body in enumerate(bodies):
         alike[len(body), body[:_TAG_AND_LENGTH_BYTES]].append(number)
@@ -41,13 +41,13 @@ class Batcher:
 
     def __init__(self, cache: LayoutCache) -> None:
         self._cache = cache
-        self._waiting: list[tuple[bytes, asyncio.Future[Delivery | None]]] = []
+        self._waiting: list[tuple[bytes, asyncio.Future[IngestBatch | None]]] = []
 
-    def decode(self, body: bytes) -> "asyncio.Future[Delivery | None]":
+    def decode(self, body: bytes) -> "asyncio.Future[IngestBatch | None]":
         loop = asyncio.get_running_loop()
         if not self._waiting:
             loop.call_soon(self._decode_waiting)
-        done: asyncio.Future[Delivery | None] = loop.create_future()
+        done: asyncio.Future[IngestBatch | None] = loop.create_future()
         self._waiting.append((body, done))
         if len(self._waiting) >= REQUESTS_AT_ONCE:
             self._decode_waiting()
@@ -55,7 +55,7 @@ class Batcher:
 
     def _decode_waiting(self) -> None:
         waiting, self._waiting = self._waiting, []
-        found: list[Delivery | None] = [None] * len(waiting)
+        found: list[IngestBatch | None] = [None] * len(waiting)
         try:
             found = decode([body for body, _ in waiting], self._cache, times.now())
         finally:

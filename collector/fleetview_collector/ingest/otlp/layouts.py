@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fleetview_collector.ingest.otlp.plans import Plan
 from fleetview_collector.ingest.otlp.protobuf import BYTES, FIXED64, VARINT, Irregular, fields
 from fleetview_collector.model.batch import Floats, Integers
-from fleetview_core.parsers.dcgm.previous import Memory
+from fleetview_core.parsers.dcgm.previous import PreviousScrapes
 
 MAX_MESSAGE_BYTES = 256 * 1024
 MAX_PLANS = 32_768
@@ -73,7 +73,7 @@ class LayoutCache:
         self._plans: OrderedDict[tuple[_Shape, int], Plan] = OrderedDict()
         self.hits = 0
         # dcgm-exporter's points have no cached layout, since their meaning depends on earlier ones.
-        self.exporters = Memory()
+        self.exporters = PreviousScrapes()
 
     def lookup(self, message: bytes) -> tuple[Plan, Integers, Floats] | None:
         """`message` is one serialised ResourceMetrics."""

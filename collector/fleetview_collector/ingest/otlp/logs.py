@@ -9,7 +9,7 @@ from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord, ResourceLogs
 
 from fleetview_collector.ingest.otlp import protobuf, resources
 from fleetview_collector.ingest.otlp.resources import Unusable, name
-from fleetview_collector.model.batch import MAX_CLOCK_LEAD, Delivery, Rejections
+from fleetview_collector.model.batch import MAX_CLOCK_LEAD, IngestBatch, Rejections
 from fleetview_core.catalog.events import EventKind
 from fleetview_core.catalog.metrics import HOST
 from fleetview_core.model import software, wire
@@ -25,18 +25,18 @@ _REPORTS: dict[Topic, Any] = {
 }
 
 
-def decode(body: bytes, now: Micros) -> tuple[list[Delivery], Rejections]:
+def decode(body: bytes, now: Micros) -> tuple[list[IngestBatch], Rejections]:
     if (parts := protobuf.resources(body)) is None:
         return decode_message(ExportLogsServiceRequest.FromString(body), now)
     return _decoded((ResourceLogs.FromString(body[start:end]) for start, end in parts), now)
 
 
-def decode_message(request: ExportLogsServiceRequest, now: Micros) -> tuple[list[Delivery], Rejections]:
+def decode_message(request: ExportLogsServiceRequest, now: Micros) -> tuple[list[IngestBatch], Rejections]:
     protobuf.check_resources(len(request.resource_logs))
     return _decoded(request.resource_logs, now)
 
 
-def _decoded(messages: Iterable[ResourceLogs], now: Micros) -> tuple[list[Delivery], Rejections]:
+def _decoded(messages: Iterable[ResourceLogs], now: Micros) -> tuple[list[IngestBatch], Rejections]:
     deliveries, rejections = [], Rejections()
     for resource in messages:
         records = (record for scope in resource.scope_logs for record in scope.log_records)
@@ -51,7 +51,7 @@ def _decoded(messages: Iterable[ResourceLogs], now: Micros) -> tuple[list[Delive
             except Unusable as why:
                 rejections.add(str(why), host=facts.host)
         if facts.gpus or facts.events or facts.snapshots:
-            deliveries.append(Delivery(facts))
+            deliveries.append(IngestBatch(facts))
     return deliveries, rejections
 
 

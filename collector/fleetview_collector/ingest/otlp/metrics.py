@@ -5,11 +5,11 @@ from opentelemetry.proto.metrics.v1.metrics_pb2 import ResourceMetrics
 
 from fleetview_collector.ingest.otlp import plans, protobuf, relayed_dcgm
 from fleetview_collector.ingest.otlp.layouts import LayoutCache
-from fleetview_collector.model.batch import Delivery, Rejections
+from fleetview_collector.model.batch import IngestBatch, Rejections
 from fleetview_core.util.times import Micros
 
 
-def decode(body: bytes, cache: LayoutCache, now: Micros) -> tuple[list[Delivery], Rejections]:
+def decode(body: bytes, cache: LayoutCache, now: Micros) -> tuple[list[IngestBatch], Rejections]:
     """Layouts are cached by resource, so a backlog sent as one request is as cheap as its parts."""
     parts = protobuf.resources(body)
     if parts is None:
@@ -33,17 +33,17 @@ def decode(body: bytes, cache: LayoutCache, now: Micros) -> tuple[list[Delivery]
 
 def decode_message(
     request: ExportMetricsServiceRequest, now: Micros, cache: LayoutCache | None = None
-) -> tuple[list[Delivery], Rejections]:
+) -> tuple[list[IngestBatch], Rejections]:
     """The general decoder. Without the cache, a change in dcgm-exporter's Xid shows only within one request."""
     protobuf.check_resources(len(request.resource_metrics))
     rejections, exporters = Rejections(), (cache or LayoutCache()).exporters
-    deliveries: list[Delivery | None] = []
+    deliveries: list[IngestBatch | None] = []
     for message in request.resource_metrics:
         deliveries += relayed_dcgm.take(message, exporters, now, rejections) or []
         deliveries.append(_fill(plans.plan(message), message, now, rejections))
     return [delivery for delivery in deliveries if delivery], rejections
 
 
-def _fill(plan: plans.Plan, message: ResourceMetrics, now: Micros, rejections: Rejections) -> Delivery | None:
+def _fill(plan: plans.Plan, message: ResourceMetrics, now: Micros, rejections: Rejections) -> IngestBatch | None:
     times, values = plans.times_and_values(message)
     return plans.fill(plan, times[plan.points], values[plan.points], now, rejections)

@@ -16,8 +16,8 @@ from fleetview_collector.model.batch import (
     COLUMN,
     LARGEST_VALUE,
     MAX_CLOCK_LEAD,
-    Delivery,
     Floats,
+    IngestBatch,
     Integers,
     Rejections,
     Rows,
@@ -140,7 +140,7 @@ def _cell(wire_name: str, point: otlp.NumberDataPoint, described: dict[str, Gpu]
     raise Unusable(f"{wire_name} with {key} = {str(found.get(key))[:40]}")
 
 
-def fill(plan: Plan, nanoseconds: Integers, raw: Floats, now: Micros, rejections: Rejections) -> Delivery | None:
+def fill(plan: Plan, nanoseconds: Integers, raw: Floats, now: Micros, rejections: Rejections) -> IngestBatch | None:
     """`nanoseconds` and `raw` are of the plan's points."""
     host = plan.facts.host if plan.facts else None
     for reason, count in plan.rejected.items():
@@ -168,10 +168,10 @@ def fill(plan: Plan, nanoseconds: Integers, raw: Floats, now: Micros, rejections
         )
     table = np.full((len(row_times), len(METRICS)), np.nan)
     table[row_of_point, columns] = values
-    return Delivery(replace(plan.facts), Rows(plan.gpus, row_gpus, row_times, table))
+    return IngestBatch(replace(plan.facts), Rows(plan.gpus, row_gpus, row_times, table))
 
 
-def fill_all(plans: list[Plan], nanoseconds: Integers, raw: Floats, now: Micros) -> list[Delivery | None]:
+def fill_all(plans: list[Plan], nanoseconds: Integers, raw: Floats, now: Micros) -> list[IngestBatch | None]:
     """For plans that share their arrays, with a row of numbers each. None where `fill` has more to do."""
     model, times = plans[0], nanoseconds // 1000
     values, sane = _scaled(model, raw)
@@ -180,7 +180,7 @@ def fill_all(plans: list[Plan], nanoseconds: Integers, raw: Floats, now: Micros)
     tables = np.full((len(plans), len(gpus), len(METRICS)), np.nan)
     tables[:, model.gpu_index, model.columns] = values
     return [
-        Delivery(replace(plan.facts), Rows(plan.gpus, gpus, at, table)) if is_usual and not plan.rejected else None
+        IngestBatch(replace(plan.facts), Rows(plan.gpus, gpus, at, table)) if is_usual and not plan.rejected else None
         for plan, is_usual, at, table in zip(
             plans, usual.tolist(), times[:, :1].repeat(len(gpus), axis=1), tables, strict=True
         )

@@ -11,11 +11,11 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from fleetview_collector.ingest.dcgm import batches
 from fleetview_collector.ingest.otlp import resources
 from fleetview_collector.ingest.otlp.resources import Unusable
-from fleetview_collector.model.batch import MAX_CLOCK_LEAD, Delivery, Rejections
+from fleetview_collector.model.batch import MAX_CLOCK_LEAD, IngestBatch, Rejections
 from fleetview_core.model import wire
 from fleetview_core.model.facts import HostFacts
 from fleetview_core.parsers.dcgm import values
-from fleetview_core.parsers.dcgm.previous import Memory
+from fleetview_core.parsers.dcgm.previous import PreviousScrapes
 from fleetview_core.parsers.dcgm.values import Labels, Sample
 from fleetview_core.util.errors import FleetviewError
 from fleetview_core.util.times import Micros
@@ -26,7 +26,9 @@ _INCIDENTAL = (*_EXPORTERS, "scrape_", "go_", "process_", "promhttp_")
 _ADDRESSES = ("server_address", "net_host_name", "service_instance_id", "instance")
 
 
-def take(message: otlp.ResourceMetrics, memory: Memory, now: Micros, rejections: Rejections) -> list[Delivery] | None:
+def take(
+    message: otlp.ResourceMetrics, memory: PreviousScrapes, now: Micros, rejections: Rejections
+) -> list[IngestBatch] | None:
     """Removes the exporter's metrics from the message. None if it has none."""
     if not any(
         metric.name.lower().startswith(_EXPORTERS) for scope in message.scope_metrics for metric in scope.metrics

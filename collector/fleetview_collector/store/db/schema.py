@@ -4,7 +4,7 @@ from duckdb import DuckDBPyConnection
 
 from fleetview_analysis.model.history import AT_FIRST, SIGNALS
 from fleetview_collector.store.db import alert_tables, anomaly_tables
-from fleetview_core.catalog.causes import CAUSES, Action, Severity
+from fleetview_core.catalog.causes import CAUSES, Remedy, Severity
 from fleetview_core.catalog.events import MILESTONES
 from fleetview_core.catalog.metrics import GPU_METRICS, METRICS
 from fleetview_core.util.times import FOREVER
@@ -128,7 +128,7 @@ def _looked_up(key: str, values: dict[str, str]) -> str:
 CODES = "coalesce((episode->'codes')::INTEGER[], [])"
 _USUAL = _looked_up("cause", {key: one.remedy.value for key, one in CAUSES.items()})
 _GIVEN = f"coalesce(episode->>'remedy_given', {_USUAL})"
-_LATER = _looked_up(_GIVEN, {one.value: one.at(Severity.WARNING).value for one in Action})
+_LATER = _looked_up(_GIVEN, {one.value: one.at(Severity.WARNING).value for one in Remedy})
 REMEDY = f"(CASE WHEN severity = 'critical' THEN {_GIVEN} ELSE {_LATER} END)"
 
 

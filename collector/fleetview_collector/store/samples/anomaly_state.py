@@ -7,15 +7,15 @@ import msgspec
 import polars as pl
 from duckdb import DuckDBPyConnection as Cursor
 
-from fleetview_analysis.anomalies.state import LAYOUT, Memory
-from fleetview_analysis.anomalies.tracking import Stretch
+from fleetview_analysis.anomalies.state import LAYOUT, AnomalyState
+from fleetview_analysis.anomalies.tracking import AnomalousPeriod
 from fleetview_collector.store.db.database import as_parameter, get_meta, rows_of, set_meta, transaction
 from fleetview_collector.store.samples.anomaly_readings import Source
 from fleetview_core.util.times import Micros
 
 # In minutes.
 _KEPT_FOR = 60
-_DECODER = msgspec.json.Decoder(Stretch)
+_DECODER = msgspec.json.Decoder(AnomalousPeriod)
 _MARKS = f"(SELECT host, imported, until AS mark FROM {rows_of('anomaly_checkpoint')})"
 
 
@@ -40,9 +40,9 @@ def set_watermark(cursor: Cursor, upto: Micros) -> None:
     set_meta(cursor, "anomalies_upto", upto)
 
 
-def rewind(cursor: Cursor, minutes: Mapping[Source, int]) -> dict[Source, Memory]:
+def rewind(cursor: Cursor, minutes: Mapping[Source, int]) -> dict[Source, AnomalyState]:
     """Goes back to each source's last checkpoint before that minute, and forgets all that followed it."""
-    memories = {source: Memory() for source in minutes}
+    memories = {source: AnomalyState() for source in minutes}
     if not minutes:
         return memories
     with transaction(cursor):
@@ -59,13 +59,15 @@ def rewind(cursor: Cursor, minutes: Mapping[Source, int]) -> dict[Source, Memory
                 _marks(marks) | {"low": min(marks.values())},
             )
             for host, imported, keys, records, until in cursor.fetchall():
-                memories[Source(host, imported)] = Memory(tuple(keys), records, until)
+                memories[Source(host, imported)] = AnomalyState(tuple(keys), records, until)
         _delete(cursor, "anomaly_stretch", "decided >= mark", {source: one.until for source, one in memories.items()})
     return memories
 
 
 def save(
-    cursor: Cursor, checkpoints: Iterable[tuple[Source, Memory, bool]], ended: Iterable[tuple[Source, Stretch]]
+    cursor: Cursor,
+    checkpoints: Iterable[tuple[Source, AnomalyState, bool]],
+    ended: Iterable[tuple[Source, AnomalousPeriod]],
 ) -> None:
     """Each checkpoint comes with whether it is to last."""
     saved = [(*source, one.until, lasting, list(one.gpus), one.records) for source, one, lasting in checkpoints]
@@ -85,7 +87,7 @@ def save(
             cursor.unregister("saved")
 
 
-def ended_stretches(cursor: Cursor, hosts: list[str], imported: bool) -> defaultdict[str, list[Stretch]]:
+def ended_stretches(cursor: Cursor, hosts: list[str], imported: bool) -> defaultdict[str, list[AnomalousPeriod]]:
     found = defaultdict(list)
     cursor.execute(
         "SELECT host, stretch FROM anomaly_stretch WHERE imported = ? AND host IN (SELECT unnest(?::VARCHAR[]))",

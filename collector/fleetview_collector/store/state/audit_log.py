@@ -10,8 +10,8 @@ import msgspec
 from duckdb import DuckDBPyConnection as Cursor
 from msgspec import Struct, field
 
-from fleetview_analysis.model.history import Mended
-from fleetview_analysis.model.incidents import Episode
+from fleetview_analysis.model.history import ManualResolution
+from fleetview_analysis.model.incidents import Incident
 from fleetview_analysis.model.periods import Period
 from fleetview_collector.store.db.database import replace_rows, transaction
 from fleetview_core import schemas
@@ -25,12 +25,12 @@ class Detail(Struct, frozen=True, omit_defaults=True):
     severity: Severity | None = None
     # Of an incident on one host. The action's own hosts are the scope of any other.
     gpus: frozenset[str | None] | None = None
-    mended: Mended | None = None
+    mended: ManualResolution | None = None
     # Closed whatever the evidence says, because its host or GPU was forgotten.
     outright: bool = False
 
 
-class Action(Struct, frozen=True, dict=True):
+class OperatorAction(Struct, frozen=True, dict=True):
     kind: schemas.ActionKind
     ts: Micros
     author: str
@@ -52,7 +52,7 @@ class Action(Struct, frozen=True, dict=True):
     def _named(self) -> frozenset[str]:
         return frozenset(self.hosts)
 
-    def covers(self, episode: Episode) -> bool:
+    def covers(self, episode: Incident) -> bool:
         hosts, gpus = self._named, self.detail.gpus
         since_then = (hit for hit in episode.present_impacts if hit.until is None or hit.until > self.ts)
         return (self.detail.severity or episode.severity).rank >= episode.severity.rank and all(
@@ -60,8 +60,8 @@ class Action(Struct, frozen=True, dict=True):
             for hit in since_then
         )
 
-    def view(self) -> schemas.Action:
-        return schemas.Action(
+    def view(self) -> schemas.OperatorAction:
+        return schemas.OperatorAction(
             id=self.id,
             kind=self.kind,
             ts=to_iso(self.ts),
@@ -77,21 +77,21 @@ class Action(Struct, frozen=True, dict=True):
         )
 
 
-class Logbook:
+class AuditLog:
     """Any thread may read or add."""
 
     def __init__(self, cursor: Cursor) -> None:
         self._lock, self.revision = threading.Lock(), 0
         # Each by action id, oldest first.
-        self._silences: dict[str, Action] = {}
-        self._by_host: defaultdict[str, dict[str, Action]] = defaultdict(dict)
-        self._by_incident: defaultdict[str, dict[str, Action]] = defaultdict(dict)
-        names = Action.__struct_fields__
+        self._silences: dict[str, OperatorAction] = {}
+        self._by_host: defaultdict[str, dict[str, OperatorAction]] = defaultdict(dict)
+        self._by_incident: defaultdict[str, dict[str, OperatorAction]] = defaultdict(dict)
+        names = OperatorAction.__struct_fields__
         for row in cursor.execute(f"SELECT {', '.join(names)} FROM action ORDER BY ts").fetchall():
             stored = dict(zip(names, row, strict=True))
-            self._remember(msgspec.convert(stored | {"detail": msgspec.json.decode(stored["detail"])}, Action))
+            self._remember(msgspec.convert(stored | {"detail": msgspec.json.decode(stored["detail"])}, OperatorAction))
 
-    def record(self, cursor: Cursor, actions: list[Action]) -> None:
+    def record(self, cursor: Cursor, actions: list[OperatorAction]) -> None:
         """One with a known id replaces it."""
         rows = [msgspec.structs.asdict(one) | {"detail": msgspec.json.encode(one.detail).decode()} for one in actions]
         with self._lock:
@@ -101,34 +101,34 @@ class Logbook:
                 self._remember(action)
             self.revision += 1
 
-    def silences(self, at: Micros | None) -> list[Action]:
+    def silences(self, at: Micros | None) -> list[OperatorAction]:
         """Those in force at that time; with None, all."""
         return [one for one in list(self._silences.values()) if at is None or one.holds(at)]
 
-    def on_host(self, host: str, kind: schemas.ActionKind) -> list[Action]:
+    def on_host(self, host: str, kind: schemas.ActionKind) -> list[OperatorAction]:
         return [one for one in list(self._by_host.get(host, {}).values()) if one.kind == kind]
 
-    def on_incident(self, incident: str) -> list[Action]:
+    def on_incident(self, incident: str) -> list[OperatorAction]:
         return list(self._by_incident.get(incident, {}).values())
 
     def maintenance(self, host: str) -> tuple[Period, ...]:
         return tuple((one.ts, one.until or FOREVER) for one in self.on_host(host, "silence") if one.maintenance)
 
-    def acknowledgement(self, incidents: Iterable[str | None], episode: Episode, at: Micros) -> Action | None:
+    def acknowledgement(self, incidents: Iterable[str | None], episode: Incident, at: Micros) -> OperatorAction | None:
         """Given to the incident or to a parent. One lapses when the incident gets worse or spreads."""
         return next((one for one in self.acknowledgements(incidents, at) if one.covers(episode)), None)
 
-    def acknowledgements(self, incidents: Iterable[str | None], at: Micros) -> list[Action]:
+    def acknowledgements(self, incidents: Iterable[str | None], at: Micros) -> list[OperatorAction]:
         """Each incident's, latest first."""
         actions = (one for key in incidents if key for one in reversed(self.on_incident(key)))
         return [one for one in actions if one.kind == "ack" and one.ts <= at]
 
-    def resolution(self, incident: str, at: Micros = FOREVER) -> Action | None:
+    def resolution(self, incident: str, at: Micros = FOREVER) -> OperatorAction | None:
         return next(
             (one for one in reversed(self.on_incident(incident)) if one.kind == "resolve" and one.ts <= at), None
         )
 
-    def silence_of(self, episode: Episode, at: Micros) -> Action | None:
+    def silence_of(self, episode: Incident, at: Micros) -> OperatorAction | None:
         """An incident is silenced when all its hosts are."""
         found = None
         for host in episode.present_hosts if self._silences else ():
@@ -139,7 +139,7 @@ class Logbook:
                 return None
         return found
 
-    def _remember(self, action: Action) -> None:
+    def _remember(self, action: OperatorAction) -> None:
         if action.kind == "silence":
             self._silences[action.id] = action
         if action.incident:

@@ -9,19 +9,19 @@ from typing import NamedTuple
 import msgspec
 from duckdb import DuckDBPyConnection as Cursor
 
-from fleetview_analysis.model.incidents import FLEET, Episode
+from fleetview_analysis.model.incidents import FLEET, Incident
 from fleetview_collector.store.db.database import OF_HOSTS, horizons_of, replace_rows, scalar, transaction
-from fleetview_collector.store.state.audit_log import Logbook
+from fleetview_collector.store.state.audit_log import AuditLog
 from fleetview_core.model.facts import stable_id
 from fleetview_core.util.times import FOREVER, Micros
 
-_DECODER = msgspec.json.Decoder(Episode)
+_DECODER = msgspec.json.Decoder(Incident)
 
 
 @dataclass(frozen=True)
-class Incident:
+class StoredIncident:
     id: str
-    episode: Episode
+    episode: Incident
     retracted: bool = False
 
     @property
@@ -29,28 +29,28 @@ class Incident:
         return "retracted" if self.retracted else "open" if self.episode.closed is None else "closed"
 
 
-class Ledger:
+class IncidentStore:
     """Each job writes only its own incidents. Any thread may read the open ones, which are also kept in memory."""
 
-    def __init__(self, cursor: Cursor, logbook: Logbook) -> None:
+    def __init__(self, cursor: Cursor, logbook: AuditLog) -> None:
         self._lock, self._logbook = threading.RLock(), logbook
         # By host (or FLEET), then id. The inner ones are replaced, never changed.
-        self._open: dict[str, dict[str, Incident]] = {}
+        self._open: dict[str, dict[str, StoredIncident]] = {}
         # Rises with every write, and is stored with each incident that the write changed.
         self.revision: int = scalar(cursor, "SELECT max(revision) FROM incident") or 0
         self._remember(select(cursor, "WHERE state = 'open'"))
 
-    def open_on(self, host: str) -> list[Incident]:
+    def open_on(self, host: str) -> list[StoredIncident]:
         return list(self._open.get(host, {}).values())
 
-    def all_open(self) -> list[Incident]:
+    def all_open(self) -> list[StoredIncident]:
         return [incident for found in list(self._open.values()) for incident in found.values()]
 
     def update(
-        self, cursor: Cursor, job: str, stored: Iterable[Incident], episodes: Iterable[Episode]
-    ) -> list[Incident]:
+        self, cursor: Cursor, job: str, stored: Iterable[StoredIncident], episodes: Iterable[Incident]
+    ) -> list[StoredIncident]:
         """`episodes` replace `stored`, of which any that none continues is retracted. Returns them all."""
-        by_host: defaultdict[str, tuple[list[Incident], list[Episode]]] = defaultdict(lambda: ([], []))
+        by_host: defaultdict[str, tuple[list[StoredIncident], list[Incident]]] = defaultdict(lambda: ([], []))
         for incident in stored:
             by_host[incident.episode.host][0].append(incident)
         for episode in episodes:
@@ -74,14 +74,14 @@ class Ledger:
                 stored = select(cursor, f"{chosen} AND job = $job", {"ids": ids, "job": job})
                 self.update(cursor, job, stored, [incident.episode for incident in stored])
 
-    def _as_resolved(self, incident: Incident) -> Incident:
+    def _as_resolved(self, incident: StoredIncident) -> StoredIncident:
         """Evidence from after the operator's word opens it again."""
         said, episode = self._logbook.resolution(incident.id), incident.episode
         if said and (said.detail.outright or episode.imported or (episode.last_evidence or FOREVER) <= said.ts):
-            return Incident(incident.id, episode.ended(said.ts), incident.retracted)
+            return StoredIncident(incident.id, episode.ended(said.ts), incident.retracted)
         return incident
 
-    def _remember(self, incidents: list[Incident]) -> None:
+    def _remember(self, incidents: list[StoredIncident]) -> None:
         touched = {one.episode.host: dict(self._open.get(one.episode.host, {})) for one in incidents}
         for incident in incidents:
             if incident.state == "open":
@@ -91,16 +91,16 @@ class Ledger:
         self._open.update(touched)
 
 
-def select(cursor: Cursor, clauses: str, parameters: object = None) -> list[Incident]:
+def select(cursor: Cursor, clauses: str, parameters: object = None) -> list[StoredIncident]:
     rows = cursor.execute(f"SELECT id, episode, state FROM incident {clauses}", parameters).fetchall()
     return [decoded(*row) for row in rows]
 
 
-def decoded(incident_id: str, episode: str, state: str) -> Incident:
-    return Incident(incident_id, _DECODER.decode(episode), state == "retracted")
+def decoded(incident_id: str, episode: str, state: str) -> StoredIncident:
+    return StoredIncident(incident_id, _DECODER.decode(episode), state == "retracted")
 
 
-def of_job(cursor: Cursor, job: str, hosts: list[str] | None = None, since: Micros = 0) -> list[Incident]:
+def of_job(cursor: Cursor, job: str, hosts: list[str] | None = None, since: Micros = 0) -> list[StoredIncident]:
     """Those not closed before `since`, oldest first, with the retracted ones so that their ids can come back."""
     return select(
         cursor,
@@ -109,14 +109,14 @@ def of_job(cursor: Cursor, job: str, hosts: list[str] | None = None, since: Micr
     )
 
 
-def from_horizons(cursor: Cursor, job: str, horizons: dict[str, Micros]) -> list[Incident]:
+def from_horizons(cursor: Cursor, job: str, horizons: dict[str, Micros]) -> list[StoredIncident]:
     """By host: those opened from its horizon on, and all imported ones."""
     joined, parameters = horizons_of("host", horizons)
     clauses = f"JOIN {joined} USING (host) WHERE job = $job AND (imported OR opened >= horizon) ORDER BY opened, id"
     return select(cursor, clauses, {**parameters, "job": job})
 
 
-def reconcile(stored: list[Incident], episodes: list[Episode]) -> list[Incident]:
+def reconcile(stored: list[StoredIncident], episodes: list[Incident]) -> list[StoredIncident]:
     """One host's incidents as they now stand. A stored one that no episode continues is retracted."""
     unclaimed = {incident.id: incident for incident in stored}
     by_start = {_start(incident.episode): incident for incident in sorted(stored, key=lambda i: not i.retracted)}
@@ -131,11 +131,11 @@ def reconcile(stored: list[Incident], episodes: list[Episode]) -> list[Incident]
         )
         if match := match or next(overlapping, None):
             unclaimed.pop(match.id, None)
-        current.append(Incident(match.id if match else _new_id(episode, taken), episode))
-    return current + [Incident(incident.id, incident.episode, retracted=True) for incident in unclaimed.values()]
+        current.append(StoredIncident(match.id if match else _new_id(episode, taken), episode))
+    return current + [StoredIncident(incident.id, incident.episode, retracted=True) for incident in unclaimed.values()]
 
 
-def _row(incident: Incident, job: str, revision: int) -> dict[str, object]:
+def _row(incident: StoredIncident, job: str, revision: int) -> dict[str, object]:
     episode = incident.episode
     return (
         {"id": incident.id, "job": job, "host": episode.host, "hosts": episode.hosts, "cause": episode.cause}
@@ -145,12 +145,12 @@ def _row(incident: Incident, job: str, revision: int) -> dict[str, object]:
     )
 
 
-def _start(episode: Episode) -> tuple[object, ...]:
+def _start(episode: Incident) -> tuple[object, ...]:
     first = episode.impacts[0]
     return episode.cause, episode.topic, episode.imported, episode.opened, first.host, first.gpu
 
 
-def _continues(old: Episode, new: Episode) -> bool:
+def _continues(old: Incident, new: Incident) -> bool:
     if (old.cause, old.topic, old.imported) != (new.cause, new.topic, new.imported):
         return False
     if old.opened > (new.closed or FOREVER) or new.opened > (old.closed or FOREVER):
@@ -164,7 +164,7 @@ def _continues(old: Episode, new: Episode) -> bool:
     )
 
 
-def _new_id(episode: Episode, taken: set[str]) -> str:
+def _new_id(episode: Incident, taken: set[str]) -> str:
     candidates = (stable_id(episode.host, *_start(episode), attempt)[:12] for attempt in range(len(taken) + 1))
     fresh = next(candidate for candidate in candidates if candidate not in taken)
     taken.add(fresh)
@@ -181,24 +181,24 @@ def changed_since(cursor: Cursor, job: str, revision: int) -> list[tuple[str, bo
     ).fetchall()
 
 
-class Undecided(NamedTuple):
+class ReplayWindow(NamedTuple):
     """A job replaces `stored` with all that it finds to have lasted until `since`, which began from `start` on."""
 
     since: Micros
     start: Micros
-    stored: list[Incident]
+    stored: list[StoredIncident]
 
 
-def undecided(cursor: Cursor, job: str, news_from: Micros, hosts: list[str] | None = None) -> Undecided:
+def undecided(cursor: Cursor, job: str, news_from: Micros, hosts: list[str] | None = None) -> ReplayWindow:
     """An open incident may turn out to have ended before the news."""
     earliest = f"SELECT min(opened) FROM incident WHERE job = $job AND state = 'open' AND {OF_HOSTS}"
     since = min(news_from, scalar(cursor, earliest, {"job": job, "hosts": hosts}) or FOREVER)
     stored = of_job(cursor, job, hosts, since)
-    return Undecided(since, min([since, *(one.episode.opened for one in stored if not one.retracted)]), stored)
+    return ReplayWindow(since, min([since, *(one.episode.opened for one in stored if not one.retracted)]), stored)
 
 
-def open_at(cursor: Cursor, at: Micros) -> list[Incident]:
+def open_at(cursor: Cursor, at: Micros) -> list[StoredIncident]:
     found = select(
         cursor, f"WHERE state != 'retracted' AND opened <= $at AND coalesce(closed, {FOREVER}) > $at", {"at": at}
     )
-    return [Incident(one.id, one.episode.as_of(at)) for one in found]
+    return [StoredIncident(one.id, one.episode.as_of(at)) for one in found]

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from fleetview_analysis.model.clocks import CLOCK_AHEAD
 from fleetview_collector.store.state import incidents, records, state_runs
-from fleetview_collector.store.state.audit_log import Logbook
+from fleetview_collector.store.state.audit_log import AuditLog
 from fleetview_collector.store.state.registry import Device, Host, Registry
 from fleetview_core.catalog.causes import GPU_LOST, Owner
 from fleetview_core.catalog.events import RESTARTS
@@ -35,7 +35,7 @@ def successors(registry: Registry, hosts: Iterable[Host]) -> set[Host]:
 
 
 def carried(
-    cursor: Cursor, registry: Registry, logbook: Logbook, horizons: dict[Host, Micros]
+    cursor: Cursor, registry: Registry, logbook: AuditLog, horizons: dict[Host, Micros]
 ) -> dict[Host, list[Carried]]:
     """By host: the lines behind the faults that its cards brought with them, from its horizon on."""
     before = {
@@ -78,7 +78,7 @@ def _follows(registry: Registry, later: Device, earlier: Device) -> bool:
     return host.live and later.host.live and has_left and 0 < last < registry.newest.item(later.key)
 
 
-def _open_codes(cursor: Cursor, logbook: Logbook, device: Device, left: Micros) -> Iterator[int]:
+def _open_codes(cursor: Cursor, logbook: AuditLog, device: Device, left: Micros) -> Iterator[int]:
     """Of its faults that nothing but its leaving has ended. A card that answers is no longer lost."""
     for one in incidents.of_job(cursor, "host", [device.host.name], since=left):
         episode, resolution = one.episode, logbook.resolution(one.id)

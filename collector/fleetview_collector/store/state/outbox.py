@@ -8,8 +8,8 @@ import msgspec
 from duckdb import DuckDBPyConnection as Cursor
 from msgspec import Struct
 
-from fleetview_collector.alerting.groups import Thread
-from fleetview_collector.alerting.sent_alerts import Alert
+from fleetview_collector.alerting.groups import AlertGroup
+from fleetview_collector.alerting.sent_alerts import SentAlert
 from fleetview_collector.model.messages import Message
 from fleetview_collector.store.db.database import as_parameter, rows_of, scalar, transaction
 from fleetview_core.util.errors import first_line
@@ -20,9 +20,9 @@ OLDEST = DAY
 TRIES_IN_A_ROW = 3
 
 
-class Memory(Struct):
-    threads: list[Thread] = []
-    firing: dict[str, Alert] = {}
+class DestinationState(Struct):
+    threads: list[AlertGroup] = []
+    firing: dict[str, SentAlert] = {}
     # By schedule: the id of the last report that was dealt with.
     reports: dict[str, str] = {}
 
@@ -45,8 +45,8 @@ class Outbox:
         self._stored, self._position = {one.id for one in self.waiting}, rows[-1][1] + 1 if rows else 0
         self.store_error: str | None = None
 
-    def memory(self) -> Memory:
-        return msgspec.json.decode(self._memory, type=Memory)
+    def memory(self) -> DestinationState:
+        return msgspec.json.decode(self._memory, type=DestinationState)
 
     def next(self, failures: Counter[str]) -> Message | None:
         """Each thread in order. Neither a report nor a message that keeps failing, by its id, holds up the others."""
@@ -57,7 +57,7 @@ class Outbox:
             taken.update(lanes)
         return min(heads, key=lambda one: (failures[one.id] // TRIES_IN_A_ROW, one.report is not None), default=None)
 
-    def add(self, messages: list[Message], memory: Memory | None, now: Micros) -> int:
+    def add(self, messages: list[Message], memory: DestinationState | None, now: Micros) -> int:
         """Returns how many old messages were given up."""
         with self._lock:
             everything = [*self.waiting, *messages]

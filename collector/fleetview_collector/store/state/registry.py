@@ -8,7 +8,7 @@ import numpy as np
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.model.clocks import CLOCK_AHEAD
-from fleetview_collector.model.batch import Delivery, Floats, Integers
+from fleetview_collector.model.batch import Floats, IngestBatch, Integers
 from fleetview_collector.store.db.database import fetch_floats, replace_rows
 from fleetview_collector.store.db.schema import UNSEALED
 from fleetview_core.catalog.metrics import HOST, METRICS
@@ -121,7 +121,7 @@ class Registry:
         """Beside live hosts, only where hosts are named. One ticket must not change a fleet's figures."""
         return bool(named) or not any(host.live for host in list(self.hosts.values()))
 
-    def admit(self, delivery: Delivery) -> tuple[Host, dict[str, Device]]:
+    def admit(self, delivery: IngestBatch) -> tuple[Host, dict[str, Device]]:
         """The delivery's host, and the device for each GPU id that it uses."""
         facts = delivery.facts
         host = self.hosts.get(facts.host)

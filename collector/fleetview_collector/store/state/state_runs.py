@@ -6,7 +6,7 @@ from pathlib import Path
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.model import periods
-from fleetview_analysis.model.history import AT_FIRST, HIGH_WATER_SIGNALS, SIGNALS, Span
+from fleetview_analysis.model.history import AT_FIRST, HIGH_WATER_SIGNALS, SIGNALS, StateRun
 from fleetview_analysis.model.periods import Period
 from fleetview_collector.store.db.database import get_meta, horizons_of, scalar, set_meta, transaction
 from fleetview_collector.store.db.schema import UNSEALED
@@ -149,7 +149,7 @@ def _carry_on(cursor: Cursor, after: Micros, upto: Micros) -> list[Period]:
     return times_with_readings(cursor, "(SELECT was_until AS since, until, step, imported FROM carried)")
 
 
-def by_host(cursor: Cursor, registry: Registry, horizons: dict[int, Micros]) -> dict[str, list[Span]]:
+def by_host(cursor: Cursor, registry: Registry, horizons: dict[int, Micros]) -> dict[str, list[StateRun]]:
     """By device key: the spans from its horizon on, with the last one before, and all imported ones."""
     found, seen = defaultdict(list), set()
     joined, parameters = horizons_of("gpu_key", horizons)
@@ -165,7 +165,7 @@ def by_host(cursor: Cursor, registry: Registry, horizons: dict[int, Micros]) -> 
     for key, since, until, step, imported, restarted, best, at_first, *values in cursor.fetchall():
         signals = {name: value for name, value in zip(SIGNALS, values, strict=True) if value is not None}
         device = registry.devices[key]
-        span = Span(device.gpu.id, since, until, step, signals, bool(restarted), imported)
+        span = StateRun(device.gpu.id, since, until, step, signals, bool(restarted), imported)
         span.at_first = {name: value for name, value in zip(AT_FIRST, at_first, strict=True) if value is not None}
         if (key, imported) not in seen:
             seen.add((key, imported))

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from fleetview_core.catalog.metrics import HOST
 from fleetview_core.model.facts import Gpu, HostFacts, Reading, Snapshot, Topic
 from fleetview_core.parsers.dcgm import values
-from fleetview_core.parsers.dcgm.previous import Memory, Past, usual_interval
+from fleetview_core.parsers.dcgm.previous import PreviousScrape, PreviousScrapes, usual_interval
 from fleetview_core.parsers.dcgm.values import Sample
 from fleetview_core.parsers.recording import register
 from fleetview_core.parsers.smi import values as smi_values
@@ -19,7 +19,7 @@ from fleetview_core.util.times import SECOND, Micros
 ONE_SCRAPE = 2 * SECOND
 
 
-def add(facts: HostFacts, samples: Iterable[Sample], memory: Memory, interval: Micros | None = None) -> None:
+def add(facts: HostFacts, samples: Iterable[Sample], memory: PreviousScrapes, interval: Micros | None = None) -> None:
     """Without an interval, it is learnt from the samples' times."""
     by_gpu = _by_gpu(facts, samples)
     gaps: list[Micros] = []
@@ -75,7 +75,7 @@ def _scrapes(samples: list[Sample]) -> Iterator[list[Sample]]:
     yield scrape
 
 
-def _add_scrape(facts: HostFacts, gpu: Gpu, scrape: list[Sample], past: Past) -> None:
+def _add_scrape(facts: HostFacts, gpu: Gpu, scrape: list[Sample], past: PreviousScrape) -> None:
     at, read = scrape[0].at, values.values_of(scrape)
     past.note_reading(at)
     # A GPU that gives nothing but blanks has not answered.

@@ -15,7 +15,7 @@ EVENT_SOURCE = "dcgm"
 
 
 @dataclass(slots=True)
-class Past:
+class PreviousScrape:
     """Of one GPU, or of the host itself."""
 
     first: Micros
@@ -55,14 +55,14 @@ class Past:
         return [event for event in self.events if event.at == at and event.code in codes]
 
 
-class Memory:
+class PreviousScrapes:
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self._pasts: OrderedDict[tuple[str, str], Past] = OrderedDict()
+        self._pasts: OrderedDict[tuple[str, str], PreviousScrape] = OrderedDict()
 
-    def of(self, host: str, gpu: str, at: Micros) -> Past:
+    def of(self, host: str, gpu: str, at: Micros) -> PreviousScrape:
         if (host, gpu) not in self._pasts:
-            self._pasts[host, gpu] = Past(at, at)
+            self._pasts[host, gpu] = PreviousScrape(at, at)
             if len(self._pasts) > MAX_GPUS:
                 self._pasts.popitem(last=False)
         self._pasts.move_to_end((host, gpu))

@@ -8,7 +8,7 @@ from itertools import islice, pairwise
 
 from fleetview_core.catalog.nvml_codes import HW_SLOWDOWN_BITS, POWER_SAVING_STATE, slowdown_in_words
 from fleetview_core.catalog.toolkits import version
-from fleetview_core.model.cuda_evidence import Scene, Sign
+from fleetview_core.model.cuda_evidence import CudaEvidence, Symptom
 from fleetview_core.model.facts import HostFacts
 from fleetview_core.parsers import documents
 from fleetview_core.parsers.paste import error_lines, transcripts, versions
@@ -25,7 +25,7 @@ MAX_SCENES = 8
 UNNAMED_HOST = "pasted"
 
 # What an attempt came to. Every other sign is about its surroundings.
-OUTCOMES = tuple(sign for sign in Sign if sign.value <= Sign.WRONG_RESULT.value and sign != Sign.SOME_TROUBLE)
+OUTCOMES = tuple(sign for sign in Symptom if sign.value <= Symptom.WRONG_RESULT.value and sign != Symptom.SOME_TROUBLE)
 
 _QUERY_FIELD = re.compile(
     r"(?m)^[ \t]*(Remapped Rows|ECC Errors|Retired Pages|Clocks (Event|Throttle) Reasons|GPU Link Info"
@@ -39,13 +39,15 @@ _NOT_A_REPORT = re.compile(
     r"|(?i:\b(nothing|never|hasn't|haven't|has not|have not|didn't|did not|doesn't|no sign)\b"
     r"[^.]{0,30}\b(fall|fell|lost|hang|hung|suspend)|\b(predecessor|(old|previous) (one|card|node|host|gpu)) had\b)"
 )
-_FAILURES = tuple(set(OUTCOMES) - {Sign.KERNEL_RAN, Sign.CUDA_STARTS, Sign.ARCH_WARNING, Sign.LIBRARY_MISSING})
+_FAILURES = tuple(
+    set(OUTCOMES) - {Symptom.KERNEL_RAN, Symptom.CUDA_STARTS, Symptom.ARCH_WARNING, Symptom.LIBRARY_MISSING}
+)
 
 
 @dataclass
 class Paste:
     # In the order in which they appear.
-    scenes: list[Scene]
+    scenes: list[CudaEvidence]
     hosts: list[HostFacts]
     # Every line that has the form of an error.
     errors: list[str] = field(default_factory=list)
@@ -62,20 +64,20 @@ def read(text: str, now: Micros) -> Paste:
     return paste
 
 
-def scene_of(lines: Lines) -> Scene:
+def scene_of(lines: Lines) -> CudaEvidence:
     scene = _signs_in(lines)
     versions.read(lines, scene)
     for found, line in lines.by_line(_LOOSE_XID):
         if not _DOUBT.search(line):
             scene.named_xids.setdefault(int(found[1]), line)
-    if scene.has(Sign.KERNEL_RAN) and _signs_in(_after_last_success(lines)).has(*_FAILURES):
+    if scene.has(Symptom.KERNEL_RAN) and _signs_in(_after_last_success(lines)).has(*_FAILURES):
         # A success disproves only what came before it.
-        scene.quotes[Sign.CUDA_STARTS] = scene.quotes.pop(Sign.KERNEL_RAN)
+        scene.quotes[Symptom.CUDA_STARTS] = scene.quotes.pop(Symptom.KERNEL_RAN)
     return scene
 
 
-def _signs_in(lines: Lines) -> Scene:
-    scene = Scene()
+def _signs_in(lines: Lines) -> CudaEvidence:
+    scene = CudaEvidence()
     for sign, phrases in PHRASES.items():
         quotes = (quote for _, quote in islice(lines.anywhere(phrases), 20) if not _NOT_A_REPORT.search(quote))
         for quote in islice(quotes, 3):
@@ -94,14 +96,14 @@ def _add_passing_states(paste: Paste) -> None:
     """Too brief for an incident, but someone thought them worth pasting."""
     for values in (reading.values for facts in paste.hosts for reading in facts.readings[:10_000]):
         if values.get("clock_reasons", 0) & HW_SLOWDOWN_BITS:
-            paste.scenes[-1].add(Sign.SLOWED, slowdown_in_words(values["clock_reasons"], values))
+            paste.scenes[-1].add(Symptom.SLOWED, slowdown_in_words(values["clock_reasons"], values))
         width, is_awake = values.get("pcie_width", 16), values.get("performance_state", 0) < POWER_SAVING_STATE
         slow_under_load = values.get("pcie_generation", 3) <= 2 and values.get("utilization", 0) >= 50
         if slow_under_load or (is_awake and width * 4 <= values.get("pcie_max_width", 0)):
-            paste.scenes[-1].add(Sign.LINK_NARROW, f"PCIe generation {values.get('pcie_generation', '?')}, x{width}")
+            paste.scenes[-1].add(Symptom.LINK_NARROW, f"PCIe generation {values.get('pcie_generation', '?')}, x{width}")
 
 
-def _scenes(lines: Lines) -> list[Scene]:
+def _scenes(lines: Lines) -> list[CudaEvidence]:
     parts = [Lines(lines.lines[start:end]) for start, end in pairwise([0, *_boundaries(lines), len(lines.lines)])]
     whole = scene_of(lines)
     scenes = [scene_of(part) for part in parts] if len(parts) > 1 else []
@@ -111,7 +113,7 @@ def _scenes(lines: Lines) -> list[Scene]:
     for scene in scenes:
         scene.cards, scene.driver = scene.cards or whole.cards, scene.driver or whole.driver
         scene.gpu_count, scene.engine = scene.gpu_count or whole.gpu_count, scene.engine or whole.engine
-        for key in ("cards", "driver", Sign.NVML_WORKS, Sign.IN_CONTAINER):
+        for key in ("cards", "driver", Symptom.NVML_WORKS, Symptom.IN_CONTAINER):
             if key in whole.quotes:
                 scene.quotes.setdefault(key, whole.quotes[key])
     return scenes

@@ -1,6 +1,6 @@
 """The words in which programs and people report each sign. They are matched without case or white space."""
 
-from fleetview_core.model.cuda_evidence import Sign
+from fleetview_core.model.cuda_evidence import Symptom
 from fleetview_core.parsers.paste.lines import pattern
 
 _CUDA_LIBRARY = (
@@ -15,20 +15,20 @@ def _code(number: int) -> str:
     return rf"(cuda|cuinit)\D{{0,40}}?(error|returned|failure|err|code|status)\W{{0,3}}{number}(?!\d)"
 
 
-_PHRASES: dict[Sign, tuple[str, ...]] = {
-    Sign.KERNEL_RAN: (
+_PHRASES: dict[Symptom, tuple[str, ...]] = {
+    Symptom.KERNEL_RAN: (
         r"tensor\(.{0,300}?device='cuda:\d+'",
         r"cuda\d (model )?buffer size = [1-9]",
         r"executing op \w+ in device \S{0,60}gpu:\d",
     ),
-    Sign.CUDA_STARTS: (
+    Symptom.CUDA_STARTS: (
         r"\[physicaldevice\(name='/physical_device:gpu|physicaldevice\(name='/physical_device:gpu:0",
         r"created (tensorflow )?device \(?/\S{0,50}gpu:\d",
         r"\[(cudadevice|gpudevice|cuda)\(id=0",
         r"num gpus available: [1-9]",
         r"gpu available: true|ggml_cuda_init: found [1-9]",
     ),
-    Sign.CUDA_UNAVAILABLE: (
+    Symptom.CUDA_UNAVAILABLE: (
         r"gpu available: false",
         r"num gpus available: 0",
         r"torch is not able to use gpu",
@@ -40,10 +40,10 @@ _PHRASES: dict[Sign, tuple[str, ...]] = {
         r"failed to infer device type|no platform detected",
         r"cuda(_| )?error:? ?(initialization error|not_initialized)|cuda driver initialization failed",
     ),
-    Sign.SOME_ERROR: (
+    Symptom.SOME_ERROR: (
         r"traceback \(most recent|(runtime|value|import|os|assertion)error:|cuda error|error response from",
     ),
-    Sign.NO_DEVICE: (
+    Symptom.NO_DEVICE: (
         _code(100),
         r"no cuda capable device|nodevfiles",
         r"no cuda gpus are available",
@@ -51,7 +51,7 @@ _PHRASES: dict[Sign, tuple[str, ...]] = {
         r"cuda_?error_?no_?device|cuda driver library init failure: 100",
         r"no cuda devices?|no visible gpu devices|no gpus found",
     ),
-    Sign.NO_DRIVER_FOUND: (
+    Symptom.NO_DRIVER_FOUND: (
         r"found no nvidia driver",
         r"nvidia driver was not detected",
         rf"{_DRIVER_LIBRARY}'?:? ?(cannot open shared|not found|cannot found)",
@@ -61,7 +61,7 @@ _PHRASES: dict[Sign, tuple[str, ...]] = {
         r"no nvidia gpu device is present",
         r"driver version / runtime version 0\.0|installed cuda driver version (is: )?0(?![.\d]*[1-9])",
     ),
-    Sign.NO_KERNEL_IMAGE: (
+    Symptom.NO_KERNEL_IMAGE: (
         _code(209),
         r"requires (a gpu with )?(compute capability|sm)\S{0,12}(or higher|or newer|\+)",
         r"does not support (this|your) gpu",
@@ -76,18 +76,18 @@ _PHRASES: dict[Sign, tuple[str, ...]] = {
         r"ignoring visible gpu device.{0,300}?minimum required cuda capability",
         r"cuda gpu is too old|has no device code compatible with cuda arch",
     ),
-    Sign.ARCH_WARNING: (
+    Symptom.ARCH_WARNING: (
         r"is not compatible with the current pytorch",
         r"no longer supports this gpu|minimum and maximum cuda capability",
         r"only has kernels for",
         r"was not built with cuda kernel binaries compatible",
         r"is not (yet )?supported (in|by) this (version of the )?container",
     ),
-    Sign.DRIVER_INSUFFICIENT: (
+    Symptom.DRIVER_INSUFFICIENT: (
         _code(35),
         r"driver version is insufficient|cuda_?error_?insufficient_?driver",
     ),
-    Sign.DRIVER_TOO_OLD: (
+    Symptom.DRIVER_TOO_OLD: (
         r"driver version is \d{4,5}, expected at least|(update|upgrade) your (nvidia |gpu |graphics )*driver to",
         r"driver.{0,30}?(only )?supports? (up to )?cuda \d.{0,80}?(requires|compiled with|built with) cuda",
         r"(requires|needs) (nvidia )?driver (version )?(>=|\d{3}\S{0,8}or (newer|later|higher))",
@@ -100,12 +100,12 @@ _PHRASES: dict[Sign, tuple[str, ...]] = {
         r"this container was built for nvidia driver release",
         r"minimum required nvidia driver",
     ),
-    Sign.PTX_TOO_NEW: (
+    Symptom.PTX_TOO_NEW: (
         _code(222),
         r"unsupported \.version \d",
         r"compiled with an unsupported toolchain|unsupported_?ptx_?version",
     ),
-    Sign.NOT_BUILT_FOR_CUDA: (
+    Symptom.NOT_BUILT_FOR_CUDA: (
         r"could not run '(torchvision|aten)::[\w.]+' with arguments from the 'cuda'",
         r"no gpu/tpu found|(cuda|gpu) support (is|was) not (enabled|compiled|built)|pytorch was compiled without cuda",
         r"available providers\W{0,4}('azureexecutionprovider', )?'cpuexecutionprovider'\W{0,2}(?!,'cuda)",
@@ -120,7 +120,7 @@ _PHRASES: dict[Sign, tuple[str, ...]] = {
         r"no cuda support\)? the library is compiled without|gpu tree learner was not enabled",
         r"cannot use gpu because you have installed cpu version",
     ),
-    Sign.LIBRARY_CLASH: (
+    Symptom.LIBRARY_CLASH: (
         r"undefined reference to \W?(cublas|cudnn|cusparse|cusolver|cuda[a-z]|__nvjitlink)",
         r"cudnn_status_version_mismatch",
         r"incompatible (cudnn|cublas) version",
@@ -135,22 +135,22 @@ _PHRASES: dict[Sign, tuple[str, ...]] = {
         r"outdated cu\w+ installation found|but jax was built against version",
         r"invalid handle\. cannot load symbol",
     ),
-    Sign.LIBRARY_MISSING: (
+    Symptom.LIBRARY_MISSING: (
         rf"{_CUDA_LIBRARY}'?:? ?(cannot open shared|(is )?not found)",
         rf"(could not|unable to|failed to) (load|locate) "
         rf"(any of \{{|dynamic library |library )?'?({_CUDA_LIBRARY}|cud\w+64_\d+)",
         r"cannot dlopen some gpu libraries|libdevice not found|libtorch_cuda\w*\.so: cannot open",
     ),
-    Sign.LIBRARY_FAILED: (
+    Symptom.LIBRARY_FAILED: (
         r"(cublas|cudnn|cusolver|cusparse)_status_(not_initialized|execution_failed|internal_error|mapping_error)",
         r"cufft_internal_error|cublas runtime error|dnn library initialization failed",
         r"failed to get convolution algorithm|unable to find a valid cudnn algorithm|blas (s?gemm|xgemm) launch failed",
     ),
-    Sign.STUB_LIBRARY: (
+    Symptom.STUB_LIBRARY: (
         r"driver is a stub library|cuda_?error_?stub_?library|stubs/libcuda\.so\S{0,3}\(0x",
         r"should always run with libnvidia-ml\.so",
     ),
-    Sign.OUT_OF_MEMORY: (
+    Symptom.OUT_OF_MEMORY: (
         r"sum total of in-use chunks|failed to allocate [\d.]+[mg]i?b? (\(\d+ bytes\) )?(from|on) (the )?(device|gpu)",
         r"(not enough|insufficient) (gpu |video |device )(memory|ram)|unable to allocate cuda\d buffer",
         r"cuda (error|failure|runtime error)?\W{0,2}(\(?2\)?)?\W{0,2}out of memory",
@@ -162,7 +162,7 @@ _PHRASES: dict[Sign, tuple[str, ...]] = {
         r"free memory on device.{0,80}less than desired|no available memory for the cache blocks",
         r"error 2: out of memory|\[cuda\]: out of memory",
     ),
-    Sign.PROGRAM_ERROR: (
+    Symptom.PROGRAM_ERROR: (
         r"cuda exception: (warp|lane|device)|signal cuda_exception_\d",
         r"device-side assert triggered|cuda_?error_?assert",
         r"thread: \[\d+,\d+,\d+\] assertion",
@@ -173,21 +173,25 @@ _PHRASES: dict[Sign, tuple[str, ...]] = {
         r"invalid __(global|shared|local)__ (read|write)|cublas_status_invalid_value",
         r"duplicate gpu detected|not permitted when stream is capturing",
     ),
-    Sign.KERNEL_FAULT: (
+    Symptom.KERNEL_FAULT: (
         _code(700),
         r"illegal memory access|cuda_?error_?illegal_?address",
         r"misaligned address|an illegal instruction was encountered",
         r"(cuda )?error( \[cuda\])?: (invalid argument|invalid resource handle|an illegal)",
     ),
-    Sign.LAUNCH_FAILURE: (r"unspecified launch failure|cuda_error_launch_failed|launch timed out and was terminated",),
-    Sign.BAD_ORDINAL: (r"invalid device (ordinal|id)|cuda_error_invalid_device(?!_)|device >= 0 && device < num_gpus",),
-    Sign.DEVICE_BUSY: (
+    Symptom.LAUNCH_FAILURE: (
+        r"unspecified launch failure|cuda_error_launch_failed|launch timed out and was terminated",
+    ),
+    Symptom.BAD_ORDINAL: (
+        r"invalid device (ordinal|id)|cuda_error_invalid_device(?!_)|device >= 0 && device < num_gpus",
+    ),
+    Symptom.DEVICE_BUSY: (
         r"unavailable or busy|(device|gpu) (is )?(busy|already in use)",
         _code(46),
         r"all devices have compute mode prohibited",
         r"busy or unavailable|cuda_?error_?devices?_?unavailable|exclusive-thread device already in use",
     ),
-    Sign.UNKNOWN_ERROR: (
+    Symptom.UNKNOWN_ERROR: (
         r"(cuinit|cu\.init|cudagetdevicecount).{0,40}?unknown",
         r"cuda unknown error|cuda_?error_?unknown",
         r"(cuda (runtime )?error|initialize cuda|cuinit)\W{0,3}(\(?(999|30)\)?)?\W{0,3}unknown error",
@@ -195,60 +199,60 @@ _PHRASES: dict[Sign, tuple[str, ...]] = {
         _code(30),
         r"cuinit\W{0,9}999(?!\d)",
     ),
-    Sign.SYSTEM_NOT_READY: (
+    Symptom.SYSTEM_NOT_READY: (
         r"system not yet initialized|system_?not_?ready",
         _code(802),
     ),
-    Sign.DRIVER_COMBINATION: (
+    Symptom.DRIVER_COMBINATION: (
         r"unsupported display driver / cuda driver|system_?driver_?mismatch",
         _code(803),
     ),
-    Sign.COMPAT_UNSUPPORTED: (
+    Symptom.COMPAT_UNSUPPORTED: (
         r"forward compatibility was attempted|compat_?not_?supported_?on_?device",
         _code(804),
     ),
-    Sign.ECC_ERROR: (
+    Symptom.ECC_ERROR: (
         _code(214),
         r"(volatile|uncorrectable) double-bit ecc error|pending (page retirement|row remap)\w{0,4} detected",
         r"uncorrectable ecc error (encountered|detected)|cuda_?error_?ecc_?uncorrectable",
         r"remapping failure occurred : yes|uncorrectable double bit error|row remap(ping)? fail(ure|ed) detected",
     ),
-    Sign.NVLINK_ERROR: (
+    Symptom.NVLINK_ERROR: (
         r"uncorrectable nvlink error|nvlink_?uncorrectable|peer gpu memory over nvlink",
         r"nvlink: fatal error|detected nvswitch fatal error|nvlink\w* (link )?training (has )?failed",
         r"knvlink\w{0,50}: .{0,40}failed",
     ),
-    Sign.NVML_WORKS: (r"nvidia-smi (still )?(works|is working|runs fine|is fine|looks fine)",),
-    Sign.NVML_UNKNOWN_ERROR: (
+    Symptom.NVML_WORKS: (r"nvidia-smi (still )?(works|is working|runs fine|is fine|looks fine)",),
+    Symptom.NVML_UNKNOWN_ERROR: (
         r"initiali[sz]e nvml: u\w{3,7} err",
         r"(failed to|can't|cannot) initiali[sz]e nvml: unknown error|nvmlerror_unknown",
     ),
-    Sign.NVML_MISMATCH: (r"driver/library version mismatch|api mismatch: the client|lib_?rm_?version_?mismatch",),
-    Sign.NO_GPUS_LISTED: (r"no devices were found|no devices found\.(?!waiting)",),
-    Sign.SMI_MISSING: (
+    Symptom.NVML_MISMATCH: (r"driver/library version mismatch|api mismatch: the client|lib_?rm_?version_?mismatch",),
+    Symptom.NO_GPUS_LISTED: (r"no devices were found|no devices found\.(?!waiting)",),
+    Symptom.SMI_MISSING: (
         r"nvidia-smi\W{0,3}(command )?not found|command 'nvidia-smi' not found|command not found: nvidia-smi",
         r"nvidia-smi\W{0,3}(executable file not found|no such file)",
     ),
-    Sign.DRIVER_UNREACHABLE: (
+    Symptom.DRIVER_UNREACHABLE: (
         r"couldn'?t communicate with (the )?nvidia driver",
         r"nvml(error)?\W{0,8}(error)?\W{0,3}driver not loaded",
         r"nvmlerror_drivernotloaded",
     ),
-    Sign.MODULE_ABSENT: (
+    Symptom.MODULE_ABSENT: (
         r"/proc/driver/nvidia/version does not exist",
         r"module nvidia(-current)? not found",
         r"kernel driver in use: nouveau",
         r"cat: /proc/driver/nvidia/version: no such file",
         r"nvidia kernel module (is )?(missing|not loaded)|failed to (load|initialize) the nvidia kernel module",
     ),
-    Sign.MODULE_REFUSED: (
+    Symptom.MODULE_REFUSED: (
         r"direct firmware load for nvidia\S{0,60}? failed",
         r"could not insert '?nvidia(_current|_\d+)?'?:|could not insert module \S{0,99}nvidia\.ko",
         r"requires use of the nvidia open kernel modules",
         r"nvrm:.{0,200}?(is not supported by|will ignore this gpu)|probe routine was not called",
         r"bad return status for module build",
     ),
-    Sign.DRIVER_STUCK: (
+    Symptom.DRIVER_STUCK: (
         r"state:d.{0,2000}?\[nvidia(_uvm|_modeset)?\]|rwsem_down\w+.{0,600}?\[nvidia\]",
         r"\[nvidia(_uvm|_modeset)?\].{0,1500}?blocked for more than",
         r"(hangs?|hanging|stuck|frozen) (on|at|in|when running) nvidia-smi|nvidia-smi.{0,40}?(uninterruptible|d state)",
@@ -257,72 +261,72 @@ _PHRASES: dict[Sign, tuple[str, ...]] = {
         r"task (nvidia|nv_)[\w/-]*:\d+ blocked for more than",
         r"(blocked for more than|soft lockup).{0,2500}?\[nvidia(_uvm|_modeset)?\]",
     ),
-    Sign.UVM_ABSENT: (
+    Symptom.UVM_ABSENT: (
         r"nvidia[-_]uvm\S{0,30}?(no such file|not found|does not exist|input/output error|= -1 e)",
         r"(could not|failed to|unable to) (load|insert) (the )?(module )?\W?(nvidia[-_](\w{1,8}[-_])?)?uvm",
         r"uvm encountered global fatal error",
     ),
-    Sign.SUSPENDED: (
+    Symptom.SUSPENDED: (
         r"pm: suspend (entry|exit)|nvidia-resume\.service",
         r"(after|from|following) "
         r"(a |the |my |system |laptop |computer )*(suspend|sleep|hibernat|standby|resum|waking|wake)",
         r"(suspend|sleep)(ed|ing)? ?(/|and|then) ?(resum|wak|woke)|(goes|went|going|put\w{0,12}) to sleep",
     ),
-    Sign.COMPAT_LIBRARY: (
+    Symptom.COMPAT_LIBRARY: (
         r"/compat/(lib(\.real)?/)?libcuda",
         r"ld_library_path\S{0,200}?/compat",
         r"cuda-compat-\d",
         r"compatibility mode is unavailable",
     ),
-    Sign.FABRIC_MANAGER_DOWN: (
+    Symptom.FABRIC_MANAGER_DOWN: (
         r"nvidia-fabricmanager(\.service)?\W{0,3}(control process exited|failed|could not be found|not found)",
         r"failed to start (nvidia-fabricmanager|nvidia fabric manager)",
         r"nvidia-fabricmanager\.service.{0,250}?active: (failed|inactive)",
         r"fabric manager is not running",
     ),
-    Sign.FABRIC_MANAGER_MISMATCH: (r"driver interface version \S{0,14}? don'?t match",),
-    Sign.NO_NVSWITCH: (r"nv_warn_nothing_to_do",),
-    Sign.HAS_NVSWITCH: (r"sxm[456]?|hbm3|hgx|dgx(?!spark)|nvidia [hb]200|nvidia-nvswitch\d|p[45][de]*\.\d\dxlarge",),
-    Sign.GPU_GONE: (
+    Symptom.FABRIC_MANAGER_MISMATCH: (r"driver interface version \S{0,14}? don'?t match",),
+    Symptom.NO_NVSWITCH: (r"nv_warn_nothing_to_do",),
+    Symptom.HAS_NVSWITCH: (r"sxm[456]?|hbm3|hgx|dgx(?!spark)|nvidia [hb]200|nvidia-nvswitch\d|p[45][de]*\.\d\dxlarge",),
+    Symptom.GPU_GONE: (
         r"nv_err_gpu_is_lost|nvidia-container-cli.{0,10}?detection error: nvml error: unknown",
         r"gpu is lost|gpu_?is_?lost|(fallen|fell|falls|falling) off the bus",
         r"unable to determine the device handle for gpu\S{0,24}?: ?(unknown error|not found)",
         r"nvidia corporation.{0,90}?\(rev ff\)|unknown header type 7f",
         r"gres/gpu count (reported lower|too low)",
     ),
-    Sign.GPU_NEEDS_RESET: (
+    Symptom.GPU_NEEDS_RESET: (
         r"nv_err_reset_required|gpu needs? to be reset",
         r"gpu requires reset|reset required : yes|gpu reset required",
     ),
-    Sign.GSP_STUCK: (
+    Symptom.GSP_STUCK: (
         r"os_dump_stack.{0,200}?kgsprpcrecvpoll",
         r"gsp timeout|kgsp\w{0,20}(timeout|timedout)|gsp heartbeat timed out|gsp-crashcat|gsp task exception",
         r"waiting for rpc (response )?from (gpu\d* )?gsp|gsp (rpc )?timeout detected",
     ),
-    Sign.LINKS_INACTIVE: (r"all links are inactive|link \d+: <inactive>",),
-    Sign.SLOWED: (
+    Symptom.LINKS_INACTIVE: (r"all links are inactive|link \d+: <inactive>",),
+    Symptom.SLOWED: (
         r"(clocks event|throttling) due to (thermal|power brake)",
         r"thermal violation in gpu",
         r"hw_(thermal_|power_brake_)?slowdown\W{1,3}active",
         r"hw (thermal |power brake )?slowdown : active",
     ),
-    Sign.EXCLUSIVE_MODE: (
+    Symptom.EXCLUSIVE_MODE: (
         r"e\. process|e\. thread|exclusive[_ -]?process|compute mode\W{0,3}(prohibited|exclusive)|prohibited \|",
     ),
-    Sign.DEFAULT_MODE: (r"default \||compute mode : default",),
-    Sign.MIG_EMPTY: (
+    Symptom.DEFAULT_MODE: (r"default \||compute mode : default",),
+    Symptom.MIG_EMPTY: (
         r"no mig devices associated|migenabled=true was not configured correctly|has mig enabled but no mig",
         r"no mig devices found|no (gpu|compute) instances found|no mig devices (were|are) (found|configured)",
     ),
-    Sign.OTHER_VENDOR: (r"rocm used to build pytorch: \d|\+rocm|rocm-smi|amd (radeon|instinct)",),
-    Sign.JOB_WITHOUT_GPUS: (r"nodevfiles",),
-    Sign.IN_CONTAINER: (
+    Symptom.OTHER_VENDOR: (r"rocm used to build pytorch: \d|\+rocm|rocm-smi|amd (radeon|instinct)",),
+    Symptom.JOB_WITHOUT_GPUS: (r"nodevfiles",),
+    Symptom.IN_CONTAINER: (
         r"(?<!without)(?<!no)(?<!notusing)(docker|container)|podman|nerdctl|apptainer|singularity|lxc",
         r"kubectl|kubernetes|k8s|runtimeclassname|nvidia\.com/gpu|crashloopbackoff",
         r"(in|inside|within|from|my|the) (a |the |my |our |running )*pod",
         r"root@[0-9a-f]{12}[:#/]|hostname: [0-9a-f]{12}|--gpus(?!-)|the nvidia driver is present, but cuda failed",
     ),
-    Sign.GPU_REQUESTED: (
+    Symptom.GPU_REQUESTED: (
         r"--gpus(?!-)",
         r"--runtime[= ]?nvidia",
         r"runtime: nvidia",
@@ -332,12 +336,12 @@ _PHRASES: dict[Sign, tuple[str, ...]] = {
         r"--nv(?!i)",
         r"runtimeclassname: nvidia",
     ),
-    Sign.GPU_NOT_REQUESTED: (
+    Symptom.GPU_NOT_REQUESTED: (
         r"devicerequests\"?: (null|\[\])|nvidia_visible_devices[=:] ?\"?(void|none)",
         r"map\[nvidia\.com/gpu:\d+\] <none>",
         r"nvidia-smi [\d.]+ driver version: [\d.]+ cuda version: n/a",
     ),
-    Sign.RUNTIME_ERROR: (
+    Symptom.RUNTIME_ERROR: (
         r"stat nvidia\.com/gpu\S{0,12}?no such file|oci runtime \W?nvidia\W? not found",
         r"could not select device driver",
         r"unknown (or invalid )?runtime (name:|specified) ?nvidia|no runtime for \"?nvidia\"? is configured",
@@ -349,15 +353,15 @@ _PHRASES: dict[Sign, tuple[str, ...]] = {
         r"incompatible (platform|strategy) detected",
         r"no-cgroups = true",
     ),
-    Sign.HOOK_FOUND_NO_DRIVER: (
+    Symptom.HOOK_FOUND_NO_DRIVER: (
         r"nvidia-container-cli.{0,10}?initialization error: (load library failed|driver (rpc )?error|"
         r"nvml error: driver not)",
     ),
-    Sign.DEVICE_DENIED: (
+    Symptom.DEVICE_DENIED: (
         r"failed to get device context 800|cuda_error_not_permitted",
         r"/dev/nvidia\w{1,4}\S{0,40}?(operation not permitted|eperm)",
     ),
-    Sign.WORKED_BEFORE: (
+    Symptom.WORKED_BEFORE: (
         r"(stopped|stops) (seeing|detecting|working|using)|no longer (sees?|detects?|works?|available)",
         r"(delet|recreat|restart)\w{1,3} (the |my )?(pod|container).{0,20}?(brings|gets|makes)|fine (all|for|until)",
         r"work(s|ed|ing) (fine |well |ok )?(initially|at first|for a while)|after (being )?idle|unload",
@@ -369,8 +373,10 @@ _PHRASES: dict[Sign, tuple[str, ...]] = {
         r"suddenly",
         r"loses? (access|the gpu|gpu)",
     ),
-    Sign.RELOADED: (r"systemd\[1\]: reload(ing\.|ing requested|ing finished|requested)|daemon-reload|docker update",),
-    Sign.UNKNOWN_TO_SYSTEMD: (
+    Symptom.RELOADED: (
+        r"systemd\[1\]: reload(ing\.|ing requested|ing finished|requested)|daemon-reload|docker update",
+    ),
+    Symptom.UNKNOWN_TO_SYSTEMD: (
         r"could not find device \S{0,12}/dev/char/195|skipping device /dev/char/195|/dev/char/195\S{0,30}?no such file",
     ),
 }

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from fleetview_core.model.cuda_evidence import Scene, Sign
+from fleetview_core.model.cuda_evidence import CudaEvidence, Symptom
 from fleetview_core.parsers.paste.lines import Lines
 
 PROMPT = re.compile(
@@ -29,7 +29,7 @@ _ENGINES = {
 }
 
 
-def read(lines: Lines, scene: Scene) -> None:
+def read(lines: Lines, scene: CudaEvidence) -> None:
     for reader in (
         _samples,
         _availability,
@@ -54,7 +54,7 @@ def _outputs(lines: Lines, command: str) -> Iterator[tuple[str, list[str]]]:
             yield line.strip()[:200], [later.strip() for later in following[:end]]
 
 
-def _availability(lines: Lines, scene: Scene) -> None:
+def _availability(lines: Lines, scene: CudaEvidence) -> None:
     answers = []
     for number, line in enumerate(lines.lines):
         if found := _AVAILABILITY.findall(line):
@@ -69,25 +69,25 @@ def _availability(lines: Lines, scene: Scene) -> None:
                     answers.append((output[1] == "True", f"{line.strip()[:150]} -> {later.strip()[:40]}"))
                     break
     for works, line in answers:
-        scene.add(Sign.CUDA_STARTS if works else Sign.CUDA_UNAVAILABLE, line.strip()[:240])
+        scene.add(Symptom.CUDA_STARTS if works else Symptom.CUDA_UNAVAILABLE, line.strip()[:240])
     if answers and answers[0][0] and not answers[-1][0]:
-        scene.add(Sign.WORKED_BEFORE, answers[0][1].strip()[:240])
+        scene.add(Symptom.WORKED_BEFORE, answers[0][1].strip()[:240])
 
 
-def _samples(lines: Lines, scene: Scene) -> None:
+def _samples(lines: Lines, scene: CudaEvidence) -> None:
     for _, line in lines.by_line(SAMPLE_PASSED):
-        scene.add(Sign.KERNEL_RAN, line)
+        scene.add(Symptom.KERNEL_RAN, line)
 
 
-def _complaints(lines: Lines, scene: Scene) -> None:
+def _complaints(lines: Lines, scene: CudaEvidence) -> None:
     """Any word of trouble outside nvidia-smi's own field names and tables."""
     for line in lines.lines:
         if _TROUBLE.search(line) and not re.search(r"\||  : |^[ \t]*<|ecc\.errors|^[ \t]*ECC Errors\s*$", line):
-            scene.add(Sign.SOME_TROUBLE, line.strip()[:200])
+            scene.add(Symptom.SOME_TROUBLE, line.strip()[:200])
             return
 
 
-def _visible_devices(lines: Lines, scene: Scene) -> None:
+def _visible_devices(lines: Lines, scene: CudaEvidence) -> None:
     assigned = r"""CUDA_VISIBLE_DEVICES\\?["']?\]?(?:=| = |: ?)(?:"([^"\n]*)"|'([^'\n]*)'|(`?[^\s"'`;]*))"""
     values = [(found[1] or found[2] or found[3] or "", line) for found, line in lines.by_line(assigned)]
     # An empty line from echo may mean unset, so only a value counts.
@@ -98,42 +98,42 @@ def _visible_devices(lines: Lines, scene: Scene) -> None:
     ]
     for value, line in values:
         is_a_dump_of_nothing = not value and re.search(r"DEVICES: ?(?![\"'])|HIP_VISIBLE", line)
-        if "$" in value and scene.has(Sign.NO_DEVICE):
+        if "$" in value and scene.has(Symptom.NO_DEVICE):
             scene.add("unexpanded_devices", line)
         if not is_a_dump_of_nothing and not re.search(r"[$<{(`]|^(None|N|X|x|\.\.\.|[a-z_]+\.\w+)$", value):
             scene.visible_devices, scene.quotes["visible_devices"] = value.rstrip(",."), [line]
 
 
-def _modules(lines: Lines, scene: Scene) -> None:
+def _modules(lines: Lines, scene: CudaEvidence) -> None:
     for line, output in _outputs(lines, r"\blsmod\b.*grep.*(nvidia|nouveau|uvm)"):
         names = {entry.split()[0] for entry in output if re.match(r"\w+ +\d+ +-?\d", entry)}
         is_complete = bool(names) or (PROMPT.match(line) and not any(re.search(r"\d", entry) for entry in output[:1]))
         if "nvidia_uvm" in names:
-            scene.add(Sign.UVM_LOADED, line)
+            scene.add(Symptom.UVM_LOADED, line)
         elif is_complete and ("uvm" in line or "nvidia" in names):
             scene.add("uvm_not_listed", f"{line} lists no nvidia_uvm")
         elif is_complete and not any(name.startswith("nvidia") for name in names) and ("nvidia" in line or names):
-            scene.add(Sign.MODULE_ABSENT, f"{line} lists no nvidia module")
+            scene.add(Symptom.MODULE_ABSENT, f"{line} lists no nvidia module")
     for line, output in _outputs(lines, r"\b(ls|ll)\b.*/dev.*nvidia"):
         listing = " ".join(output)
         if "nvidiactl" in listing and "nvidia-uvm" not in listing:
             scene.add("uvm_not_listed", f"{line} shows no nvidia-uvm")
         elif re.search(r"/dev/nvidia\*'?: No such file", listing):
-            scene.add(Sign.NO_DRIVER_FOUND, f"{line} finds none")
+            scene.add(Symptom.NO_DRIVER_FOUND, f"{line} finds none")
     # The module loads at first use, so its absence means something only once CUDA has been tried.
-    if scene.has(Sign.UNKNOWN_ERROR, Sign.CUDA_UNAVAILABLE, Sign.NO_DEVICE):
+    if scene.has(Symptom.UNKNOWN_ERROR, Symptom.CUDA_UNAVAILABLE, Symptom.NO_DEVICE):
         for line in scene.quoted("uvm_not_listed"):
-            scene.add(Sign.UVM_ABSENT, line)
+            scene.add(Symptom.UVM_ABSENT, line)
     for _, line in lines.by_line(r"(?:^|\s)D[+lsN<]{0,3}\s.*\bnvidia-smi\b"):
-        scene.add(Sign.DRIVER_STUCK, line)
+        scene.add(Symptom.DRIVER_STUCK, line)
     for line, output in _outputs(lines, r"timeout \S+.* nvidia-smi"):
         if re.search(
             r"nvidia-smi[^\n]*\n(?:[^\n]*\n){0,2}[^\n]*\b(124|137)\s*$", "\n".join([line, *output[:3]]), re.MULTILINE
         ) or re.search(r"echo \$\?\n(124|137)\b", lines.text):
-            scene.add(Sign.DRIVER_STUCK, line)
+            scene.add(Symptom.DRIVER_STUCK, line)
 
 
-def _counts(lines: Lines, scene: Scene) -> None:
+def _counts(lines: Lines, scene: CudaEvidence) -> None:
     listings = (
         r"^[^\w\n]*(?:GPU models and configuration: )?GPU (\d+): (?:NVIDIA|Tesla|GeForce|Quadro|[A-Z]\w*\d)",
         r"^\|\s+(\d+)\s+\S.*\|\s*[0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:",
@@ -151,7 +151,7 @@ def _counts(lines: Lines, scene: Scene) -> None:
         found[1]: line
         for found, line in lines.by_line(r"^[^\w\n]*+(\S*\d\d\.0|\S*\w\w:\w\w\.0) (?:3D|VGA)[^:]{0,80}: NVIDIA")
     }
-    if len(on_the_bus) > 1 and not scene.has(Sign.JOB_WITHOUT_GPUS) and "vfio" not in lines.text:
+    if len(on_the_bus) > 1 and not scene.has(Symptom.JOB_WITHOUT_GPUS) and "vfio" not in lines.text:
         scene.expected_gpus, scene.quotes["expected_gpus"] = (
             len(on_the_bus),
             [f"lspci lists {len(on_the_bus)} NVIDIA GPUs"],
@@ -160,32 +160,32 @@ def _counts(lines: Lines, scene: Scene) -> None:
         scene.expected_gpus, scene.quotes["expected_gpus"] = int(found[1]), [line]
 
 
-def _gpu_state(lines: Lines, scene: Scene) -> None:
+def _gpu_state(lines: Lines, scene: CudaEvidence) -> None:
     for found, line in lines.by_line(r"\|\s*(\d{1,7})MiB / +(\d{1,7})MiB\s*\|"):
         if int(found[2]) - int(found[1]) < max(400, int(found[2]) * 0.04):
-            scene.add(Sign.MEMORY_FULL, line)
+            scene.add(Symptom.MEMORY_FULL, line)
     for found, line in lines.by_line(r"(?:Free memory|freeMemory): (\d{1,6})\.\d+MiB"):
         if int(found[1]) < 400:
-            scene.add(Sign.MEMORY_FULL, line)
+            scene.add(Symptom.MEMORY_FULL, line)
     for _, line in lines.by_line(r"^\|\s*ERR!.*ERR!.*\||ERR! +/ +\d+W.*ERR!"):
-        scene.add(Sign.GPU_NEEDS_RESET, line)
+        scene.add(Symptom.GPU_NEEDS_RESET, line)
     for _, line in lines.by_line(r"\|\s+\|\s+\|\s+Enabled\*? \||MIG Mode\s+Current +: Enabled"):
-        scene.add(Sign.MIG_ENABLED, line)
-    failed = scene.has(Sign.NO_DEVICE, Sign.CUDA_UNAVAILABLE)
+        scene.add(Symptom.MIG_ENABLED, line)
+    failed = scene.has(Symptom.NO_DEVICE, Symptom.CUDA_UNAVAILABLE)
     if (
-        scene.has(Sign.MIG_ENABLED)
+        scene.has(Symptom.MIG_ENABLED)
         and failed
         and not re.search(r"MIG[ -]\d*[gG]|MIG devices:|MIG Device\b|MIG-", lines.text)
     ):
-        scene.add(Sign.MIG_EMPTY, scene.quoted(Sign.MIG_ENABLED)[0])
+        scene.add(Symptom.MIG_EMPTY, scene.quoted(Symptom.MIG_ENABLED)[0])
     # A slower speed is power saving. Fewer lanes are not, except on a card that is idle.
     narrow = r"LnkSta:.*Width x[1248] \(downgraded\)|LnkCap:.*Width x16(?:.*\n){1,8}?.*LnkSta:.*Width x[1248]\b"
     narrow += r"|Link Width\s+Max +: 16x\s+Current +: [124]x"
     for _, line in [] if re.search(r"Performance State +: P(8|12)", lines.text) else lines.by_line(narrow):
-        scene.add(Sign.LINK_NARROW, line)
+        scene.add(Symptom.LINK_NARROW, line)
 
 
-def _containers(lines: Lines, scene: Scene) -> None:
+def _containers(lines: Lines, scene: CudaEvidence) -> None:
     scene.engine = next(
         (engine for engine, words in _ENGINES.items() if re.search(words, lines.text, re.IGNORECASE)), None
     )
@@ -198,33 +198,33 @@ def _containers(lines: Lines, scene: Scene) -> None:
         if not re.search(_ASKS_FOR_GPUS, command) and not re.search(
             r"(?i)Default Runtime: nvidia|default-runtime\W+nvidia", lines.text
         ):
-            scene.add(Sign.GPU_NOT_REQUESTED, line)
+            scene.add(Symptom.GPU_NOT_REQUESTED, line)
     manifest = next(lines.by_line(r"^[ \t]*(?:services:|kind: (?:Pod|Deployment|Job)\b)"), None)
     if (
         manifest
         and re.search(r"^[ \t]*(- )?image:", lines.text, re.MULTILINE)
         and not re.search(r"nvidia\.com/gpu|driver: \W?nvidia|runtime: \W?nvidia|gpus:", lines.text)
     ):
-        scene.add(Sign.GPU_NOT_REQUESTED, f"{manifest[1]} asks for no GPU")
+        scene.add(Symptom.GPU_NOT_REQUESTED, f"{manifest[1]} asks for no GPU")
     for found, line in lines.by_line(r"^[ \t]*Runtimes: (.*)"):
-        scene.add(Sign.RUNTIME_REGISTERED if "nvidia" in found[1] else Sign.RUNTIME_UNREGISTERED, line)
+        scene.add(Symptom.RUNTIME_REGISTERED if "nvidia" in found[1] else Symptom.RUNTIME_UNREGISTERED, line)
     for _, line in lines.by_line(r"daemon\.json'?: No such file"):
-        scene.add(Sign.RUNTIME_UNREGISTERED, line)
+        scene.add(Symptom.RUNTIME_UNREGISTERED, line)
     allowed = [line for _, line in lines.by_line(r"^[^\w\n]*DeviceAllow=\S")]
     if allowed and not re.search(r"DeviceAllow=\S*(195|nvidia|char-\*\s+rw)", lines.text):
-        scene.add(Sign.UNKNOWN_TO_SYSTEMD, f"DeviceAllow has {len(allowed)} entries and no NVIDIA device")
-        scene.add(Sign.IN_CONTAINER, allowed[0])
+        scene.add(Symptom.UNKNOWN_TO_SYSTEMD, f"DeviceAllow has {len(allowed)} entries and no NVIDIA device")
+        scene.add(Symptom.IN_CONTAINER, allowed[0])
 
 
-def _systemd_without_links(lines: Lines, scene: Scene) -> None:
+def _systemd_without_links(lines: Lines, scene: CudaEvidence) -> None:
     managed = next(lines.by_line(r"(?i)Cgroup ?Driver\W+systemd|SystemdCgroup = true"), None)
     for line, output in _outputs(lines, r"/dev/char"):
-        if managed and scene.has(Sign.IN_CONTAINER) and not re.search(r"195:|nvidia", " ".join(output[:20])):
-            scene.add(Sign.UNKNOWN_TO_SYSTEMD, managed[1])
-            scene.add(Sign.UNKNOWN_TO_SYSTEMD, f"{line} shows no NVIDIA device")
+        if managed and scene.has(Symptom.IN_CONTAINER) and not re.search(r"195:|nvidia", " ".join(output[:20])):
+            scene.add(Symptom.UNKNOWN_TO_SYSTEMD, managed[1])
+            scene.add(Symptom.UNKNOWN_TO_SYSTEMD, f"{line} shows no NVIDIA device")
 
 
-def _scheduler(lines: Lines, scene: Scene) -> None:
+def _scheduler(lines: Lines, scene: CudaEvidence) -> None:
     for _, line in lines.by_line(r"^[^\w\n]*+(?:[^\s@]*+@.*[$#] )?(?:srun|salloc) (?:-|nvidia-smi|python)|^#SBATCH"):
         if not re.search(r"--gres[= ]\W?gpu|--gpus|\s-G ?\d", lines.text):
-            scene.add(Sign.JOB_WITHOUT_GPUS, line)
+            scene.add(Symptom.JOB_WITHOUT_GPUS, line)

@@ -5,7 +5,7 @@ import re
 from msgspec.structs import replace
 
 from fleetview_core.catalog import toolkits
-from fleetview_core.model.cuda_evidence import Card, Scene, Sign
+from fleetview_core.model.cuda_evidence import CudaEvidence, GpuInfo, Symptom
 from fleetview_core.model.software import Build
 from fleetview_core.parsers.paste.lines import Lines, pattern
 
@@ -56,13 +56,13 @@ _OWN_GPU = (
 )
 
 
-def read(lines: Lines, scene: Scene) -> None:
+def read(lines: Lines, scene: CudaEvidence) -> None:
     _read_build(lines, scene)
     _read_driver(lines, scene)
     _read_cards(lines, scene)
 
 
-def _read_build(lines: Lines, scene: Scene) -> None:
+def _read_build(lines: Lines, scene: CudaEvidence) -> None:
     named = [
         (found[1], line)
         for source in (TORCH, _BARE_TORCH)
@@ -108,7 +108,7 @@ def is_an_aside(line: str) -> bool:
     return bool(re.search(rf"(?i){installing}|\b(ran|worked|used to work)\b.*\b(with|on)\b", line))
 
 
-def _read_driver(lines: Lines, scene: Scene) -> None:
+def _read_driver(lines: Lines, scene: CudaEvidence) -> None:
     for source in (*_LOADED, SHOWN_DRIVER):
         found = [(match, line) for match, line in lines.by_line(source) if "interface version" not in line]
         if found:
@@ -124,10 +124,10 @@ def _read_driver(lines: Lines, scene: Scene) -> None:
         scene.library, quote = (same or libraries)[0]
         scene.add("library", quote)
     for _, line in lines.by_line(_NVML_ANSWERS):
-        scene.add(Sign.NVML_WORKS, line)
+        scene.add(Symptom.NVML_WORKS, line)
 
 
-def _read_cards(lines: Lines, scene: Scene) -> None:
+def _read_cards(lines: Lines, scene: CudaEvidence) -> None:
     mentions = [(found[0], line) for found, line in lines.by_line(toolkits.MODEL.pattern)]
     # What a tool printed outranks what the prose compares it with.
     printed = [mention for mention in mentions if re.search(_OWN_GPU, mention[1])]
@@ -136,5 +136,5 @@ def _read_cards(lines: Lines, scene: Scene) -> None:
         capability = tuple(int(part) for part in found.groups() if part)
         cards.setdefault(capability, ("", line))
     for capability, (model, line) in cards.items():
-        scene.cards.append(Card(model or None, capability))
+        scene.cards.append(GpuInfo(model or None, capability))
         scene.add("cards", line)
