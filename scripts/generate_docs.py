@@ -9,7 +9,7 @@ from fleetview_core.catalog.metrics import GPU_METRICS
 from fleetview_core.catalog.xids import SXIDS, XIDS
 from fleetview_core.util import hostlists
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[1] / "docs/reference"
 NOTICE = "<!-- Written by `make docs`. Edit the catalogue in core/fleetview_core instead. -->"
 
 
@@ -25,7 +25,7 @@ def causes():
         f"**Fix.** {cause.fix.replace('{gpus}', 'GPU')}\n\n**Verify.** {cause.verify}\n\n**Clears.** {cause.clears}"
         for cause in CAUSES.values()
     ]
-    intro = "Critical means that a GPU cannot be trusted with a job. [Incidents](incidents.md) gives the rules."
+    intro = "Critical means that a GPU cannot be trusted with a job. [Incidents](../guides/incidents.md) gives the rules."
     remedies = table(
         ("Remedy", "Counts as a host to drain", "Means"),
         [(f"`{one}`", "yes" if one.drains else "no", one.fix.replace("{gpus}", "GPU")) for one in Remedy],

@@ -1,4 +1,4 @@
-"""The limits of docs/limits.md that no other test reaches."""
+"""The limits of docs/reference/limits.md that no other test reaches."""
 
 import gzip
 import io

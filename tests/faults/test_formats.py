@@ -106,9 +106,9 @@ def test_a_newer_database_is_refused_untouched_even_under_an_older_marker(site):
 def test_the_documented_sql_reads_an_archive(tmp_path, monkeypatch):
     extract(f"archive-{layout.FORMAT}", tmp_path)
     monkeypatch.chdir(tmp_path)
-    xids, hours = re.search(r"(?s)```sql(.*?);\n```", (FORMATS.parents[2] / "docs/archive.md").read_text())[1].split(
-        ";\n"
-    )
+    xids, hours = re.search(r"(?s)```sql(.*?);\n```", (FORMATS.parents[2] / "docs/guides/archive.md").read_text())[
+        1
+    ].split(";\n")
     with duckdb.connect() as reader:
         assert sorted(reader.execute(xids).fetchall()) == [("east", 31, 3), ("east", 119, 4)]
         assert ("east", "unavailable", pytest.approx(951 / 60)) in reader.execute(hours).fetchall()

@@ -1,4 +1,4 @@
-"""The bundles that docs/deploy.md makes, and later releases derived from them."""
+"""The bundles that docs/guides/deploy.md makes, and later releases derived from them."""
 
 import functools
 import hashlib
@@ -9,7 +9,7 @@ import zipfile
 from tests.system.guest import ENVIRONMENT, ROOT, run
 
 
-def documented_steps(page=ROOT / "docs/deploy.md"):
+def documented_steps(page=ROOT / "docs/guides/deploy.md"):
     walk = page.read_text().partition("## From nothing to alerts")[2].partition("\n## ")[0]
     names = ["bundle", "collector", "agent beside it", "agent", "look", "alerts"]
     return dict(zip(names, re.findall(r"(?s)```sh\n(.*?)```", walk), strict=True))

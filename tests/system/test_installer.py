@@ -69,7 +69,7 @@ def test_the_bundle_holds_the_scheduler_hooks_and_the_docs_give_the_installed_pa
     assert os.access(bundle / "slurm/fleetview-health-check", os.X_OK)
     assert (bundle / "node-problem-detector/fleetview-gpu.json").exists()
     install(bundle, *AGENT)
-    folder = re.search("PATH=/([^:]+)", (ROOT / "docs/schedulers.md").read_text())[1]
+    folder = re.search("PATH=/([^:]+)", (ROOT / "docs/guides/schedulers.md").read_text())[1]
     assert (root / folder / "fleetview").exists()
 
 

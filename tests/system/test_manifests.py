@@ -72,7 +72,7 @@ def test_the_agent_finds_its_host_its_token_and_the_collector(rendered, tmp_path
     assert mounts[found.agent.host_root]["hostPath"]["path"] == "/"
     assert "hostPath" in mounts[found.agent.state]
     secret, key = mounts[str(Path(found.token_file).parent)]["secret"]["secretName"], Path(found.token_file).name
-    assert f"create secret generic {secret} --from-file={key}=" in (ROOT / "docs/deploy.md").read_text()
+    assert f"create secret generic {secret} --from-file={key}=" in (ROOT / "docs/guides/deploy.md").read_text()
 
 
 def test_the_collector_keeps_its_data_and_listens_behind_the_service(rendered, tmp_path):

@@ -1,4 +1,4 @@
-"""The shipped units and docs/deploy.md under real systemd. One boot serves every test."""
+"""The shipped units and docs/guides/deploy.md under real systemd. One boot serves every test."""
 
 import re
 import shutil
@@ -24,7 +24,7 @@ def furnish(root):
     home = root / "root"
     for archive in bundles.archives().values():
         shutil.copy(archive, home)
-    shutil.copy(ROOT / "docs/deploy.md", home)
+    shutil.copy(ROOT / "docs/guides/deploy.md", home)
     (root / "etc/hostname").write_text("monitor\n")
     (root / "etc/hosts").write_text("127.0.0.1 localhost monitor\n")
     for role, lines in (("agent", AGENT_DROP_IN + PROBE), ("collector", COLLECTOR_DROP_IN + PROBE)):

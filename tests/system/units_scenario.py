@@ -1,4 +1,4 @@
-"""Runs in the guest: follows docs/deploy.md, then puts the shipped units through a host's life."""
+"""Runs in the guest: follows docs/guides/deploy.md, then puts the shipped units through a host's life."""
 
 import http.server
 import json

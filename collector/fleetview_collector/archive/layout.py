@@ -1,4 +1,4 @@
-"""Where everything lies in an archive. docs/archive.md describes it for other readers."""
+"""Where everything lies in an archive. docs/guides/archive.md describes it for other readers."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""The names that OTLP carries between any sender and the collector; `docs/wire.md` describes them."""
+"""The names that OTLP carries between any sender and the collector; `docs/reference/wire.md` describes them."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
