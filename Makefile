@@ -14,7 +14,7 @@ test: .venv/.dev
 	$(BIN)/pytest -q -n 4 --dist worksteal
 
 test-system: .venv/.dev
-	UV=$(abspath $(UV)) $(BIN)/pytest -q -m system
+	UV=$(abspath $(UV)) $(BIN)/pytest -q -m 'slow or system'
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
