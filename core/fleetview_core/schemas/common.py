@@ -1,0 +1,51 @@
+"""What several resources share: pages, findings, changes and timelines."""
+
+from typing import Generic, TypedDict, TypeVar
+
+Item = TypeVar("Item")
+
+
+class Page(TypedDict, Generic[Item]):
+    items: list[Item]
+    total: int
+
+
+class Subject(TypedDict):
+    host: str
+    gpu: str | None
+    pci: str | None
+
+
+class Finding(TypedDict):
+    cause: str
+    severity: str
+    owner: str
+    confidence: str
+    subjects: list[Subject]
+    hosts: list[str]
+    gpus: list[str]
+    summary: str
+    evidence: list[str]
+    # Its Xids and SXids, the first fault's first.
+    codes: list[int]
+    remedy: str
+    fix: str
+    verify: str
+
+
+class Change(TypedDict):
+    """One change, on one host or alike on several. `ts` is its first time."""
+
+    ts: str
+    hosts: list[str]
+    kind: str
+    key: str | None
+    before: str | None
+    after: str | None
+    summary: str
+
+
+class TimelineEntry(TypedDict):
+    ts: str
+    kind: str
+    summary: str

@@ -1,0 +1,87 @@
+"""The whole fleet: its status and its map."""
+
+from typing import Literal, NotRequired, TypedDict
+
+from fleetview_core.schemas.gpus import GpuCounts
+
+MapMetric = Literal["state", "utilization", "temperature", "power"]
+
+
+class Problem(TypedDict):
+    """The open incidents of one cause and severity."""
+
+    cause: str
+    severity: str
+    owner: str
+    incidents: int
+    # Of the first hundred.
+    ids: list[str]
+    # Whether all of them are.
+    acknowledged: bool
+    silenced: bool
+    hosts: list[str]
+    gpus: int
+    since: str
+    summary: str
+    # The weightiest of theirs.
+    remedy: str
+    fix: str
+    site: NotRequired[str]
+
+
+class HostCounts(TypedDict):
+    total: int
+    critical: int
+    unknown: int
+    warning: int
+    maintenance: int
+    ok: int
+    imported: int
+
+
+class Status(TypedDict):
+    time: str
+    headline: str
+    simulated: bool
+    last_reading: str | None
+    gpus: GpuCounts
+    cuda_not_checked: int
+    hosts: HostCounts
+    problems: list[Problem]
+    # The hosts whose remedy takes them out of service, and the number of hosts by remedy.
+    hosts_to_drain: int
+    remedies: dict[str, int]
+    blind_spots: dict[str, list[str]]
+    imported_incidents: int
+    collector_errors: list[str]
+    # Whether `time` is one that was asked for.
+    past: bool
+    # The caller's.
+    role: str
+    # Of several sites: the rest is then the sum of those that answered, with a `site` in each problem.
+    sites: NotRequired[list["SiteStatus"]]
+
+
+class SiteStatus(TypedDict):
+    site: str
+    url: str
+    # One of the two is null.
+    status: Status | None
+    error: str | None
+
+
+class FleetMap(TypedDict):
+    """Blocks of cells, by pool and name. A block is a host, or `hosts_per_block` of them named by the worst."""
+
+    per_gpu: bool
+    hosts_per_block: int
+    hosts: list[str]
+    pools: list[str | None]
+    # A letter for each cell: ok, warning, critical, unknown, maintenance.
+    states: list[str]
+    values: list[list[float | None]]
+
+
+def hosts_to_drain(status: Status) -> int:
+    """A collector from an earlier release does not say."""
+    return status.get("hosts_to_drain", status["hosts"]["critical"])

@@ -1,0 +1,44 @@
+"""Hosts, in a list and one by one."""
+
+from typing import Any, Literal, TypedDict
+
+from fleetview_core.schemas.gpus import GpuCounts, GpuDetail
+from fleetview_core.schemas.incidents import Incident, OperatorAction
+
+HostState = Literal["critical", "unknown", "warning", "maintenance", "ok"]
+HostOrder = Literal["worst", "name", "pool", "utilization", "temperature", "power", "seen"]
+
+
+class HostSummary(TypedDict):
+    host: str
+    pool: str | None
+    state: HostState
+    imported: bool
+    simulated: bool
+    last_seen: str | None
+    stale: bool
+    driver_state: str | None
+    model: str | None
+    driver: str | None
+    silenced: bool
+    gpu_counts: GpuCounts
+    causes: list[str]
+    # Of its open incidents: the weightiest remedy, and their Xids and SXids.
+    remedy: str
+    codes: list[int]
+    blind_spots: list[str]
+    utilization_percent: float | None
+    temperature_celsius: float | None
+    power_watts: float | None
+
+
+class HostDetail(HostSummary):
+    time: str
+    gpus: list[GpuDetail]
+    config: dict[str, Any]
+    sources: dict[str, str]
+    containers: list[dict[str, Any]]
+    container_toolkit: dict[str, Any]
+    environments: list[dict[str, Any]]
+    incidents: list[Incident]
+    silences: list[OperatorAction]
