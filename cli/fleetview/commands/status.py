@@ -1,14 +1,10 @@
 import click
-from rich.console import Group, RenderableType
 
 from fleetview.support import options, output
-from fleetview_core import schemas
+from fleetview.support.status import print_sites, print_status
 from fleetview_core.catalog.causes import CAUSES
-from fleetview_core.model import sites
 from fleetview_core.util import hostlists, times
 from fleetview_core.util.errors import FleetviewError, suggestion
-from fleetview_tui.render import common
-from fleetview_tui.render import sites as site_rendering
 
 
 @click.command("status")
@@ -45,39 +41,9 @@ def command(hosts: str | None, cause: str | None, at: str | None, as_json: bool)
         print_status(status, client.url)
 
 
-def print_status(status: schemas.Status, url: str) -> None:
-    second = common.coverage(status) if status["hosts"]["total"] or status["past"] else common.how_to_add_a_host(url)
-    parts: list[RenderableType] = [Group(common.headline(status), second)]
-    output.show(common.spaced([*parts, *_what_is_wrong(status)]))
-
-
-def print_sites(status: schemas.Status, as_json: bool) -> None:
-    if as_json:
-        output.show_json(status)
-    else:
-        errors, problems = site_rendering.collector_errors(status), sites.with_full_names(status["problems"])
-        rest: schemas.Status = {**status, "collector_errors": errors, "problems": problems}
-        output.show(common.spaced([common.headline(status), site_rendering.table(status), *_what_is_wrong(rest)]))
-    if not any(site["status"] for site in status["sites"]):
-        raise FleetviewError("No site answers.")
-
-
 def _check(hosts: str | None, cause: str | None, at: str | None) -> None:
     """A slip here must not read as every site being down."""
     hostlists.expand(hosts or "")
     times.parse_moment(at or "now", times.now())
     if cause is not None and cause not in CAUSES:
         raise FleetviewError(f"{cause[:80]!r} is not a known cause.{suggestion(cause, CAUSES)}")
-
-
-def _what_is_wrong(status: schemas.Status) -> list[RenderableType]:
-    now = times.from_iso(status["time"])
-    parts = [common.problem(problem, now) for problem in status["problems"] if not problem["silenced"]]
-    muted = [
-        common.marked("silenced", f"Silenced: {problem['cause']} on {hostlists.abridged(problem['hosts'])}")
-        for problem in status["problems"]
-        if problem["silenced"]
-    ]
-    if caveats := muted + common.caveats(status):
-        parts.append(Group(*caveats))
-    return parts

@@ -6,7 +6,7 @@ import time
 
 import click
 
-from fleetview.commands import status
+from fleetview.support import status
 from fleetview_core.client.collector import Client
 from fleetview_core.client.multi_site import MultiSiteClient
 from fleetview_core.util import times

@@ -1,0 +1,41 @@
+"""Prints the fleet's status, for `status` and for the dashboard where there is no terminal."""
+
+from rich.console import Group, RenderableType
+
+from fleetview.support import output
+from fleetview_core import schemas
+from fleetview_core.model import sites
+from fleetview_core.util import hostlists, times
+from fleetview_core.util.errors import FleetviewError
+from fleetview_tui.render import common
+from fleetview_tui.render import sites as site_rendering
+
+
+def print_status(status: schemas.Status, url: str) -> None:
+    second = common.coverage(status) if status["hosts"]["total"] or status["past"] else common.how_to_add_a_host(url)
+    parts: list[RenderableType] = [Group(common.headline(status), second)]
+    output.show(common.spaced([*parts, *_what_is_wrong(status)]))
+
+
+def print_sites(status: schemas.Status, as_json: bool) -> None:
+    if as_json:
+        output.show_json(status)
+    else:
+        errors, problems = site_rendering.collector_errors(status), sites.with_full_names(status["problems"])
+        rest: schemas.Status = {**status, "collector_errors": errors, "problems": problems}
+        output.show(common.spaced([common.headline(status), site_rendering.table(status), *_what_is_wrong(rest)]))
+    if not any(site["status"] for site in status["sites"]):
+        raise FleetviewError("No site answers.")
+
+
+def _what_is_wrong(status: schemas.Status) -> list[RenderableType]:
+    now = times.from_iso(status["time"])
+    parts = [common.problem(problem, now) for problem in status["problems"] if not problem["silenced"]]
+    muted = [
+        common.marked("silenced", f"Silenced: {problem['cause']} on {hostlists.abridged(problem['hosts'])}")
+        for problem in status["problems"]
+        if problem["silenced"]
+    ]
+    if caveats := muted + common.caveats(status):
+        parts.append(Group(*caveats))
+    return parts
