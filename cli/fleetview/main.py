@@ -17,6 +17,7 @@ COMMANDS = {
     "check": "check",
     "doctor": "doctor",
     "compat": "compat",
+    "reload-check": "reload_check",
     "status": "status",
     "hosts": "hosts",
     "host": "host",

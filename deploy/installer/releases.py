@@ -10,16 +10,24 @@ from pathlib import Path
 
 from installer import InstallError, run
 
-_IMPORTS = {
-    "agent": "fleetview_agent.app.loop",
-    "collector": "fleetview_agent.app.loop, fleetview_collector.app.server",
-}
+# An installer may meet a release of another version, so these programs use only public names.
+_IMPORT_EVERY_MODULE = """
+import importlib, importlib.metadata, sys
+for file in importlib.metadata.files("fleetview"):
+    if file.suffix == ".py" and file.stem != "__main__":
+        try:
+            importlib.import_module(".".join(file.with_suffix("").parts).removesuffix(".__init__"))
+        except ModuleNotFoundError as error:
+            # The agent's bundle leaves out the libraries that only a collector needs.
+            if sys.argv[1] == "collector" or error.name.startswith("fleetview"):
+                raise
+"""
+# Making a client reads the settings and sends nothing.
 _LOAD_SETTINGS = """
-import sys
-from fleetview_core import errors, settings
+import sys, fleetview
 try:
-    settings.load(file=sys.argv[1], environment={})
-except errors.FleetviewError as error:
+    fleetview.connect("http://localhost")
+except fleetview.FleetviewError as error:
     sys.exit(str(error))
 """
 
@@ -54,7 +62,7 @@ def unpack(bundle: Path, releases: Path) -> Path:
             doing=f"install the bundle, which is damaged or was not made for {host} (see `bundle --help`)",
             environment={**os.environ, "PIP_CONFIG_FILE": os.devnull},
         )
-        run(*inside, "-c", f"import fleetview.main, {_IMPORTS[role]}", doing="run the new release")
+        check_imports(release, role)
         # A power cut must not leave a release that is marked and has empty files.
         run("sync", "--file-system", release, doing="write the new release")
         (release / "complete").touch()
@@ -64,5 +72,12 @@ def unpack(bundle: Path, releases: Path) -> Path:
     return release
 
 
+def check_imports(release: Path, role: str) -> None:
+    run(release / "bin/python", "-I", "-c", _IMPORT_EVERY_MODULE, role, doing="run the new release")
+
+
 def check_settings(release: Path, file: Path) -> None:
-    run(release / "bin/python", "-I", "-c", _LOAD_SETTINGS, file, doing="use the settings")
+    """The services do not get the caller's FLEETVIEW_* variables, so neither does this."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("FLEETVIEW_")}
+    environment["FLEETVIEW_CONFIG"] = str(file)
+    run(release / "bin/python", "-I", "-c", _LOAD_SETTINGS, doing="use the settings", environment=environment)

@@ -13,14 +13,6 @@ from installer import InstallError, run
 OLDEST_SYSTEMD = 247
 # A service that says it is ready and then falls over does so within this long.
 SETTLING_SECONDS = 3
-# The agent's own look, which needs no working driver.
-_FAIL_IF_A_CONTAINER_IS_AT_RISK = """
-import pathlib, sys
-from fleetview_agent.containers.watcher import ContainerWatcher
-from fleetview_agent.host import HostFiles
-report = ContainerWatcher(HostFiles(pathlib.Path("/")), None).look({})
-sys.exit(any(container.at_risk for container in report.containers))
-"""
 
 
 class Services:
@@ -87,9 +79,9 @@ class Services:
         return run("systemctl", "show", "--value", "--property", name, unit, doing=f"ask about {unit}").strip()
 
     def _reload_is_safe(self) -> bool:
-        """No answer is no."""
+        """It is not if the check fails to answer, as in a release that is too old to have it."""
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            command = [self._python, "-I", "-c", _FAIL_IF_A_CONTAINER_IS_AT_RISK]
+            command = [self._python, "-I", "-m", "fleetview", "reload-check"]
             return subprocess.run(command, capture_output=True, timeout=120).returncode == 0
         return False
 
