@@ -14,7 +14,8 @@ test: .venv/.dev
 	$(BIN)/pytest -q -n 4 --dist worksteal
 
 test-system: .venv/.dev
-	UV=$(abspath $(UV)) $(BIN)/pytest -q -m 'slow or system'
+	$(BIN)/pytest -q -ra -n 3 --dist worksteal -m 'slow and not system'
+	UV=$(abspath $(UV)) $(BIN)/pytest -q -ra -n 2 --dist loadgroup -m system
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Debian's VictoriaMetrics, unpacked under build/ and run on loopback."""
 
 import contextlib
+import platform
 import re
 import subprocess
 import tempfile
@@ -11,7 +12,18 @@ from tests.rig.programs import eventually
 from tests.system.debian_servers import BUILD, free_address, get
 
 # Older suites' builds have no OTLP.
-SOURCE = "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org/debian trixie main"
+SUITE = "trixie"
+KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
+
+
+def mirror():
+    """Where this machine's apt gets the main part of its own Debian release."""
+    release = platform.freedesktop_os_release().get("VERSION_CODENAME")
+    query = ["apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)"]
+    found = subprocess.check_output([*query, f"Release: {release}", "Component: main"], text=True).split()
+    if not found:
+        raise SystemExit("VictoriaMetrics comes from Debian, and this machine's apt sources name no Debian mirror.")
+    return found[0]
 
 
 def program():
@@ -19,7 +31,7 @@ def program():
     if not root.exists():
         BUILD.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=BUILD) as folder:
-            Path(folder, "sources.list").write_text(SOURCE + "\n")
+            Path(folder, "sources.list").write_text(f"deb [signed-by={KEYRING}] {mirror()} {SUITE} main\n")
             Path(folder, "lists/partial").mkdir(parents=True)
             apt = ["apt-get", "-qq", f"-oDir::Etc::sourcelist={folder}/sources.list", "-oDir::Etc::sourceparts=-"]
             apt += ["-oAPT::Sandbox::User=root", f"-oDir::State::lists={folder}/lists", f"-oDir::Cache={folder}"]

@@ -15,6 +15,19 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 CORPUS = os.environ.get("FLEETVIEW_CORPUS")
+# In seconds. The first system test also downloads what it needs.
+TIME_LIMITS = {"system": 1200, "slow": 600}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for marker, seconds in TIME_LIMITS.items():
+            if item.get_closest_marker(marker) and not item.get_closest_marker("timeout"):
+                item.add_marker(pytest.mark.timeout(seconds))
+        # System tests share downloads under build/, so those of one group run one after another.
+        if item.get_closest_marker("system") and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group("system"))
 
 
 @pytest.fixture(autouse=True)

@@ -29,7 +29,7 @@ def requests(now, steps_ago):
     return [gzip.compress(body.replace(MARK.encode(), b"%08d" % host), 1) for host in range(HOSTS)]
 
 
-@pytest.mark.system
+@pytest.mark.slow
 async def test_backlogs_are_told_to_wait_while_the_present_is_taken(site):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     now, backlog_answers = times.now(), Counter()

@@ -6,7 +6,7 @@ from fleetview_core.util.times import DAY, HOUR, MINUTE, SECOND, now
 from tests.rig.facts import gpus, readings, xid
 from tests.rig.programs import eventually
 
-pytestmark = pytest.mark.system
+pytestmark = pytest.mark.slow
 
 YEAR = 365 * DAY
 MOVABLE = """

@@ -18,7 +18,7 @@ CURRENT = migrations.format_version()
 # Applying it twice, or by half, shows in the events.
 NEXT_RELEASE = """
 import os
-from fleetview_collector.store import migrations
+from fleetview_collector.store.db import migrations
 def step(cursor):
     cursor.execute("UPDATE driver_event SET count = count + 10")
     if os.environ.get("DIE"):
@@ -82,7 +82,7 @@ def test_every_archive_format_so_far_is_read_whole(tmp_path, version):
     assert (rescan["readings"], [one["cause"] for one in rescan["incidents"]]) == (3100, ["straggler"])
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_migration_is_applied_once_though_killed_during_it_and_after_it(site):
     unpack(site, 1)
     site.run_first(NEXT_RELEASE)
@@ -95,7 +95,7 @@ def test_a_migration_is_applied_once_though_killed_during_it_and_after_it(site):
     assert "Nothing was changed" in refusal(site)
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_newer_database_is_refused_untouched_even_under_an_older_marker(site):
     unpack(site, CURRENT)
     with duckdb.connect(site.data / "fleetview.duckdb") as database:

@@ -42,7 +42,7 @@ def test_the_collector_answers_503_and_recovers_unaided(site):
         assert [one["cause"] for one in site.client.incidents()] == ["gsp-timeout"]
 
 
-@pytest.mark.system
+@pytest.mark.slow
 @pytest.mark.parametrize("killed", [False, True])
 def test_a_collector_that_ends_on_a_full_disk_loses_nothing(site, killed):
     with site.small_disk(site.data, 64) as disk:
@@ -57,7 +57,7 @@ def test_a_collector_that_ends_on_a_full_disk_loses_nothing(site, killed):
         assert site.client.seal()["readings"] == 20
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_the_agent_gives_up_its_oldest_metrics_before_any_event_and_reports_it(site, machine):
     site.start_collector().collector.stop()
     plain = site.command

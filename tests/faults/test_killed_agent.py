@@ -37,7 +37,7 @@ def test_an_event_that_was_half_written_is_read_again(served, site, machine):
     eventually(lambda: xids(served) == [(31, 1)] and not list(machine.state.glob("spool/*")))
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_torn_files_cost_only_themselves_and_are_reported(served, site, machine):
     site.url = served.url
     served.__exit__()
@@ -60,7 +60,7 @@ def test_torn_files_cost_only_themselves_and_are_reported(served, site, machine)
     assert (0 < kept["n"] <= len(files) - 3, xids(served)) == (True, [(31, 1)])
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_each_xid_is_stored_once_across_kills_at_random_moments(served, site, machine):
     site.url, chance, logged = served.url, random.Random(1), 0
     for _ in range(8):
@@ -70,6 +70,7 @@ def test_each_xid_is_stored_once_across_kills_at_random_moments(served, site, ma
             logged += 1
             # Each of another process, so that none is folded into a count.
             machine.log(machine.xid_line(0, 31).replace("'<unknown>'", str(logged)))
+            # Not a wait: it varies the moment of the kill.
             time.sleep(chance.uniform(0, 0.04))
         agent.stop(signal.SIGKILL)
     site.start_agent(machine)

@@ -31,6 +31,7 @@ class Traffic:
             runs = [pool.submit(self._send_forever, host) for host in HOSTS] + [pool.submit(self._seal_forever)]
             try:
                 eventually(lambda: len(self.acknowledged) > before)
+                # Not a wait: it varies the moment of the kill.
                 time.sleep(seconds)
             finally:
                 self._site.kill_collector()
@@ -73,7 +74,7 @@ def assert_whole_and_once(counts, wanted, size):
     assert set(counts.values()) <= {size}
 
 
-@pytest.mark.parametrize(("seed", "kills"), [(1, 1), pytest.param(2, 8, marks=pytest.mark.system)])
+@pytest.mark.parametrize(("seed", "kills"), [(1, 1), pytest.param(2, 8, marks=pytest.mark.slow)])
 def test_nothing_acknowledged_is_lost_or_doubled_while_committing_and_sealing(site, seed, kills):
     chance, traffic = random.Random(seed), Traffic(site.start_collector(), late_values=True)
     for _ in range(kills):
@@ -90,7 +91,7 @@ def test_nothing_acknowledged_is_lost_or_doubled_while_committing_and_sealing(si
     assert site.client.status()["collector_errors"] == []
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_kill_while_expiring_keeps_every_rollup_and_event_and_leaves_no_litter(site):
     site.environment["FLEETVIEW_RETENTION_SAMPLES"] = "1s"
     chance, traffic = random.Random(3), Traffic(site.start_collector(), late_values=False)

@@ -10,15 +10,18 @@ from tests.rig.facts import readings
 from tests.rig.programs import eventually
 from tests.rig.receivers import Hook
 
-pytestmark = pytest.mark.system
+pytestmark = pytest.mark.slow
 
 DIES_ONCE = """
 import asyncio
-from fleetview_collector import pipeline, server
+from fleetview_collector.app import pipeline, server
+from fleetview_core.util.sdnotify import ServiceManager
 server.RESTART_AFTER_ALERT_SECONDS, real = 4, pipeline.Pipeline.commit_forever
+is_ready, tell_ready = asyncio.Event(), ServiceManager.ready
+ServiceManager.ready = lambda self: (tell_ready(self), is_ready.set())
 async def dies(self):
     pipeline.Pipeline.commit_forever = real
-    await asyncio.sleep(2)
+    await is_ready.wait()
     raise MemoryError("no more")
 pipeline.Pipeline.commit_forever = dies
 """

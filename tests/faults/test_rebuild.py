@@ -39,7 +39,7 @@ def rebuild(served):
 
 
 @pytest.mark.parametrize("content", [None, b"", b"not a database" * 1000], ids=["missing", "empty", "garbled"])
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_lost_database_is_refused_and_rebuilt_from_the_sealed_files(stopped, content):
     database, files = stopped.data / "fleetview.duckdb", sealed(stopped.data)
     database.unlink() if content is None else database.write_bytes(content)
@@ -57,7 +57,7 @@ def test_a_lost_database_is_refused_and_rebuilt_from_the_sealed_files(stopped, c
     assert sealed(stopped.data).items() >= files.items()
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_files_that_the_database_does_not_know_are_moved_aside_and_taken_back(stopped, tmp_path):
     """As when a damaged log is removed: the database falls back to its last checkpoint."""
     database = stopped.data / "fleetview.duckdb"
@@ -80,7 +80,7 @@ def test_files_that_the_database_does_not_know_are_moved_aside_and_taken_back(st
         assert served.client.status()["collector_errors"] == []
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_an_unreadable_file_costs_only_itself_and_a_second_rebuild_changes_nothing(stopped):
     day = next(stopped.data.glob("sealed/*/*.parquet")).parent
     (day / f"{day.name}T0000-0-0123abcd.parquet").write_bytes(b"PAR1 cut short")
@@ -97,7 +97,7 @@ def test_a_rebuild_needs_history_and_a_stopped_collector(served, tmp_path):
         assert done.exit_code == 1 and complaint in done.output
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_the_first_releases_files_are_rebuilt_even_without_their_names(tmp_path):
     served = Served(tmp_path, retention=RetentionSettings(samples=36500 * 86400))
     extract(1, tmp_path)
@@ -116,7 +116,7 @@ def test_the_first_releases_files_are_rebuilt_even_without_their_names(tmp_path)
         assert served.client.status()["hosts"]["total"] == 0
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_damaged_log_names_the_rebuild_which_keeps_what_was_checkpointed(site):
     extract(1, site.data)
     site.environment["FLEETVIEW_RETENTION_SAMPLES"] = "36500d"

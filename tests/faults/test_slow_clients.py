@@ -39,7 +39,7 @@ def head(site, length):
     ).encode()
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_stalled_clients_hold_nobody_up_and_are_let_go(site, connect):
     site.run_first(IMPATIENT)
     site.start_collector()
@@ -53,7 +53,7 @@ def test_stalled_clients_hold_nobody_up_and_are_let_go(site, connect):
     assert [host["host"] for host in site.client.hosts()] == ["gpu001"]
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_stalled_uploads_share_bounded_memory_and_a_slow_small_one_still_lands(site, connect):
     site.start_collector().send(readings=readings(0, 0, 100))
     body = Encoder(HostFacts("slow"), 1).metrics(readings(0, 0, 100))
@@ -74,7 +74,7 @@ def test_stalled_uploads_share_bounded_memory_and_a_slow_small_one_still_lands(s
     eventually(lambda: site.request("POST", wire.METRICS_PATH, part * 2).status == 413)
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_an_agent_keeps_reading_while_its_collector_is_frozen(site, machine):
     site.start_collector().start_agent(machine, interval=0.2)
     eventually(lambda: site.client.status()["gpus"]["available"])

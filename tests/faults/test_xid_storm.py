@@ -7,7 +7,7 @@ from tests.rig.programs import eventually, peak_mib
 LINES = 800_000
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_800_000_lines_are_counted_exactly_in_few_rows_and_hide_no_other_fault(site, machine):
     agent = site.start_collector().start_agent(machine, interval=5)
     eventually(lambda: site.client.status()["gpus"]["available"])

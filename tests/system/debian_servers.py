@@ -9,11 +9,15 @@ import tempfile
 import urllib.request
 from pathlib import Path
 
+import pytest
+
 from tests.rig.programs import eventually
 
 BUILD = Path(__file__).parents[2] / "build"
 # Taken at import, with the user's own proxy settings.
 ENVIRONMENT = dict(os.environ)
+# Two runs of apt, or two builds of the bundles in dist/, would get in each other's way.
+USES_APT_OR_DIST = pytest.mark.xdist_group("apt-and-dist")
 TEMPLATES = b"share/prometheus/alertmanager"
 
 

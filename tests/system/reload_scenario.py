@@ -5,6 +5,8 @@ import os
 import shutil
 import stat
 import subprocess
+import sys
+import termios
 import time
 from pathlib import Path
 
@@ -89,7 +91,8 @@ def main():
         record("restarted", lambda host: not host["causes"])
     steps["cgroup_v2"] = Path("/sys/fs/cgroup/cgroup.controllers").exists()
     print(RESULT_MARK + json.dumps(steps), flush=True)
-    time.sleep(1)
+    # The guest powers off next, so the serial port must have sent everything.
+    termios.tcdrain(sys.stdout)
 
 
 if __name__ == "__main__":

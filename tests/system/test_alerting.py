@@ -15,9 +15,9 @@ from tests.rig.fleets import send_host
 from tests.rig.programs import eventually
 from tests.rig.receivers import AT_ONCE, Hook, Mailbox, Outage
 from tests.rig.served import Served
-from tests.system.debian_servers import free_address, get, running, unpacked
+from tests.system.debian_servers import USES_APT_OR_DIST, free_address, get, running, unpacked
 
-pytestmark = pytest.mark.system
+pytestmark = [pytest.mark.system, USES_APT_OR_DIST]
 
 
 def test_alertmanager_receives_groups_and_resolves(tmp_path, monkeypatch):

@@ -4,10 +4,13 @@ import shutil
 
 import pytest
 
+from tests.system.debian_servers import USES_APT_OR_DIST
 from tests.system.guest import Guest
 
 pytestmark = [
     pytest.mark.system,
+    USES_APT_OR_DIST,
+    pytest.mark.timeout(2400),
     pytest.mark.skipif(
         os.geteuid() != 0 or platform.machine() != "x86_64" or not shutil.which("apt-get"),
         reason="building the guest needs root on x86-64 Debian",

@@ -13,10 +13,12 @@ import pytest
 
 from tests.rig import programs
 from tests.system import bundles
+from tests.system.debian_servers import USES_APT_OR_DIST
 from tests.system.guest import ENVIRONMENT, ROOT, run
 
 pytestmark = [
     pytest.mark.system,
+    USES_APT_OR_DIST,
     pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the documented bundle is for Python 3.11"),
 ]
 

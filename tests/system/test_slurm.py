@@ -11,8 +11,9 @@ from fleetview_controller.outcome import CheckOutcome
 from fleetview_controller.slurm import draining
 from fleetview_controller.slurm.scontrol import Scontrol
 from tests.system import slurm_cluster
+from tests.system.debian_servers import USES_APT_OR_DIST
 
-pytestmark = pytest.mark.system
+pytestmark = [pytest.mark.system, USES_APT_OR_DIST]
 
 DEPLOY = Path(__file__).parents[2] / "deploy" / "slurm"
 

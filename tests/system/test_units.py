@@ -6,9 +6,15 @@ import shutil
 import pytest
 
 from tests.system import bundles
+from tests.system.debian_servers import USES_APT_OR_DIST
 from tests.system.guest import CAN_BUILD, ROOT, Guest, run, uv
 
-pytestmark = [pytest.mark.system, pytest.mark.skipif(not CAN_BUILD, reason="the guest needs root on x86-64 Debian")]
+pytestmark = [
+    pytest.mark.system,
+    USES_APT_OR_DIST,
+    pytest.mark.timeout(2400),
+    pytest.mark.skipif(not CAN_BUILD, reason="the guest needs root on x86-64 Debian"),
+]
 
 PROBE = "ExecStartPre=/usr/bin/python3 -I /work/tests/system/sandbox_probe.py\n"
 # The stand-in driver, and times to suit the test. Nothing loosens the sandbox but the stand-in's own folder.

@@ -6,6 +6,8 @@ import os
 import signal
 import stat
 import subprocess
+import sys
+import termios
 import threading
 import time
 import traceback
@@ -13,6 +15,7 @@ from pathlib import Path
 
 import fleetview
 from fleetview_core.util.errors import FleetviewError
+from fleetview_core.util.times import from_iso, now
 from tests.rig.machine import Machine
 from tests.rig.programs import eventually
 from tests.system import reload_scenario as containers
@@ -52,15 +55,14 @@ def show(unit, name):
 
 def host_once(is_reached):
     """The host as the collector has it, once a reading from after this call meets the condition."""
-    client, seen = fleetview.connect(), [None]
-    time.sleep(4)
+    client, seen, asked = fleetview.connect(), [None], now()
 
     def probe():
         try:
             seen[0] = client.host("monitor")
         except FleetviewError:
             return False
-        return is_reached(seen[0])
+        return seen[0]["last_seen"] and from_iso(seen[0]["last_seen"]) > asked and is_reached(seen[0])
 
     try:
         eventually(probe, timeout=120, step=2)
@@ -133,6 +135,7 @@ def story():
     agent = show(AGENT, "MainPID")
     machine.script({"all.hang": 1, "*.all.hang": 1})
     hung = host_once(lambda host: "driver-hung" in host["causes"])
+    # systemd gets a whole period in which to restart the agent, and must not.
     time.sleep(WATCHDOG_SECONDS)
     yield "hung driver", {"causes": hung["causes"], "same agent": show(AGENT, "MainPID") == agent}
     machine.script({"all.hang": None, "*.all.hang": None})
@@ -198,7 +201,8 @@ def main():
     except Exception:
         results["failure"] = traceback.format_exc() + shell("journalctl -n 40 -o cat -u 'fleetview-*'", False)
     print(RESULT_MARK + json.dumps(results), flush=True)
-    time.sleep(1)
+    # The guest powers off next, so the serial port must have sent everything.
+    termios.tcdrain(sys.stdout)
 
 
 if __name__ == "__main__":
