@@ -25,7 +25,9 @@ def causes():
         f"**Fix.** {cause.fix.replace('{gpus}', 'GPU')}\n\n**Verify.** {cause.verify}\n\n**Clears.** {cause.clears}"
         for cause in CAUSES.values()
     ]
-    intro = "Critical means that a GPU cannot be trusted with a job. [Incidents](../guides/incidents.md) gives the rules."
+    intro = (
+        "Critical means that a GPU cannot be trusted with a job. [Incidents](../guides/incidents.md) gives the rules."
+    )
     remedies = table(
         ("Remedy", "Counts as a host to drain", "Means"),
         [(f"`{one}`", "yes" if one.drains else "no", one.fix.replace("{gpus}", "GPU")) for one in Remedy],

@@ -1,0 +1,221 @@
+"""Runs the commands that the manual shows, and writes their output under them. With --check, fails if one is stale.
+
+A page marks a `console` block with the scene that its commands run in. Everything but the `$` lines is replaced:
+
+    <!-- example: demo -->
+    ```console
+    $ fleetview status | head -5
+    ```
+
+A line is `fleetview ...`, optionally piped to `head -N` or `tail -N`; `echo $?`; or `sleep SECONDS`, which moves a
+simulated clock. SCENES lists the scenes, and commands can name the files in tests/docs/files. Give pages as arguments
+to refresh only those.
+"""
+
+import contextlib
+import difflib
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import click
+from click.testing import CliRunner
+
+from fleetview.demo.feed import Feed
+from fleetview.main import main as fleetview
+from fleetview_core.util import times
+from tests.rig.machine import Machine
+from tests.rig.served import Served
+
+ROOT = Path(__file__).parents[1]
+EXAMPLE = re.compile(r"(?ms)^<!-- example: (?P<scene>\S+) -->\n```console\n(?P<body>.*?)^```$")
+COMMAND = re.compile(r"(?P<command>.*?)(?: \| (?P<end>head|tail) -(?P<lines>\d+))?")
+
+DEMO_START = times.from_iso("2026-03-10T03:00:00Z")
+# By then every fault of the demo has begun, and none of those still open has been repaired.
+DEMO_NOW = DEMO_START + 2 * times.MINUTE
+ENVIRONMENT = {"TZ": "UTC", "COLUMNS": "100", "LOGNAME": "alice", "LANG": "C.UTF-8", "PATH": os.environ["PATH"]}
+
+
+def pages():
+    return [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def frozen_at(moment):
+    return mock.patch("time.time_ns", lambda: moment() * 1000)
+
+
+class Laptop(contextlib.ExitStack):
+    """No collector and no GPU. Commands run in this process, at a fixed time."""
+
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self.environment = {"HOME": str(self.folder)}
+        self.now = DEMO_NOW
+
+    def start(self):
+        self.enter_context(frozen_at(lambda: self.now))
+        self.enter_context(mock.patch.dict(os.environ, self.environment))
+
+    def run(self, arguments):
+        result = CliRunner(env=self.environment).invoke(
+            fleetview, arguments, prog_name="fleetview", catch_exceptions=False
+        )
+        return result.output, result.exit_code
+
+
+class Collector(Laptop):
+    """A collector that holds no data."""
+
+    def start(self):
+        super().start()
+        self.served = self.enter_context(Served(self.folder / "data"))
+        self.environment |= {"FLEETVIEW_URL": self.served.url, "FLEETVIEW_TOKEN": self.served.token("operator")}
+
+    def run(self, arguments):
+        output, code = super().run(arguments)
+        return output.replace(self.served.url, "http://127.0.0.1:4318"), code
+
+
+class Demo(Collector):
+    """What `fleetview demo` holds two minutes after it starts."""
+
+    def start(self):
+        super().start()
+        self.feed = Feed(32, 1, DEMO_START)
+        self.send()
+
+    def send(self):
+        for path, body in self.feed.advance(self.now):
+            response = self.served.request("POST", path, body)
+            if response.status != 200:
+                raise click.ClickException(f"The collector refused the demo's data: {response.body!r}")
+        self.served.client.analyze()
+
+    def sleep(self, seconds):
+        self.now += seconds * times.SECOND
+        self.send()
+
+
+class Host(Laptop):
+    """A host with four stand-in GPUs. Commands run as processes of their own, so that they load the stand-in driver."""
+
+    def __init__(self, fault=None):
+        super().__init__()
+        self.fault = fault
+
+    def start(self):
+        machine = Machine(self.folder / "machine")
+        if self.fault:
+            self.fault(machine)
+        self.environment |= machine.environment
+
+    def run(self, arguments):
+        # A busy machine must not turn the answer into a timeout.
+        patience = ["--timeout", "60"] if arguments[0] == "check" else []
+        done = subprocess.run(
+            [sys.executable, "-m", "fleetview", *arguments, *patience],
+            env=os.environ | self.environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            check=False,
+        )
+        # These processes read the real clock.
+        output = re.sub(r"\d{4}-\d\d-\d\dT[\d:.]+Z", times.to_iso(self.now), done.stdout)
+        return re.sub(r"(\d{4}-\d\d-\d\d )?(?<!T)\b\d\d:\d\d:\d\d\b(?![.:]\d)", "03:02:00", output), done.returncode
+
+
+def stop_fabric_manager(machine):
+    machine.add_nvswitch(fabric_manager=False)
+    machine.script({"cuInit.error": 802})
+
+
+SCENES = {
+    "laptop": Laptop,
+    "collector": Collector,
+    "demo": Demo,
+    "own-demo": Demo,
+    "healthy-host": Host,
+    "lost-gpu-host": partial(Host, lambda machine: machine.lose(2)),
+    "no-fabric-manager-host": partial(Host, stop_fabric_manager),
+}
+# Every page shares these, so their commands must change nothing. Each page gets its own copy of the other scenes.
+SHARED = {"laptop", "demo"}
+
+
+def transcript(scene, body):
+    """The block's commands, each followed by what it prints now."""
+    lines, code = [], 0
+    for typed in (line[2:] for line in body.splitlines() if line.startswith("$ ")):
+        parts = COMMAND.fullmatch(typed)
+        match shlex.split(parts["command"], comments=True):
+            case ["fleetview", *arguments] | ["sudo", "fleetview", *arguments]:
+                output, code = scene.run(arguments)
+            case ["echo", "$?"]:
+                output = str(code)
+            case ["sleep", seconds] if isinstance(scene, Demo):
+                scene.sleep(int(seconds))
+                output = ""
+            case _:
+                raise click.ClickException(f"An example cannot run {typed!r}.")
+        printed = [line.rstrip() for line in output.splitlines()]
+        if parts["end"]:
+            count = int(parts["lines"])
+            printed = printed[:count] if parts["end"] == "head" else printed[-count:]
+        lines += [f"$ {typed}", *printed]
+    return "\n".join(lines).rstrip("\n") + "\n"
+
+
+def refreshed(texts):
+    """The same pages with fresh output. Scenes run one at a time, because each sets the process's clock."""
+    groups, bodies = {}, {}
+    for page, text in texts.items():
+        if len(re.findall(r"(?m)^<!-- example", text)) != len(EXAMPLE.findall(text)):
+            raise click.ClickException(f"{page}: an example's marker must come directly before a `console` block.")
+        for example in EXAMPLE.finditer(text):
+            name = example["scene"]
+            if name not in SCENES:
+                raise click.ClickException(f"{page}: there is no scene {name!r}. Choose from {', '.join(SCENES)}.")
+            groups.setdefault((name, None if name in SHARED else page), []).append((page, example))
+    for (name, _), examples in groups.items():
+        with SCENES[name]() as scene:
+            scene.start()
+            for page, example in examples:
+                bodies[page, example.start()] = transcript(scene, example["body"])
+
+    def block(page, example):
+        return f"<!-- example: {example['scene']} -->\n```console\n{bodies[page, example.start()]}```"
+
+    return {page: EXAMPLE.sub(partial(block, page), text) for page, text in texts.items()}
+
+
+@click.command(help=__doc__.partition("\n")[0])
+@click.option("--check", is_flag=True, help="Change nothing, and print what differs.")
+@click.argument("chosen", nargs=-1, type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path))
+def main(check, chosen):
+    texts = {page: page.read_text() for page in chosen or pages()}
+    with mock.patch.dict(os.environ, ENVIRONMENT, clear=True), contextlib.chdir(ROOT / "tests/docs/files"):
+        time.tzset()
+        stale = {page: text for page, text in refreshed(texts).items() if text != texts[page]}
+    for page, text in stale.items():
+        if check:
+            differences = difflib.unified_diff(texts[page].splitlines(), text.splitlines(), str(page), lineterm="")
+            click.echo("\n".join(differences))
+        else:
+            page.write_text(text)
+    if check and stale:
+        raise click.ClickException("The manual's examples are out of date: run `make docs`.")
+
+
+if __name__ == "__main__":
+    main()
