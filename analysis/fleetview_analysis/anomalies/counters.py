@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from fleetview_analysis.anomalies.minutes import COUNTERS
+from fleetview_analysis.anomalies.minutes import COUNTERS, ERROR_RATES
 from fleetview_analysis.anomalies.moment import Cells, Moment, known
 from fleetview_analysis.anomalies.tracking import MinuteResult
 
-# A bad minute has this many more errors than TIMES_USUAL times the usual rate.
-FLOOR = {"ecc_corrected": 2, "pcie_replays": 5, "nvlink_errors": 10, "nvlink_replays": 10, "nvlink_recoveries": 1}
+# A bad minute has the metric's floor more errors than TIMES_USUAL times the usual rate.
 TIMES_USUAL = 5
 # In minutes: what the usual rate needs before it is believed, and how far back it remembers.
 _ENOUGH, _MEMORY = 5, 14 * 24 * 60
@@ -26,7 +25,7 @@ def judge(cells: Cells, counter: str, now: Moment) -> MinuteResult:
     np.copyto(past["minute"], now.minute, where=known(total))
 
     usual = past["usual"].copy()
-    threshold = FLOOR[counter] + TIMES_USUAL * usual
+    threshold = ERROR_RATES[counter].floor + TIMES_USUAL * usual
     believed = past["watched"] >= _ENOUGH
     bad = believed & (rate >= threshold)
     # Memory and links that nothing uses make no errors, however bad they are.

@@ -2,15 +2,13 @@
 
 import polars as pl
 
-from fleetview_core.catalog.metrics import BY_KEY
+from fleetview_core.catalog.metrics import BY_KEY, GPU_METRICS, Use, keys_for
 from fleetview_core.catalog.nvml_codes import CLOCK_REASONS, HW_SLOWDOWN_BITS
 from fleetview_core.util.times import MINUTE
 
-COUNTERS = ("ecc_corrected", "pcie_replays", "nvlink_errors", "nvlink_replays", "nvlink_recoveries")
-_AVERAGED = (
-    *("utilization", "power", "power_limit", "temperature", "memory_temperature"),
-    *("memory_used", "memory_activity", "fan"),
-)
+ERROR_RATES = {metric.key: metric.error_rate for metric in GPU_METRICS if metric.error_rate}
+COUNTERS = tuple(ERROR_RATES)
+_AVERAGED = keys_for(Use.ANOMALIES, GPU_METRICS)
 # All that the rules read.
 METRICS = tuple(
     BY_KEY[key]

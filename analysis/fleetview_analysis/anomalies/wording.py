@@ -5,6 +5,7 @@ from statistics import median
 from typing import NamedTuple
 
 from fleetview_analysis.anomalies import straggler, unusual
+from fleetview_analysis.anomalies.minutes import ERROR_RATES
 from fleetview_analysis.anomalies.tracking import CLOCK, HOT_PEERS, OWN_PAST, RULES, TO_CLEAR, UNUSUAL, AnomalousPeriod
 from fleetview_analysis.diagnosis.describe import MAX_EVIDENCE_LINES
 from fleetview_analysis.model.incidents import Impact, Incident
@@ -18,13 +19,6 @@ _TOGETHER = 10 * MINUTE
 # Siblings that have warmed by this many °C share the cause.
 _SHARED_WARMING = 6
 
-_COUNTERS = {
-    "ecc_corrected": ("ecc", "corrected ECC errors"),
-    "pcie_replays": ("pcie", "PCIe replays"),
-    "nvlink_errors": ("nvlink", "NVLink errors"),
-    "nvlink_replays": ("nvlink", "NVLink replays"),
-    "nvlink_recoveries": ("nvlink", "NVLink recoveries"),
-}
 _CAUSES = {
     OWN_PAST: causes.THERMAL_OUTLIER,
     HOT_PEERS: causes.THERMAL_OUTLIER,
@@ -63,8 +57,8 @@ def _end(group: list[AnomalousPeriod]) -> int:
 
 
 def _kind(stretch: AnomalousPeriod) -> tuple[Cause, str]:
-    if stretch.rule in _COUNTERS:
-        return causes.ERRORS_ACCELERATING, _COUNTERS[stretch.rule][0]
+    if stretch.rule in ERROR_RATES:
+        return causes.ERRORS_ACCELERATING, ERROR_RATES[stretch.rule].topic
     return _CAUSES[stretch.rule], ""
 
 
@@ -85,14 +79,16 @@ def _episode(host: str, group: list[AnomalousPeriod], gpus: Mapping[int, Gpu], i
     present = sorted(present, key=lambda stretch: RULES.index(stretch.rule))
     lead, named = present[0], list(dict.fromkeys(gpus[stretch.gpu] for stretch in present))
     words = _words(lead)
-    summary, fix, owner = f"{named[0].name}: {words.summary}", words.fix or cause.fix, words.owner or cause.owner
+    bare, fix, owner = words.summary, words.fix or cause.fix, words.owner or cause.owner
+    summary = f"{named[0].name}: {bare}"
     if len(named) > 1:
         alike = [stretch for stretch in present if stretch.rule == lead.rule]
         observed, expected = median(one.observed for one in alike), median(one.expected for one in alike)
         figures = f"{observed:.0f} °C where {expected:.0f} °C is expected at their power"
-        summary = f"{len(named)} GPUs run hot: {figures}"
+        summary, bare = f"{len(named)} GPUs run hot: {figures}", figures
         if 2 * sum(map(_is_shared, alike)) > len(alike):
             summary, fix, owner = f"The whole host runs hot: {len(named)} GPUs at {figures}", _HOST_FIX, Owner.HOST
+            bare = summary
     evidence = [(f"{gpus[one.gpu].name}: " if len(named) > 1 else "") + _words(one).evidence for one in present]
     evidence += [f"{gpus[one.gpu].name} is no longer in the host" for one in group if one.removed]
     guessed = cause == causes.UNUSUAL_BEHAVIOUR or (cause == causes.THERMAL_OUTLIER and lead.watts is None)
@@ -110,7 +106,9 @@ def _episode(host: str, group: list[AnomalousPeriod], gpus: Mapping[int, Gpu], i
         ),
         summary=summary,
         evidence=list(dict.fromkeys(evidence))[:MAX_EVIDENCE_LINES],
-        fix=fix.replace("{gpus}", named[0].id),
+        fix=causes.fill_fix(fix, [named[0].id]),
+        bare_summary=bare,
+        fix_template=fix,
         imported=imported,
         topic=topic,
         # A drained GPU has no good minutes, so its operator may close this, but not while bad ones keep coming.
@@ -131,7 +129,7 @@ def _words(stretch: AnomalousPeriod) -> _Words:
             f"Expected {expected:,.0f} {unit}, observed {observed:,.0f} {unit}. Over all features it is "
             f"{stretch.context or 0:.0f} standard deviations from them; {unusual.UNUSUAL_FROM} is unusual",
         )
-    label = _COUNTERS[stretch.rule][1]
+    label = ERROR_RATES[stretch.rule].noun
     return _Words(
         f"{_rate(observed)} {label} a minute, up from {_rate(expected)}",
         f"Expected {_rate(expected)} {label} a minute from its own past, observed {_rate(observed)}",

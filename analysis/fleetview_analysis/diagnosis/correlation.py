@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from fleetview_analysis.model.faults import Fault, FaultRole
 from fleetview_core.catalog import causes
-from fleetview_core.catalog.causes import Owner, Severity
+from fleetview_core.catalog.causes import Owner, Severity, Trait
 from fleetview_core.util.times import MINUTE, SECOND, Micros
 
 # Faults further apart than this are not taken for one event.
@@ -14,14 +14,6 @@ KNOCK_ON = MINUTE
 
 # A state that is back this soon had not really gone.
 FLAPPING = 10 * MINUTE
-
-_EXPLAINS_SYMPTOMS = (
-    causes.GPU_LOST,
-    causes.GPU_MEMORY_FAULT,
-    causes.GSP_TIMEOUT,
-    causes.NVLINK_FAULT,
-    causes.GPU_FAULT,
-)
 
 
 @dataclass
@@ -119,7 +111,7 @@ def _is_fallout(fault: Fault, group: FaultGroup) -> bool:
         )
     if fault.role != FaultRole.LOGGED or fault.cause in (group.first.cause, causes.GPU_LOST):
         return False
-    if group.first.cause not in _EXPLAINS_SYMPTOMS or not group.is_critical:
+    if Trait.BREAKS_GPU not in group.first.cause.traits or not group.is_critical:
         return False
     if fault.owner == Owner.APPLICATION:
         return group.active_near(fault, SECOND, SAME_EVENT if same_gpu else KNOCK_ON)
@@ -148,12 +140,14 @@ def _is_part(fault: Fault, group: FaultGroup) -> bool:
             group.open_on(fault, SAME_EVENT) or cause == causes.GPU_LOST or any(one.gpu is None for one in group.faults)
         )
         return group.is_critical and on_it and cause != causes.HW_SLOWDOWN and not group.first.about
-    if cause not in _EXPLAINS_SYMPTOMS:
+    if Trait.BREAKS_GPU not in cause.traits:
         return False
     if fault.role == FaultRole.VERDICT:
         return group.open_on(fault, KNOCK_ON) or (group.is_critical and group.active_near(fault, KNOCK_ON, SAME_EVENT))
     if fault.role == FaultRole.SYMPTOM:
         return group.is_critical and group.active_near(fault, KNOCK_ON, SAME_EVENT)
     # One GPU's serious errors come in a cascade, of which the first is the cause. A lost GPU is always told as such.
-    cascade = fault.role == FaultRole.LOGGED and fault.cause in _EXPLAINS_SYMPTOMS and fault.cause != causes.GPU_LOST
+    cascade = (
+        fault.role == FaultRole.LOGGED and Trait.BREAKS_GPU in fault.cause.traits and fault.cause != causes.GPU_LOST
+    )
     return cascade and group.is_critical and group.open_on(fault) and group.active_near(fault, 0, KNOCK_ON)

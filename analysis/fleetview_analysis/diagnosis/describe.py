@@ -26,6 +26,8 @@ def describe(group: FaultGroup, history: History, expected: Callable[[Fault], li
     explained = (Remedy.INSPECT, Remedy.REPAIR_HOST)
     lead = max(named, key=lambda one: (one.severity.rank, one.action == Remedy.REPLACE, one.action in explained))
     confidences, advice = list(Confidence), _advice(lead, present)
+    what, fix = _what(lead, present), advice.fix or (advice.action or advice.cause).fix
+    gpus = dict.fromkeys(fault.gpu for fault in present if fault.gpu and fault.gpu != UNNAMED_GPU)
     return Incident(
         host=history.host,
         cause=group.first.cause.id,
@@ -35,9 +37,11 @@ def describe(group: FaultGroup, history: History, expected: Callable[[Fault], li
         opened=min(fault.opened for fault in group.faults),
         closed=None if still_open else max(fault.end for fault in group.faults),
         impacts=list(dict.fromkeys(impact for fault in group.faults for impact in _impacts(fault, history, expected))),
-        summary=_summary(lead, named, present, history),
+        summary=_summary(lead, named, what, history),
+        bare_summary=None if lead.about else what,
         evidence=_evidence(group, history),
-        fix=_fix(advice, present),
+        fix=causes.fill_fix(fix, gpus),
+        fix_template=fix if gpus else None,
         imported=history.imported,
         codes=list(dict.fromkeys(code for fault in (*group.faults, *group.fallout) for code in fault.codes)),
         remedy_given=advice.action or advice.cause.remedy,
@@ -60,14 +64,13 @@ def _logged_address(gpu: str, history: History) -> str | None:
     return pci.normalise(gpu) or next((event.pci for event in history.events if event.gpu == gpu and event.pci), None)
 
 
-def _summary(lead: Fault, named: list[Fault], present: list[Fault], history: History) -> str:
+def _what(lead: Fault, present: list[Fault]) -> str:
+    asked = [fault for fault in present if fault.role == FaultRole.VERDICT]
+    return f"{lead.summary}; {asked[-1].summary}" if asked and lead.role != FaultRole.VERDICT else lead.summary
+
+
+def _summary(lead: Fault, named: list[Fault], what: str, history: History) -> str:
     gpus = [history.gpu(gpu) for gpu in dict.fromkeys(fault.gpu for fault in named) if gpu and gpu != UNNAMED_GPU]
-    what = lead.summary
-    verdict = next(
-        (fault for fault in reversed(present) if fault.role == FaultRole.VERDICT and fault is not lead), None
-    )
-    if verdict and lead.role != FaultRole.VERDICT:
-        what += f"; {verdict.summary}"
     if lead.about:
         others = len({fault.about for fault in named}) - 1
         return what[0].upper() + what[1:] + (f" (and {others} more)" if others else "")
@@ -107,9 +110,3 @@ def _advice(lead: Fault, present: list[Fault]) -> Fault:
     worst = max(fault.severity.rank for fault in present)
     verdicts, gravest = ([one for one in some if one.severity.rank == worst] for some in (verdicts, [lead, *present]))
     return max(beyond_repair or verdicts or gravest, key=lambda fault: fault.action.rank if fault.action else -1)
-
-
-def _fix(advice: Fault, present: list[Fault]) -> str:
-    text = advice.fix or (advice.action.fix if advice.action else advice.cause.fix)
-    gpus = dict.fromkeys(fault.gpu for fault in present if fault.gpu and fault.gpu != UNNAMED_GPU)
-    return text.replace(" -i {gpus}", f" -i {','.join(gpus)}" if gpus else "")

@@ -103,4 +103,4 @@ def _shared_fix(children: list[Incident], cause: str | None) -> str:
     if cause is None:
         return causes.AVAILABILITY_DROP.fix
     fixes = {child.fix for child in children}
-    return fixes.pop() if len(fixes) == 1 else causes.CAUSES[cause].fix.replace(" -i {gpus}", "")
+    return fixes.pop() if len(fixes) == 1 else causes.fill_fix(causes.CAUSES[cause].fix, ())

@@ -10,7 +10,7 @@ from fleetview_analysis.fleet import xid_hits
 from fleetview_analysis.fleet.xid_hits import Hit
 from fleetview_analysis.model.incidents import Impact, Incident
 from fleetview_core.catalog import causes
-from fleetview_core.catalog.causes import Confidence, Owner, Severity
+from fleetview_core.catalog.causes import Confidence, Owner, Severity, Trait
 from fleetview_core.model.facts import Gpu
 from fleetview_core.util.text import counted
 from fleetview_core.util.times import DAY, FOREVER, Micros, spelled_duration, to_iso
@@ -19,12 +19,8 @@ RETURNS_WITHIN = 30 * DAY
 QUIET = 7 * DAY
 FEWEST_JOBS, FEWEST_ALIKE_JOBS = 3, 5
 
-_CARDS_FAULTS = {
-    cause.id
-    for cause in (causes.GPU_LOST, causes.GPU_MEMORY_FAULT, causes.GSP_TIMEOUT, causes.NVLINK_FAULT, causes.GPU_FAULT)
-}
 _SHARED_PART_FIX = (
-    "Resets do not mend it, and it hits several GPUs at once: drain the host, and have its baseboard, risers and "
+    "Resets do not fix it, and it hits several GPUs at once: drain the host, and have its baseboard, risers and "
     "power checked. `fleetview gpu UUID` prints each card's history for the vendor."
 )
 _ACROSS_JOBS_FIX = (
@@ -66,7 +62,7 @@ def find(record: Record) -> list[Incident]:
 def _returning(record: Record) -> Iterator[Incident]:
     by_card: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
     for number, episode in enumerate(record.episodes):
-        if episode.cause in _CARDS_FAULTS:
+        if Trait.BREAKS_GPU in causes.CAUSES[episode.cause].traits:
             for gpu in {impact.gpu for impact in episode.impacts if impact.critical and impact.gpu}:
                 by_card[gpu, episode.cause].append(number)
     # GPUs that fail in the very same incidents are one offender.
@@ -98,7 +94,9 @@ def _offender(record: Record, chain: list[Incident], gpus: list[str]) -> Inciden
     opened, last = chain[1].opened, chain[-1]
     closed = record.closing(gpus, last.opened, last.closed or FOREVER)
     which = record.name(gpus[0]) if len(gpus) == 1 else f"{len(gpus)} GPUs"
-    span = spelled_duration(last.opened - chain[0].opened)
+    period = spelled_duration(last.opened - chain[0].opened)
+    summary = f"{last.cause} came back after a reset or reboot; {len(chain)} times in {period}"
+    fix = causes.REPEAT_OFFENDER.fix if len(gpus) == 1 else _SHARED_PART_FIX
     evidence = [f"{to_iso(one.opened)[:19]}Z {one.summary}" for one in chain[-10:]]
     evidence += [f"Serial number {card.serial}" for gpu in gpus if (card := record.gpus.get(gpu)) and card.serial]
     addresses = {impact.gpu: impact.pci for impact in last.impacts}
@@ -111,9 +109,11 @@ def _offender(record: Record, chain: list[Incident], gpus: list[str]) -> Inciden
         opened=opened,
         closed=closed,
         impacts=[Impact(gpu, addresses.get(gpu), opened, closed, critical=False) for gpu in gpus],
-        summary=f"{which}: {last.cause} came back after a reset or reboot; {len(chain)} times in {span}",
+        summary=f"{which}: {summary}",
+        bare_summary=summary,
         evidence=evidence,
-        fix=causes.REPEAT_OFFENDER.fix.replace("{gpus}", gpus[0]) if len(gpus) == 1 else _SHARED_PART_FIX,
+        fix=causes.fill_fix(fix, gpus),
+        fix_template=fix,
         imported=record.imported,
         topic=last.cause,
         codes=last.codes,
@@ -148,6 +148,8 @@ def _unrelated_jobs(hits: list[Hit]) -> bool:
 
 def _blamed(record: Record, gpu: str, code: int, hits: list[Hit], opened: Micros) -> Incident:
     closed, by_job = record.closing([gpu], opened, hits[-1].last), {hit.culprit: hit for hit in hits}
+    jobs = counted(len(by_job), "different job")
+    summary = f"Xid {code} in {jobs}, and in none of them on another GPU, which points at the hardware"
     return Incident(
         host=record.host,
         cause=causes.REPEAT_OFFENDER.id,
@@ -157,8 +159,8 @@ def _blamed(record: Record, gpu: str, code: int, hits: list[Hit], opened: Micros
         opened=opened,
         closed=closed,
         impacts=[Impact(gpu, hits[-1].pci, opened, closed, critical=False)],
-        summary=f"{record.name(gpu)}: Xid {code} in {counted(len(by_job), 'different job')}, and in none of them on "
-        "another GPU, which points at the hardware",
+        summary=f"{record.name(gpu)}: {summary}",
+        bare_summary=summary,
         evidence=[f"{to_iso(hit.at)[:19]}Z Xid {code} in {hit.described}" for hit in list(by_job.values())[-10:]],
         fix=_ACROSS_JOBS_FIX,
         imported=record.imported,

@@ -8,48 +8,15 @@ from typing import NamedTuple
 
 from fleetview_analysis.model.configuration import Setting
 from fleetview_analysis.model.periods import Period
-from fleetview_core.catalog.metrics import HOST
+from fleetview_core.catalog.metrics import HOST, METRICS, Use, keys_for
 from fleetview_core.catalog.nvml_codes import HW_SLOWDOWN_BITS, POWER_SAVING_STATE, DriverState
 from fleetview_core.model.facts import DriverEvent, Gpu, HostFacts, Reading, Snapshot, Topic, longest_gap
 from fleetview_core.model.software import CudaReport, report_of
 from fleetview_core.util.times import FOREVER, Micros
 
-# The metrics that rules read. Each seldom changes, so days of readings fold into a few spans.
-SIGNALS = (
-    "driver_state",
-    "nvml_error",
-    "cuda_available",
-    "cuda_unknown",
-    "recovery_action",
-    "ecc_uncorrected",
-    "sram_threshold_exceeded",
-    "remap_pending",
-    "remap_failed",
-    "channel_repair_pending",
-    "tpc_repair_pending",
-    "unrepairable_memory",
-    "inforom_corrupt",
-    "vgpu_licensed",
-    "retired_corrected",
-    "retired_uncorrected",
-    "retirement_pending",
-    "clock_reasons",
-    "pcie_width",
-    "pcie_max_width",
-    "nvlink_links",
-    "nvlink_active",
-    "fabric_state",
-    "fabric_status",
-    "fabric_health",
-    "mig_enabled",
-    "mig_instances",
-    "compute_mode",
-)
-
-# The signals that are judged against a GPU's own best.
-HIGH_WATER_SIGNALS = ("pcie_width", "nvlink_active")
-# These change all the time, so a span keeps only its first reading's, for the evidence.
-AT_FIRST = ("temperature", "sm_clock")
+SIGNALS = keys_for(Use.SIGNAL, METRICS)
+HIGH_WATER_SIGNALS = keys_for(Use.HIGH_WATER, METRICS)
+AT_FIRST = keys_for(Use.EVIDENCE, METRICS)
 
 
 @dataclass(slots=True)

@@ -1,16 +1,19 @@
 """An incident as analysis sees it: what happened, to which GPUs, from when to when, and the fix."""
 
+from enum import StrEnum
+
 from msgspec import Struct
 from msgspec.structs import replace
 
 from fleetview_core import schemas
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.causes import Confidence, Owner, Remedy, Severity
+from fleetview_core.catalog.components import Component, gpu_or_host
 from fleetview_core.util.times import Micros
 
 
 class Impact(Struct, frozen=True):
-    """One GPU's part in an incident. `gpu` is None for a host with no GPU to name."""
+    """A component at fault, and one GPU that this affects. `gpu` is None where it affects none."""
 
     gpu: str | None
     pci: str | None
@@ -20,9 +23,22 @@ class Impact(Struct, frozen=True):
     critical: bool
     # Given in an incident of several hosts.
     host: str | None = None
+    # Left out where the subject is the GPU itself, or the host with no GPU to name.
+    component: Component | None = None
+
+    @property
+    def subject(self) -> Component:
+        return self.component or gpu_or_host(self.gpu)
 
 
-# The `host` of an incident that spans several.
+class CloseReason(StrEnum):
+    """Why an incident closed, where that is not simply because its fault cleared."""
+
+    # The baseline, or the host's pool or GPUs, changed so that the difference is now expected.
+    EXPECTATION_CHANGED = "expectation-changed"
+
+
+# The `host` of an incident of several hosts.
 FLEET = ""
 
 
@@ -42,9 +58,9 @@ class Incident(Struct):
     imported: bool
     # Tells incidents of one cause on the same GPUs apart: an Xid, a counter, a configuration key.
     topic: str = ""
-    # The ids of the incidents that hang under it.
+    # The ids of the incidents that are its children.
     children: list[str] = []
-    # The cause of those among them that it speaks for.
+    # The cause of those among them whose alerts it inhibits.
     common_cause: str | None = None
     # The time of the latest thing that keeps it open, where an operator's later word may close it.
     last_evidence: Micros | None = None
@@ -53,6 +69,20 @@ class Incident(Struct):
     remedy_given: Remedy | None = None
     # Whether nothing but the driver's log keeps it open, so that an operator's word can close it.
     only_logged: bool = False
+    # `summary` without its subject, and `fix` with `{gpus}` in place of its GPUs, where those name any.
+    bare_summary: str | None = None
+    fix_template: str | None = None
+    close_reason: CloseReason | None = None
+
+    @property
+    def general_summary(self) -> str:
+        """What it has in common with the same fault of another component."""
+        text = self.bare_summary or self.summary
+        return text[:1].upper() + text[1:]
+
+    @property
+    def general_fix(self) -> str:
+        return causes.fill_fix(self.fix_template, ["GPU"]) if self.fix_template else self.fix
 
     @property
     def remedy(self) -> Remedy:

@@ -13,7 +13,7 @@ from fleetview_analysis.oneshot import result as verdict
 from fleetview_analysis.rules.host import software
 from fleetview_core import schemas
 from fleetview_core.catalog import causes
-from fleetview_core.catalog.causes import Confidence, Owner, Severity
+from fleetview_core.catalog.causes import Confidence, Owner, Severity, Trait
 from fleetview_core.catalog.nvml_codes import HW_SLOWDOWN_BITS, SW_THERMAL, DriverState, NvmlError
 from fleetview_core.catalog.toolkits import version
 from fleetview_core.catalog.xids import XidTable
@@ -24,7 +24,6 @@ from fleetview_core.util.text import counted
 
 # In °C. No GPU's own limit is lower.
 HOT = 75
-_STOP_THE_DRIVER = (causes.GSP_TIMEOUT.id, causes.GPU_LOST.id, causes.GPU_FAULT.id)
 
 
 def judge(
@@ -69,7 +68,8 @@ def _open_episodes(survey: Survey, table: XidTable) -> tuple[History, list[Incid
 def with_hang_settled(survey: Survey, table: XidTable) -> Survey:
     """A driver that is late in starting is hung if the log shows a GPU that has stopped answering it."""
     logged = _open_episodes(survey, table)[1] if survey.driver_is_late else []
-    if not any(one.cause in _STOP_THE_DRIVER and one.severity == Severity.CRITICAL for one in logged):
+    critical = (causes.CAUSES[one.cause] for one in logged if one.severity == Severity.CRITICAL)
+    if not any(Trait.HANGS_DRIVER in cause.traits for cause in critical):
         return survey
     readings = [replace(one, values={"driver_state": int(DriverState.HUNG)}) for one in survey.facts.readings]
     return replace(survey, driver_state=DriverState.HUNG, facts=replace(survey.facts, readings=readings))

@@ -1,23 +1,9 @@
 """Why did a job die? Picks the fault that came first, rather than the one that was loudest."""
 
 from fleetview_core import schemas
-from fleetview_core.catalog import causes
+from fleetview_core.catalog.causes import CAUSES, JobEffect
 from fleetview_core.util import times
 from fleetview_core.util.times import Micros
-
-# These slow a job or foretell trouble, and end none.
-_HARMLESS = (
-    causes.PCIE_DEGRADED,
-    causes.CONTAINER_GPU_AT_RISK,
-    causes.CONFIG_DRIFT,
-    causes.THERMAL_OUTLIER,
-    causes.STRAGGLER,
-    causes.ERRORS_ACCELERATING,
-    causes.UNUSUAL_BEHAVIOUR,
-    causes.REPEAT_OFFENDER,
-    causes.AVAILABILITY_DROP,
-    causes.XID_RISE,
-)
 
 
 def choose(incidents: list[schemas.Incident], events: list[schemas.Event], since: Micros) -> schemas.Incident | None:
@@ -26,14 +12,18 @@ def choose(incidents: list[schemas.Incident], events: list[schemas.Event], since
 
     def rank(incident: schemas.Incident) -> tuple[bool, bool, bool, str, bool]:
         began_before = times.from_iso(incident["opened"]) < since
-        fatal = incident["severity"] == "critical" or incident["cause"] == causes.HOST_SILENT.id
-        # A slowdown is critical, but the job runs on.
-        fatal = fatal and incident["cause"] != causes.HW_SLOWDOWN.id
+        effect = _effect(incident)
+        fatal = effect == JobEffect.ENDS or (effect, incident["severity"]) == (JobEffect.ENDS_IF_CRITICAL, "critical")
         quiet = began_before and logging.isdisjoint(incident["hosts"])
         return quiet, began_before, not fatal, incident["opened"], not incident["children"]
 
-    harmless = {cause.id for cause in _HARMLESS}
-    return min((one for one in incidents if one["cause"] not in harmless), key=rank, default=None)
+    suspects = (one for one in incidents if _effect(one) != JobEffect.NONE)
+    return min(suspects, key=rank, default=None)
+
+
+def _effect(incident: schemas.Incident) -> JobEffect:
+    """A later release's collector may name a cause that this one does not know."""
+    return CAUSES[incident["cause"]].job_effect if incident["cause"] in CAUSES else JobEffect.ENDS_IF_CRITICAL
 
 
 def jobs_hit(fault: schemas.Incident, events: list[schemas.Event]) -> list[str]:

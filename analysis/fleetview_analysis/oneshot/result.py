@@ -7,17 +7,8 @@ from fleetview_analysis.cuda.explanations import POSSIBLE, Explanation
 from fleetview_analysis.model.incidents import Incident
 from fleetview_core import schemas
 from fleetview_core.catalog import causes
-from fleetview_core.catalog.causes import Owner, Severity
+from fleetview_core.catalog.causes import Owner, Severity, Trait
 from fleetview_core.model.cuda_evidence import CudaEvidence, Symptom
-
-# What a scene's own reasoning judges with more to go on than an incident has.
-_LEFT_TO_SCENES = (causes.DRIVER_NOT_LOADED.id, causes.DRIVER_LIBRARY_MISMATCH.id)
-# A failing GPU shows as these too.
-_FALLOUT = (
-    *(causes.GPU_LOST, causes.GPU_FAULT, causes.DRIVER_HUNG, causes.DRIVER_NOT_LOADED, causes.UVM_UNAVAILABLE),
-    *(causes.APPLICATION_BUG, causes.GPU_BUSY, causes.CUDA_UNAVAILABLE, causes.CONTAINER_GPU_REVOKED),
-    *(causes.CONTAINER_GPU_NOT_REQUESTED, causes.DEVICES_HIDDEN),
-)
 
 
 def finding_of(explanation: Explanation, scene: CudaEvidence, host: str | None) -> schemas.Finding:
@@ -36,7 +27,7 @@ def finding_of(explanation: Explanation, scene: CudaEvidence, host: str | None) 
         evidence=scene.quoted(*explanation.grounds)[:8],
         codes=[],
         remedy=cause.remedy.at(severity).value,
-        fix=(explanation.fix or cause.fix).replace("{gpus}", "GPU"),
+        fix=causes.fill_fix(explanation.fix or cause.fix, ["GPU"]),
         verify=cause.verify,
     )
 
@@ -46,16 +37,17 @@ def of(episodes: Sequence[Incident], scenes: Sequence[CudaEvidence], host: str |
     explained = [(one, scene) for scene in reversed(scenes) for one in root_cause.explain(scene)]
     sure = any(one.confidence != POSSIBLE for one, _ in explained)
     # A driver that is itself broken cannot start its GPUs, and says so of each.
-    if any(scene.has(Symptom.MODULE_REFUSED) for scene in scenes) or any(e.cause in _LEFT_TO_SCENES for e in episodes):
+    if any(scene.has(Symptom.MODULE_REFUSED) for scene in scenes) or any(map(_breaks_driver, episodes)):
         episodes = [e for e in episodes if (e.cause, e.confidence) != (causes.GPU_LOST.id, "likely") or host]
+    # The root-cause rules judge a broken driver with more to go on than an incident has.
     if sure:
-        episodes = [episode for episode in episodes if episode.cause not in _LEFT_TO_SCENES or host]
+        episodes = [episode for episode in episodes if not _breaks_driver(episode) or host]
     grave = sorted(
         (e for e in episodes if e.severity == Severity.CRITICAL),
         key=lambda e: (e.owner != Owner.HARDWARE, e.confidence != "confirmed"),
     )
     if any(episode.owner == Owner.HARDWARE for episode in grave):
-        explained = [(one, scene) for one, scene in explained if one.cause not in _FALLOUT]
+        explained = [(one, scene) for one, scene in explained if Trait.MIMICKED not in one.cause.traits]
     # Guesses are for when nothing better is known.
     known = sure or any(episode.owner != Owner.APPLICATION for episode in episodes)
     explained = [(one, scene) for one, scene in explained if not (known and one.confidence == POSSIBLE)]
@@ -85,3 +77,7 @@ def of(episodes: Sequence[Incident], scenes: Sequence[CudaEvidence], host: str |
         not_checked=[],
         next_steps=list(dict.fromkeys(steps)),
     )
+
+
+def _breaks_driver(episode: Incident) -> bool:
+    return Trait.BREAKS_DRIVER in causes.CAUSES[episode.cause].traits

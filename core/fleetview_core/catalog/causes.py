@@ -1,6 +1,7 @@
 """The cause catalogue: each cause's owner, severity, fix and way of clearing, defined once."""
 
-from enum import StrEnum
+from collections.abc import Iterable
+from enum import Enum, Flag, StrEnum, auto
 from typing import NamedTuple
 
 
@@ -75,13 +76,45 @@ _ACTION_FIXES = {
     Remedy.INVESTIGATE: "Nothing to drain yet. Find out what happened.",
     Remedy.RECONFIGURE: "Correct the host's set-up. It can stay in service meanwhile.",
     Remedy.INSPECT_LATER: "Nothing to drain yet. Have the hardware looked at during the next maintenance.",
-    Remedy.REPAIR_HOST: "Drain the host, and mend its driver or its set-up.",
+    Remedy.REPAIR_HOST: "Drain the host, and repair its driver or its set-up.",
     Remedy.RESET_LATER: f"Restart any job that was hit. When the GPU is next idle, {_RESET}.",
     Remedy.RESET: f"Drain the GPU, {_RESET}. Reboot the host if the reset fails.",
     Remedy.REBOOT: "Drain the host, save nvidia-bug-report.sh's output, and reboot it.",
     Remedy.INSPECT: "Drain the host, power it off, and check the GPU's seating and power cables.",
     Remedy.REPLACE: "Drain the GPU and have it replaced. Send the vendor nvidia-bug-report.sh's output.",
 }
+
+
+def fill_fix(template: str, gpus: Iterable[str]) -> str:
+    """Puts the GPUs into a fix's `{gpus}`. With none, nvidia-smi's commands apply to all."""
+    listed = ",".join(gpus)
+    return template.replace("{gpus}", listed) if listed else template.replace(" -i {gpus}", "")
+
+
+class JobEffect(Enum):
+    """What a cause does to a job that runs on its host."""
+
+    NONE = auto()
+    # The job usually runs on, however severe the incident is.
+    SELDOM_ENDS = auto()
+    ENDS_IF_CRITICAL = auto()
+    ENDS = auto()
+
+
+class Trait(Flag):
+    """How a cause relates to others."""
+
+    NONE = 0
+    # A failure of the GPU itself. It explains the errors that follow it, and counts as a recurring fault.
+    BREAKS_GPU = auto()
+    # It can leave calls to the driver waiting for ever.
+    HANGS_DRIVER = auto()
+    # The driver cannot start any GPU.
+    BREAKS_DRIVER = auto()
+    # A failing GPU looks like this to a program, so it is not reported beside a critical hardware fault.
+    MIMICKED = auto()
+    # Its fix says more than that of the remedy which the Xid table gives.
+    OWN_FIX = auto()
 
 
 class Cause(NamedTuple):
@@ -95,6 +128,10 @@ class Cause(NamedTuple):
     clears: str
     # How to see that the fix worked.
     verify: str = "Run `fleetview check --active` on the host."
+    job_effect: JobEffect = JobEffect.NONE
+    traits: Trait = Trait.NONE
+    # What to try when `resolve` does not close it.
+    if_still_open: str = ""
 
 
 _AFTER_RESET = (
@@ -106,6 +143,7 @@ _IN_THE_ENVIRONMENT = "Run `fleetview check --python PATH` with that environment
 _IN_THE_CONTAINER = "Run `fleetview check`, or nvidia-smi, inside a new container."
 _WHEN_REPLACED = "When the build or the driver changes, or an hour after a process last used the environment."
 _WHEN_IT_ENDS = "When the container ends or is recreated."
+_ONCE_IDLE = "If it is repaired and idle, resolve it again five minutes after its last job."
 _ONE_OFF = "It describes one run, so only `check` and `doctor` report it."
 
 ARCH_UNSUPPORTED = Cause(
@@ -117,6 +155,7 @@ ARCH_UNSUPPORTED = Cause(
     "Install a build that includes this GPU's architecture, or rebuild the code for it. The host is fine.",
     _WHEN_REPLACED,
     _IN_THE_ENVIRONMENT,
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
 )
 DRIVER_TOO_OLD = Cause(
     "driver-too-old",
@@ -127,6 +166,7 @@ DRIVER_TOO_OLD = Cause(
     "Use a build or image made for an older CUDA, or have the host's driver upgraded.",
     _WHEN_REPLACED,
     _IN_THE_ENVIRONMENT,
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
 )
 CPU_ONLY_BUILD = Cause(
     "cpu-only-build",
@@ -137,6 +177,7 @@ CPU_ONLY_BUILD = Cause(
     "Uninstall it and install the framework's CUDA build. Installing a CUDA toolkit or another driver will not help.",
     _WHEN_REPLACED,
     _IN_THE_ENVIRONMENT,
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
 )
 LIBRARY_CONFLICT = Cause(
     "library-conflict",
@@ -148,6 +189,7 @@ LIBRARY_CONFLICT = Cause(
     "together, for one CUDA version.",
     _ONE_OFF,
     _IN_THE_ENVIRONMENT,
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
 )
 FORWARD_COMPAT = Cause(
     "forward-compat",
@@ -159,6 +201,7 @@ FORWARD_COMPAT = Cause(
     "libcuda is used. If the host's driver is then too old, use an image for an older CUDA.",
     _WHEN_REPLACED,
     "In the container, `ldconfig -p | grep libcuda.so.1` must not list a compat folder first.",
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
 )
 DEVICES_HIDDEN = Cause(
     "devices-hidden",
@@ -170,6 +213,8 @@ DEVICES_HIDDEN = Cause(
     "ask for GPUs with --gres.",
     _ONE_OFF,
     "Run `fleetview check` from the job's own shell.",
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
+    traits=Trait.MIMICKED,
 )
 OUT_OF_MEMORY = Cause(
     "out-of-memory",
@@ -180,6 +225,7 @@ OUT_OF_MEMORY = Cause(
     "Use a smaller batch or model. If nvidia-smi shows another process holding the memory, end it or use another GPU.",
     _ONE_OFF,
     "Watch `nvidia-smi --query-gpu=memory.used,memory.total --format=csv -l 1` while the job runs.",
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
 )
 CONTAINER_RUNTIME_MISSING = Cause(
     "container-runtime-missing",
@@ -191,6 +237,7 @@ CONTAINER_RUNTIME_MISSING = Cause(
     "and restart that engine. For Podman, run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`.",
     "When the runtime is registered, or the container ends.",
     _IN_THE_CONTAINER,
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
 )
 CONTAINER_GPU_NOT_REQUESTED = Cause(
     "container-gpu-not-requested",
@@ -202,6 +249,8 @@ CONTAINER_GPU_NOT_REQUESTED = Cause(
     "nvidia.com/gpu limit, and `runtimeClassName: nvidia` unless that runtime is the default.",
     _WHEN_IT_ENDS,
     _IN_THE_CONTAINER,
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
+    traits=Trait.MIMICKED,
 )
 _LASTING_FIX = (
     "give containers their GPUs through CDI (`nvidia-ctk cdi generate`; the default from toolkit 1.18) on runc 1.1.7 "
@@ -216,6 +265,8 @@ CONTAINER_GPU_REVOKED = Cause(
     f"Restart the container or delete the pod; the GPU itself is fine. To keep it from happening again, {_LASTING_FIX}",
     _WHEN_IT_ENDS,
     "Start a new container, run `systemctl daemon-reload` on the host, then `fleetview check` inside the container.",
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
+    traits=Trait.MIMICKED,
 )
 CONTAINER_GPU_AT_RISK = Cause(
     "container-gpu-at-risk",
@@ -236,6 +287,8 @@ UVM_UNAVAILABLE = Cause(
     "With no CUDA process running, run `modprobe -r nvidia_uvm; modprobe nvidia_uvm; nvidia-modprobe -u -c 0`. A "
     "container needs /dev/nvidia-uvm passed in.",
     "When the CUDA check passes.",
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
+    traits=Trait.MIMICKED,
 )
 MIG_NO_INSTANCE = Cause(
     "mig-no-instance",
@@ -245,6 +298,7 @@ MIG_NO_INSTANCE = Cause(
     Remedy.REPAIR_HOST,
     "Create instances (`nvidia-smi mig -cgi PROFILE -C`), or switch MIG off (`nvidia-smi -mig 0 -i {gpus}`).",
     "When it has an instance, or MIG is off.",
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
 )
 GPU_BUSY = Cause(
     "gpu-busy",
@@ -255,6 +309,8 @@ GPU_BUSY = Cause(
     "In exclusive mode, give each process a GPU of its own and select it before the first CUDA call. To share the "
     "GPU, or to end prohibited mode, run `nvidia-smi -c DEFAULT -i {gpus}`.",
     "When the GPU leaves prohibited mode. Exclusive mode alone opens no incident.",
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
+    traits=Trait.MIMICKED,
 )
 APPLICATION_BUG = Cause(
     "application-bug",
@@ -265,6 +321,8 @@ APPLICATION_BUG = Cause(
     "Nothing to drain. The job's owner should run it again under compute-sanitizer or with CUDA_LAUNCH_BLOCKING=1.",
     "After 30 minutes without a repeat.",
     "`fleetview check --active` passes on the same GPU, which shows that the fault is the program's.",
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
+    traits=Trait.MIMICKED | Trait.OWN_FIX,
 )
 DRIVER_NOT_LOADED = Cause(
     "driver-not-loaded",
@@ -275,6 +333,8 @@ DRIVER_NOT_LOADED = Cause(
     "Run `modprobe nvidia`. If that fails, install or rebuild the driver for the running kernel (`dkms status`), "
     "and check that Secure Boot accepts its signature.",
     "When the driver answers.",
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
+    traits=Trait.BREAKS_DRIVER | Trait.MIMICKED,
 )
 DRIVER_LIBRARY_MISMATCH = Cause(
     "driver-library-mismatch",
@@ -285,6 +345,8 @@ DRIVER_LIBRARY_MISMATCH = Cause(
     "Drain the host and reboot it, or reload the nvidia modules. If it remains, two driver installs are mixed or "
     "the initramfs holds the old module: keep one install and rebuild the initramfs.",
     "When the driver answers again, or is reloaded.",
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
+    traits=Trait.BREAKS_DRIVER | Trait.OWN_FIX,
 )
 DRIVER_HUNG = Cause(
     "driver-hung",
@@ -294,6 +356,8 @@ DRIVER_HUNG = Cause(
     Remedy.REBOOT,
     "Drain the host and look for Xid errors (`dmesg | grep NVRM`). If nvidia-smi hangs too, reboot it.",
     "When the driver answers.",
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
+    traits=Trait.MIMICKED,
 )
 FABRIC_MANAGER = Cause(
     "fabric-manager",
@@ -303,6 +367,7 @@ FABRIC_MANAGER = Cause(
     Remedy.REPAIR_HOST,
     "Run `systemctl restart nvidia-fabricmanager` and read its journal. Its version must equal the driver's.",
     "When the GPU has registered with the fabric.",
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
 )
 REMOTE_FABRIC_FIX = (
     "This host has no NVSwitch of its own. In an NVLink rack, check the switch trays and their NMX controller. In a "
@@ -317,6 +382,7 @@ IMEX_MISSING = Cause(
     "Run `systemctl restart nvidia-imex` and read its journal. Jobs that stay on this host are not affected.",
     "When the service runs again.",
     "`nvidia-imex-ctl -N` shows every host of the domain as ready.",
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
 )
 VGPU_UNLICENSED = Cause(
     "vgpu-unlicensed",
@@ -327,6 +393,7 @@ VGPU_UNLICENSED = Cause(
     "Read `journalctl -u nvidia-gridd`, and check its client token and that it can reach the licence server.",
     "When the GPU is licensed.",
     "`nvidia-smi -q` shows the licence status as Licensed.",
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
 )
 CUDA_UNAVAILABLE = Cause(
     "cuda-unavailable",
@@ -336,6 +403,8 @@ CUDA_UNAVAILABLE = Cause(
     Remedy.REPAIR_HOST,
     "Drain the host. Check nvidia-smi, that nvidia_uvm is loaded, and `dmesg | grep NVRM`.",
     "When the CUDA check passes.",
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
+    traits=Trait.MIMICKED,
 )
 GPU_LOST = Cause(
     "gpu-lost",
@@ -346,6 +415,9 @@ GPU_LOST = Cause(
     "Drain the host and power-cycle it. If the GPU stays missing or drops again, reseat it, check its power and "
     "riser, and have it replaced.",
     "When the GPU answers again, or a new one takes its place.",
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
+    traits=Trait.BREAKS_GPU | Trait.HANGS_DRIVER | Trait.MIMICKED | Trait.OWN_FIX,
+    if_still_open="If the GPU was taken out for good, use `fleetview forget --gpu`.",
 )
 GPU_MEMORY_FAULT = Cause(
     "gpu-memory-fault",
@@ -355,6 +427,8 @@ GPU_MEMORY_FAULT = Cause(
     Remedy.RESET,
     Remedy.RESET.fix,
     f"When the counters and flags are clean, and for Xids: {_AFTER_RESET[0].lower()}{_AFTER_RESET[1:]}",
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
+    traits=Trait.BREAKS_GPU,
 )
 GSP_TIMEOUT = Cause(
     "gsp-timeout",
@@ -364,6 +438,8 @@ GSP_TIMEOUT = Cause(
     Remedy.RESET,
     Remedy.RESET.fix,
     _AFTER_RESET,
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
+    traits=Trait.BREAKS_GPU | Trait.HANGS_DRIVER,
 )
 NVLINK_FAULT = Cause(
     "nvlink-fault",
@@ -374,6 +450,8 @@ NVLINK_FAULT = Cause(
     "Drain the host, reset all its GPUs (or reboot), and restart Fabric Manager. If the fault returns, have the "
     "link or board inspected.",
     f"When links and fabric read healthy, and for Xids: {_AFTER_RESET[0].lower()}{_AFTER_RESET[1:]}",
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
+    traits=Trait.BREAKS_GPU | Trait.OWN_FIX,
 )
 GPU_FAULT = Cause(
     "gpu-fault",
@@ -383,6 +461,8 @@ GPU_FAULT = Cause(
     Remedy.RESET,
     Remedy.RESET.fix,
     _AFTER_RESET,
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
+    traits=Trait.BREAKS_GPU | Trait.HANGS_DRIVER | Trait.MIMICKED,
 )
 HW_SLOWDOWN = Cause(
     "hw-slowdown",
@@ -393,6 +473,7 @@ HW_SLOWDOWN = Cause(
     "Drain the host. For a thermal slowdown check fans, airflow and coolant; for a power brake check the power "
     "supplies and the BMC's event log.",
     "After a minute without slowdown.",
+    job_effect=JobEffect.SELDOM_ENDS,
 )
 PCIE_DEGRADED = Cause(
     "pcie-degraded",
@@ -412,6 +493,8 @@ HOST_SILENT = Cause(
     Remedy.INVESTIGATE,
     "Its GPUs' state is unknown. Check that the host is up, that its agent runs, and that it can reach the collector.",
     "At its next reading. Retracted if the missing readings arrive later.",
+    job_effect=JobEffect.ENDS,
+    if_still_open="If the host is retired, use `fleetview forget`.",
 )
 COLLECTOR_FAULT = Cause(
     "collector-fault",
@@ -419,10 +502,11 @@ COLLECTOR_FAULT = Cause(
     Owner.HOST,
     Severity.CRITICAL,
     Remedy.INVESTIGATE,
-    "GPU faults may go unnoticed until this is mended. Run `fleetview status`, and check the collector's disk and log. "
+    "GPU faults may go unnoticed until this is fixed. Run `fleetview status`, and check the collector's disk and log. "
     "Agents keep their data meanwhile.",
     "When the collector works again. It is sent as an alert and shown in `status`, and is not stored as an incident.",
     "`fleetview status` names no fault of the collector.",
+    job_effect=JobEffect.ENDS_IF_CRITICAL,
 )
 AVAILABILITY_DROP = Cause(
     "availability-drop",
@@ -432,7 +516,7 @@ AVAILABILITY_DROP = Cause(
     Remedy.INVESTIGATE,
     "Look for what the hosts share: a change just before, a rack, a switch or a power feed. Each host's own incident "
     "has its fix.",
-    "When three quarters of the GPUs are back, and those still out would not be a drop.",
+    "When three quarters of the GPUs are back, and those still out would not count as a correlated outage.",
     "`fleetview status` shows the GPUs usable again.",
 )
 CONFIG_DRIFT = Cause(
@@ -455,6 +539,7 @@ THERMAL_OUTLIER = Cause(
     "hot too, check the inlet.",
     "When it is back near its expected temperature under load.",
     "`fleetview gpu UUID` shows it near its siblings under load.",
+    if_still_open=_ONCE_IDLE,
 )
 STRAGGLER = Cause(
     "straggler",
@@ -467,6 +552,7 @@ STRAGGLER = Cause(
     "vendor.",
     "When it keeps up with its peers under load.",
     "`fleetview gpu UUID` shows its clock near its siblings' under load.",
+    if_still_open=_ONCE_IDLE,
 )
 ERRORS_ACCELERATING = Cause(
     "errors-accelerating",
@@ -488,6 +574,7 @@ UNUSUAL_BEHAVIOUR = Cause(
     "Nothing to drain. Keep it in mind if a job on this GPU misbehaves.",
     "When it behaves like its peers again.",
     "`fleetview gpu UUID` compares it with its siblings.",
+    if_still_open=_ONCE_IDLE,
 )
 REPEAT_OFFENDER = Cause(
     "repeat-offender",
@@ -495,7 +582,7 @@ REPEAT_OFFENDER = Cause(
     Owner.HARDWARE,
     Severity.CRITICAL,
     Remedy.REPLACE,
-    "Resets do not mend it. Drain the GPU and have it replaced; `fleetview gpu {gpus}` prints its history for the "
+    "Resets do not fix it. Drain the GPU and have it replaced; `fleetview gpu {gpus}` prints its history for the "
     "vendor.",
     "When the card is replaced, or after a week without a repeat.",
 )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from fleetview_core.catalog import causes, xid_registers
-from fleetview_core.catalog.causes import Owner, Remedy, Severity
+from fleetview_core.catalog.causes import Owner, Remedy, Severity, Trait
 from fleetview_core.catalog.events import EventKind
 
 
@@ -29,6 +29,11 @@ class Meaning(NamedTuple):
     severity: Severity
     owner: Owner
     action: Remedy
+
+    @property
+    def fix(self) -> str:
+        cause = causes.CAUSES[self.cause]
+        return cause.fix if Trait.OWN_FIX in cause.traits and self.severity == cause.severity else self.action.fix
 
 
 class Override(Struct, forbid_unknown_fields=True, frozen=True):

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from fleetview_core.catalog.components import Component, gpu_or_host
 from fleetview_core.catalog.events import EventKind
 from fleetview_core.util.times import SECOND, Micros
 
@@ -15,6 +16,11 @@ DEFAULT_INTERVAL: Micros = 10 * SECOND
 MAX_NAME_LENGTH = 253
 MAX_MESSAGE_LENGTH = 2048
 MAX_GPUS_PER_HOST = 1024
+
+# The `gpu` of a reading or snapshot that is the host's own, as it is sent and stored.
+NO_GPU = ""
+# Readings further apart than this many half intervals have three missing between them.
+_LONGEST_GAP_IN_HALVES = 7
 
 
 class Gpu(Struct, frozen=True, omit_defaults=True):
@@ -41,6 +47,20 @@ class Reading(Struct, array_like=True, gc=False):
     gpu: str
     at: Micros
     values: dict[str, int]
+
+    @property
+    def component(self) -> Component:
+        return gpu_or_host(self.gpu)
+
+
+class ComponentReading(Struct, array_like=True, gc=False):
+    """The same, of a component that is neither a GPU nor the host."""
+
+    component: Component
+    at: Micros
+    values: dict[str, int]
+    # The ids of the GPUs that depend on it.
+    serves: tuple[str, ...] = ()
 
 
 # The `source` of an event read from a file.
@@ -97,11 +117,16 @@ class HostFacts(Struct, omit_defaults=True):
     readings: list[Reading] = []
     events: list[DriverEvent] = []
     snapshots: list[Snapshot] = []
+    component_readings: list[ComponentReading] = []
 
 
 def longest_gap(interval: Micros) -> Micros:
     """Readings further apart than this have three missing between them."""
-    return interval * 7 // 2
+    return interval * _LONGEST_GAP_IN_HALVES // 2
+
+
+def longest_gap_sql(interval: str) -> str:
+    return f"({interval} * {_LONGEST_GAP_IN_HALVES} // 2)"
 
 
 def stable_id(*parts: object) -> str:

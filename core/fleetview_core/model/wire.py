@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from fleetview_core.model.facts import HostFacts, Topic
+from fleetview_core.catalog.components import GPU, KINDS, THE_HOST
+from fleetview_core.catalog.metrics import Metric
+from fleetview_core.model.facts import ComponentReading, HostFacts, Reading, Topic
 from fleetview_core.util.times import SECOND, Micros
 
 METRICS_PATH = "/v1/metrics"
@@ -19,6 +21,9 @@ POOL = "fleetview.pool"
 INTERVAL = "fleetview.interval"
 SIMULATED = "fleetview.simulated"
 
+HW_TYPE = "hw.type"
+# The ids of the GPUs that depend on a component, with commas between them.
+SERVES = "fleetview.serves"
 GPU_ID = "hw.id"
 GPU_MODEL = "hw.model"
 GPU_SERIAL = "hw.serial_number"
@@ -56,6 +61,18 @@ def resource_attributes(facts: HostFacts) -> dict[str, Any]:
             SIMULATED: facts.simulated or None,
         }
     )
+
+
+def point_attributes(reading: Reading | ComponentReading, metric: Metric) -> dict[str, str]:
+    component = reading.component
+    attributes = {} if component == THE_HOST else {GPU_ID: component.id}
+    if isinstance(reading, ComponentReading):
+        attributes[HW_TYPE] = KINDS[component.kind].hw_type
+        attributes |= {SERVES: ",".join(reading.serves)} if reading.serves else {}
+    elif metric.wire_name in ("hw.power", "hw.energy", "hw.errors"):
+        # OpenTelemetry requires it on these. A point without it is taken for a GPU's.
+        attributes[HW_TYPE] = GPU.hw_type
+    return attributes | dict([metric.selector] if metric.selector else [])
 
 
 def log_records(facts: HostFacts) -> Iterator[LogRecord]:

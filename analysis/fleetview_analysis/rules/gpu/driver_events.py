@@ -103,13 +103,12 @@ def _fault(event: DriverEvent, gpu: str | None, said: Details, table: XidTable, 
         severity_given=meaning.severity,
         owner_given=meaning.owner,
         action=meaning.action,
+        fix=meaning.fix,
         confidence=confidence,
     )
     if event.kind == EventKind.INIT_FAILED:
         # Firmware and BIOS settings cause it too.
         fault.confidence = Confidence.LIKELY
-    if fault.severity == fault.cause.severity and fault.cause in HAVE_THEIR_OWN_FIX:
-        fault.fix = fault.cause.fix
     if event.kind == EventKind.INIT_FAILED and (failure := failure_in(event.message)):
         fault.summary, fault.owner_given, fault.fix = failure.summary, failure.owner, failure.fix
         fault.action = Remedy.INSPECT if failure.owner == Owner.HARDWARE else Remedy.REPAIR_HOST

@@ -8,6 +8,7 @@ from fleetview_collector.store.db.database import arrays_as, fetch_floats, trans
 from fleetview_collector.store.samples import sealed
 from fleetview_collector.store.samples.sealed import ROLLED_UP, ROLLUP_STEP
 from fleetview_core.catalog.metrics import METRICS, Metric
+from fleetview_core.model.facts import longest_gap
 from fleetview_core.util.times import Micros
 
 _FEW_DEVICES = 64
@@ -28,7 +29,7 @@ def as_of(cursor: Cursor, keys: list[int], at: Micros, size: int) -> tuple[Integ
     wanted = (last >= at - 4 * step) | (len(keys) <= _FEW_DEVICES)
     if not wanted.any():
         return newest, latest
-    since, until = (last - step * 7 // 2)[wanted], last[wanted]
+    since, until = (last - longest_gap(step))[wanted], last[wanted]  # type: ignore[arg-type]
     with (
         transaction(cursor),
         arrays_as(cursor, "wanted", {"gpu_key": known[wanted], "since": since, "until": until}),
@@ -67,7 +68,7 @@ def means(
             rollups = [file for file in rollups if file.path.stem.removesuffix(".rollup") not in names]
         parts = [f"SELECT gpu_key, ts, step, {single} FROM {sealed.every_reading(raw)} WHERE {wanted}"]
         if rollups:
-            source = sealed.parquet((file.path for file in rollups), alike=True)
+            source = sealed.rollups_in(rollups, list({metric.key for metric in metrics}))
             parts.append(
                 f"SELECT gpu_key, ts, greatest(step, {ROLLUP_STEP // 3}), {totals} FROM {source} WHERE {wanted}"
             )

@@ -12,7 +12,7 @@ import duckdb
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_collector.store.db.database import quoted
-from fleetview_core.catalog.metrics import METRICS
+from fleetview_core.catalog.metrics import METRICS, Use, keys_for
 from fleetview_core.util.times import MINUTE, Micros
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 # A file holds the devices of one shard, so that sorting it, reading one GPU and merging late data all stay small.
 SHARD_KEYS = 1024
 ROLLUP_STEP = 5 * MINUTE
-ROLLED_UP = ("utilization", "power", "temperature", "sm_clock", "memory_used", "memory_temperature")
+ROLLED_UP = keys_for(Use.LONG_CHART, METRICS)
 COLUMNS = ", ".join(("gpu_key", "ts", "step", "imported", *(metric.key for metric in METRICS)))
 
 
@@ -94,9 +94,20 @@ def files(
 
 def parquet(paths: Iterable[Path], alike: bool = False) -> str:
     """Files of readings differ once a release adds a metric."""
+    return f"read_parquet({_patterns(paths)}, union_by_name = {not alike}, hive_partitioning = false)"
+
+
+def _patterns(paths: Iterable[Path]) -> str:
     # A folder's name may hold what a pattern would.
-    names = ", ".join(quoted(glob.escape(str(path))) for path in paths)
-    return f"read_parquet([{names}], union_by_name = {not alike}, hive_partitioning = false)"
+    return f"[{', '.join(quoted(glob.escape(str(path))) for path in paths)}]"
+
+
+def rollups_in(found: list[File], keys: list[str]) -> str:
+    """A metric that is newer than a file is empty in it."""
+    names = ("gpu_key", "ts", "step", *keys, *(f"{key}_count" for key in keys))
+    columns = ", ".join(f"'{name}': {{name: '{name}', type: 'BIGINT', default_value: NULL}}" for name in names)
+    paths = _patterns(file.path for file in found)
+    return f"read_parquet({paths}, hive_partitioning = false, schema = MAP {{{columns}}})"
 
 
 def every_reading(found: list[File], newer: tuple[str, ...] = ("reading", "frozen_reading")) -> str:

@@ -1,0 +1,53 @@
+"""The kinds of component: anything on a host that can be measured or can break.
+
+A kind that is listed in `KINDS` is accepted over OTLP and by import, gets its own tables, state runs and SQL view, and
+is sealed, expired and archived. Its source in the agent and its rules in analysis are all that is left to write.
+"""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from fleetview_core.catalog.metrics import GPU_METRICS, HEARTBEAT, Metric
+
+
+class Component(Struct, frozen=True, order=True, gc=False, cache_hash=True):
+    """`id` tells it from the others of its kind on the same host."""
+
+    kind: str
+    id: str
+
+
+class ComponentKind(NamedTuple):
+    # Also the start of its tables' names, and the column of its view that holds the id.
+    name: str
+    # The `hw.type` attribute of its points.
+    hw_type: str
+    metrics: tuple[Metric, ...]
+    # The name of its readings in SQL and in the archive.
+    view: str
+
+    def __call__(self, component_id: str) -> Component:
+        return Component(self.name, component_id)
+
+    def metric(self, key: str) -> Metric:
+        return next(metric for metric in self.metrics if metric.key == key)
+
+
+GPU = ComponentKind("gpu", "gpu", GPU_METRICS, "samples")
+# Its heartbeat has no attributes, and is stored with its GPUs' readings.
+HOST = ComponentKind("host", "", (HEARTBEAT,), "")
+# A host has one component of this kind: itself.
+THE_HOST = HOST("host")
+
+KINDS = {kind.name: kind for kind in (GPU, HOST)}
+
+
+def other_kinds() -> list[ComponentKind]:
+    """Those that have tables of their own."""
+    return [kind for kind in KINDS.values() if kind not in (GPU, HOST)]
+
+
+def gpu_or_host(gpu: str | None) -> Component:
+    """The store, the wire and the import format name the host by leaving the GPU's id empty."""
+    return GPU(gpu) if gpu else THE_HOST
