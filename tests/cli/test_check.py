@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from fleetview.main import main
-from fleetview_agent.sources.environments import exercise
+from fleetview_agent.sources.environments import tensor_test
 from fleetview_core.model.facts import Snapshot, Topic
 from tests.rig.facts import START, gpus, readings
 from tests.rig.machine import DRIVER
@@ -139,7 +139,7 @@ def test_python_runs_in_the_users_interpreter_on_an_idle_gpu(machine, check):
 
 
 def test_the_script_for_python_is_valid_on_3_7():
-    tree = ast.parse(Path(exercise.__file__).read_text(), feature_version=(3, 7))
+    tree = ast.parse(Path(tensor_test.__file__).read_text(), feature_version=(3, 7))
     assert [
         alias.name for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom) for alias in node.names
     ] == ["importlib.util"]

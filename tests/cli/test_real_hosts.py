@@ -38,7 +38,7 @@ def check(host):
     return gist
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_cold_driver_gets_time_to_start_and_a_progress_line(host, check):
     host.script({"nvmlInit.delay": 4000})
     assert check(timeout=()) == (0, [])

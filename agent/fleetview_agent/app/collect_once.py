@@ -16,9 +16,9 @@ from fleetview_agent.sources import software
 from fleetview_agent.sources.containers.watcher import ContainerWatcher
 from fleetview_agent.sources.cuda.checker import CudaChecker, Target
 from fleetview_agent.sources.environments.watcher import EnvironmentWatcher
-from fleetview_agent.sources.kernel_log.events import EventFolder
+from fleetview_agent.sources.events import EventMerger
 from fleetview_agent.sources.kernel_log.kmsg import KernelLog
-from fleetview_agent.sources.nvml.observations import Observations
+from fleetview_agent.sources.nvml.inventory import Observations
 from fleetview_agent.sources.nvml.supervisor import Message, Supervisor, slow_start
 from fleetview_agent.system.host import HostFiles, in_slurm_job
 from fleetview_agent.system.processes import WorkloadResolver
@@ -81,7 +81,7 @@ class Surveyor:
         # Both take most of a GPU's memory unless told not to.
         environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
         environment |= {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
-        script = (Path(__file__).parents[1] / "sources/environments/exercise.py").read_text()
+        script = (Path(__file__).parents[1] / "sources/environments/tensor_test.py").read_text()
         try:
             done = subprocess.run(
                 [python, "-c", script],
@@ -117,8 +117,8 @@ class Surveyor:
             host, self.settings.environments, timeout=share / 2, deadline=time.monotonic() + share
         )
         with ThreadPoolExecutor(2) as pool:
-            containers = pool.submit(ContainerWatcher(host, None).look, software.gpu_by_minor(gpus))
-            environments = pool.submit(reader.look, software.gpus_by_pid(gpus))
+            containers = pool.submit(ContainerWatcher(host, None).read, software.gpu_by_minor(gpus))
+            environments = pool.submit(reader.read, software.gpus_by_pid(gpus))
             found.cuda = CudaChecker(host).check(self.targets, left, active, deadline) if self.targets else CudaReport()
         slow = {gpu: result for gpu, result in found.cuda.results.items() if result.stage == "timeout"}
         # Starting CUDA on a large host can take longer than a quick check allows.
@@ -144,7 +144,7 @@ def _await_answer(driver: Supervisor, deadline: float) -> Message:
 
 
 def _read_kernel_log(settings: AgentSettings, host: HostFiles, facts: HostFacts, deadline: float) -> list[str]:
-    log, folder = KernelLog(Path(settings.kernel_log), None, "", host.boot_time()), EventFolder()
+    log, folder = KernelLog(Path(settings.kernel_log), None, "", host.boot_time()), EventMerger()
     log.open()
     while log.has_more and time.monotonic() < deadline:
         for line in log.read():

@@ -14,13 +14,13 @@ from msgspec.structs import replace
 from fleetview_agent.app import control
 from fleetview_agent.app.control import Control
 from fleetview_agent.app.pause import Pause
-from fleetview_agent.export import exporters, spool
+from fleetview_agent.export import destinations, spool
 from fleetview_agent.export.telemetry import Encoder
 from fleetview_agent.sources.containers import systemd
-from fleetview_agent.sources.host_config.reader import SetupReader
-from fleetview_agent.sources.kernel_log.events import EventFolder
+from fleetview_agent.sources.events import EventMerger
+from fleetview_agent.sources.host_config.reader import HostConfigReader
 from fleetview_agent.sources.kernel_log.kmsg import KernelLog
-from fleetview_agent.sources.nvml.observations import Observations
+from fleetview_agent.sources.nvml.inventory import Observations
 from fleetview_agent.sources.nvml.supervisor import Message, Supervisor
 from fleetview_agent.sources.software import PATIENCE, SoftwareSources
 from fleetview_agent.system.clock import NOTABLE_SKEW, Clock
@@ -77,7 +77,7 @@ class Agent:
         self._boot = DriverEvent(
             stable_id(boot_id), self._boot_time, self._boot_time, EventKind.BOOT, f"Boot {boot_id}", source="agent"
         )
-        self._senders, self._started = exporters.senders(settings, state), times.now()
+        self._senders, self._started = destinations.senders(settings, state), times.now()
         self._control, self._pause = Control(state), Pause(state / "paused-until")
         self._sources: dict[str, str] = {}
         self._sources_at: Micros = 0
@@ -86,14 +86,14 @@ class Agent:
         self._kernel_log = KernelLog(
             Path(own.kernel_log), state / "kernel-log.cursor", boot_id, self._boot_time, self._clock.now
         )
-        self._events = EventFolder()
+        self._events = EventMerger()
         self._observations = Observations(state, WorkloadResolver(self._files))
         self._ignored, self._readings_short = own.ignore_gpus, 0
         self._software = SoftwareSources(own, self._files)
         self._facts = self._blank()
         self._config = self._files.config()
         # In a thread, because /boot may be a dead mount and the module's parameters are a file of the driver's.
-        self._setup = PeriodicTask(SetupReader(self._files).look, SETUP_EVERY * own.interval, lambda: None)
+        self._setup = PeriodicTask(HostConfigReader(self._files).read, SETUP_EVERY * own.interval, lambda: None)
         self._reloaded: Micros | None = None
         self._driver_config: dict[str, str] = {}
         self._nvml_sources: dict[str, str] = {}

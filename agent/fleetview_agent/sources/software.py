@@ -169,11 +169,11 @@ class SoftwareSources:
     def _look_at_containers(self) -> ContainerReport:
         with self._joining:
             if not self.paused:
-                self._last_containers = self._watcher.look(self._minors)
+                self._last_containers = self._watcher.read(self._minors)
             return self._last_containers
 
     def _look_at_environments(self) -> EnvironmentReport:
-        report = self._reader.look(self._pids)
+        report = self._reader.read(self._pids)
         return replace(report, driver=self._driver, capabilities=self._capabilities) if report.environments else report
 
     def _notify(self) -> None:

@@ -17,7 +17,7 @@ def command(host_root: Path) -> None:
     Run it as root on a GPU host before `systemctl daemon-reload`. It lists the containers that are at risk and exits
     with 1 if there are any. Unlike `fleetview check`, it works while the driver is broken.
     """
-    at_risk = [one for one in ContainerWatcher(HostFiles(host_root), None).look({}).containers if one.at_risk]
+    at_risk = [one for one in ContainerWatcher(HostFiles(host_root), None).read({}).containers if one.at_risk]
     for container in at_risk:
         click.echo(printable(f"Container {container.name or container.id} would lose its GPUs."))
     if at_risk:

@@ -49,16 +49,16 @@ def limits(container: Running) -> list[str]:
     return [_read(container.cgroup / name) for name in _LIMITS]
 
 
-def by_joining(container: Running, dev: Path, nodes: Nodes, joiner: SubprocessRunner) -> set[str]:
+def by_joining(container: Running, dev: Path, nodes: Nodes, probe: SubprocessRunner) -> set[str]:
     if not os.access(container.cgroup / "cgroup.procs", os.W_OK):
         raise NotChecked("needs root and a writable cgroup tree")
     _require_room(container.cgroup)
     try:
-        answer = joiner.run(
+        answer = probe.run(
             {"procs": str(container.cgroup / "cgroup.procs"), "dev": str(dev), "nodes": list(nodes)}, JOIN_SECONDS
         )
-    except NoAnswer as silence:
-        raise NotChecked(str(silence)) from None
+    except NoAnswer as error:
+        raise NotChecked(str(error)) from None
     if "error" in answer:
         raise NotChecked(answer["error"])
     return set(answer["allowed"])

@@ -39,7 +39,7 @@ class _Known(Struct):
 class ContainerWatcher:
     def __init__(self, host: HostFiles, memory_file: Path | None) -> None:
         self._host, self._memory_file = host, memory_file
-        self._joiner = SubprocessRunner("fleetview_agent.sources.containers.cgroup_probe")
+        self._probe = SubprocessRunner("fleetview_agent.sources.containers.cgroup_probe")
         # Kept across restarts, or a revoked container would look like one that never had access.
         self._known: dict[str, _Known] = {}
         self._saved = b"{}"
@@ -47,12 +47,12 @@ class ContainerWatcher:
             self._saved = memory_file.read_bytes() if memory_file else b"{}"
             self._known = msgspec.json.decode(self._saved, type=dict[str, _Known])
 
-    def look(self, gpu_by_minor: Mapping[int, str]) -> ContainerReport:
+    def read(self, gpu_by_minor: Mapping[int, str]) -> ContainerReport:
         found = {}
         for running in discovery.running(self._host):
             # It may end at any point of this.
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                found[running.id] = self._look_at(running, gpu_by_minor)
+                found[running.id] = self._read_container(running, gpu_by_minor)
         self._known = found
         if self._memory_file and (content := msgspec.json.encode(found, order="sorted")) != self._saved:
             with contextlib.suppress(OSError):
@@ -65,7 +65,7 @@ class ContainerWatcher:
         ]
         return replace(discovery.toolkit(self._host), containers=containers) if containers else ContainerReport()
 
-    def _look_at(self, running: Running, gpu_by_minor: Mapping[int, str]) -> _Known:
+    def _read_container(self, running: Running, gpu_by_minor: Mapping[int, str]) -> _Known:
         incarnation, process = running.cgroup.stat().st_ino, self._host.root / f"proc/{running.pid}"
         known = self._known.get(running.id)
         if known is None or known.incarnation != incarnation:
@@ -103,9 +103,7 @@ class ContainerWatcher:
             try:
                 dev = self._host.root / f"proc/{running.pid}/root/dev"
                 allowed = (
-                    known.allowed
-                    if reason == known.joined_for
-                    else access.by_joining(running, dev, nodes, self._joiner)
+                    known.allowed if reason == known.joined_for else access.by_joining(running, dev, nodes, self._probe)
                 )
             except access.NotChecked as why:
                 allowed, detail, reason = known.allowed, str(why), ""

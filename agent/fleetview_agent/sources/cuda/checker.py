@@ -75,7 +75,7 @@ def _in_use(values: dict[str, int]) -> str | None:
 
 class CudaChecker:
     def __init__(self, host: HostFiles) -> None:
-        self._host, self._errand = host, SubprocessRunner("fleetview_agent.sources.cuda.probe")
+        self._host, self._probe = host, SubprocessRunner("fleetview_agent.sources.cuda.probe")
         self._library: str | None = None
         self._failed_a_kernel: dict[str, CudaResult] = {}
 
@@ -134,19 +134,19 @@ class CudaChecker:
         if select:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(target.selector for target in group)
         try:
-            answer = self._errand.run(
+            answer = self._probe.run(
                 {"active": active, "library": str(self._host.driver_library("libcuda.so.1") or "")},
                 timeout,
                 environment,
             )
-        except NoAnswer as silence:
-            outcome: Outcome = "failed" if silence.timed_out or silence.faulted else "inconclusive"
-            stage = "timeout" if silence.timed_out else "crash"
+        except NoAnswer as error:
+            outcome: Outcome = "failed" if error.timed_out or error.faulted else "inconclusive"
+            stage = "timeout" if error.timed_out else "crash"
             return {
                 t.id: CudaResult(
                     outcome,
                     stage,
-                    detail=f"the probe got {silence}" if silence.timed_out else f"the probe failed: {silence}",
+                    detail=f"the probe got {error}" if error.timed_out else f"the probe failed: {error}",
                     active=active,
                 )
                 for t in group

@@ -17,7 +17,7 @@ from fleetview_core.model.software import Build, Environment, EnvironmentReport
 REMEMBERED = 3600
 SECONDS_TO_READ = 20
 MOST_ENVIRONMENTS = 64
-MOST_READS_PER_LOOK = 16
+MOST_PROCESSES_PER_READ = 16
 # The settings' environments are read at every so many looks.
 LISTED_EVERY = 10
 
@@ -36,17 +36,17 @@ class EnvironmentWatcher:
         self._used: dict[_Place, tuple[Environment, float]] = {}
         self._from_settings: list[Environment] = []
         self._problems: dict[int, str] = {}
-        self._looks = 0
+        self._reads = 0
 
     @property
     def state(self) -> str:
         return next((f"not checked: a GPU process's files: {problem}" for problem in self._problems.values()), "ok")
 
-    def look(self, gpus_by_pid: Mapping[int, list[str]]) -> EnvironmentReport:
+    def read(self, gpus_by_pid: Mapping[int, list[str]]) -> EnvironmentReport:
         now = time.monotonic()
         self._places_of = {pid: places for pid, places in self._places_of.items() if pid in gpus_by_pid}
         self._problems = {pid: problem for pid, problem in self._problems.items() if pid in gpus_by_pid}
-        for pid in [pid for pid in gpus_by_pid if pid not in self._places_of][:MOST_READS_PER_LOOK]:
+        for pid in [pid for pid in gpus_by_pid if pid not in self._places_of][:MOST_PROCESSES_PER_READ]:
             self._places_of[pid] = self._read_process(pid, now)
         for pid, places in self._places_of.items():
             for place in filter(self._used.__contains__, places):
@@ -54,9 +54,9 @@ class EnvironmentWatcher:
                 self._used[place] = replace(environment, gpus=sorted({*environment.gpus, *gpus_by_pid[pid]})), now
         recent = sorted(self._used.items(), key=lambda item: -item[1][1])[:MOST_ENVIRONMENTS]
         self._used = {place: entry for place, entry in recent if now - entry[1] < REMEMBERED}
-        if self._looks % LISTED_EVERY == 0:
+        if self._reads % LISTED_EVERY == 0:
             self._from_settings = [environment for path in self._listed for environment in self._read_listed(path)]
-        self._looks += 1
+        self._reads += 1
         used = sorted(
             (environment for environment, _ in self._used.values()), key=lambda one: (one.container or "", one.path)
         )
@@ -92,8 +92,8 @@ class EnvironmentWatcher:
             answer: dict[str, Any] = self._reader.run(
                 {"path": path, "is_process": is_process, "cache": self._cache}, self._timeout
             )
-        except NoAnswer as silence:
-            return {"error": str(silence)}
+        except NoAnswer as error:
+            return {"error": str(error)}
         for found in answer.get("found", []):
             self._cache.pop(found["stamp"], None)
             found["builds"] = self._cache[found["stamp"]] = msgspec.convert(found["builds"], list[Build])

@@ -8,11 +8,11 @@ from fleetview_agent.system.files import Files
 from fleetview_agent.system.host import HostFiles
 
 
-class SetupReader:
+class HostConfigReader:
     def __init__(self, host: HostFiles) -> None:
         self._host, self._files = host, Files(host.root)
 
-    def look(self) -> dict[str, str]:
+    def read(self) -> dict[str, str]:
         """What is not installed is "none". What cannot be read is left out."""
         sources: tuple[Callable[[Files], dict[str, str]], ...] = (
             kernel.command_line,

@@ -59,7 +59,7 @@ def test_a_passive_probe_joins_by_uuid_and_makes_no_context(machine, check, monk
     assert set(machine.cuda_calls) == {"cuInit -1"}
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_each_error_code_is_a_failure_or_inconclusive(machine, check):
     found = {}
     for code in [*CUDA_ERRORS, 5000]:

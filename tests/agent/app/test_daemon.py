@@ -31,7 +31,7 @@ def _commands_run_on_the_machine(site, machine):
     site.environment["FLEETVIEW_AGENT_STATE"] = machine.environment["FLEETVIEW_AGENT_STATE"]
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_pause_releases_the_driver_lasts_through_a_restart_and_is_maintenance(watch, site, served):
     until = watch()
     until(usable(4))
@@ -55,7 +55,7 @@ def test_a_pause_releases_the_driver_lasts_through_a_restart_and_is_maintenance(
     assert (destination["url"], bool(destination["last_delivery"]), destination["problem"]) == (served.url, True, None)
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_pause_ends_by_itself(watch, site, served):
     until = watch()
     until(usable(4))
@@ -69,7 +69,7 @@ def test_without_an_agent_the_commands_say_so(site):
     assert (done.returncode, "No agent is running" in done.stderr) == (1, True)
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_losing_its_own_devices_is_unknown_and_not_broken(watch, machine, served):
     node = machine.root / "dev/nvidia0"
     machine.write("dev/nvidia0", "")

@@ -11,7 +11,7 @@ import pytest
 
 from fleetview_agent.sources.containers import systemd
 from fleetview_agent.sources.host_config.kernel import comparable
-from fleetview_agent.sources.host_config.reader import SetupReader
+from fleetview_agent.sources.host_config.reader import HostConfigReader
 from fleetview_agent.system.host import HostFiles
 from fleetview_core.util import times
 from tests.rig.programs import eventually
@@ -20,8 +20,8 @@ RUNNING, NEWER = "6.8.0-9-generic", "6.8.0-51-generic"
 MODULE = "updates/dkms/nvidia.ko.zst: kernel/drm.ko\n"
 
 
-def look(machine):
-    return SetupReader(HostFiles(machine.root)).look()
+def read(machine):
+    return HostConfigReader(HostFiles(machine.root)).read()
 
 
 def package(name, version, state="installed"):
@@ -52,8 +52,8 @@ def test_the_stack_is_read_and_what_is_removed_becomes_none(machine):
         "proc/driver/nvidia/params": 'EnableGpuFirmware: 18\nRegistryDwords: ""\nExcludedGpus: "GPU-1"\nPool: 0\n',
     }.items():
         machine.write(path, content)
-    reader = SetupReader(HostFiles(machine.root))
-    assert {key: value for key, value in reader.look().items() if value != "none"} == {
+    reader = HostConfigReader(HostFiles(machine.root))
+    assert {key: value for key, value in reader.read().items() if value != "none"} == {
         "fabric_manager.version": "570.86.15",
         "container.toolkit": "1.17.4",
         "container.runtime": "docker=27.5.1",
@@ -67,7 +67,7 @@ def test_the_stack_is_read_and_what_is_removed_becomes_none(machine):
     }
     machine.write("var/lib/dpkg/status", "")
     machine.write("etc/containerd/config.toml", "# SystemdCgroup = false\n  SystemdCgroup = true")
-    found = reader.look()
+    found = reader.read()
     assert (found["fabric_manager.version"], found["container.toolkit"]) == ("none", "none")
     assert found["container.cgroup_driver"] == "containerd=systemd docker=cgroupfs"
 
@@ -79,9 +79,9 @@ def test_rpms_database_is_read_and_a_damaged_one_is_not_taken_for_empty(machine)
     with contextlib.closing(sqlite3.connect(machine.root / "var/lib/rpm/rpmdb.sqlite")) as database, database:
         database.execute("CREATE TABLE Name AS SELECT 'nvidia-fabric-manager' AS key, 4 AS hnum")
         database.execute("CREATE TABLE Packages AS SELECT 4 AS hnum, ? AS blob", [header])
-    assert look(machine)["fabric_manager.version"] == "570.86.15"
+    assert read(machine)["fabric_manager.version"] == "570.86.15"
     machine.write("var/lib/rpm/rpmdb.sqlite", "damaged" * 100)
-    assert "fabric_manager.version" not in look(machine)
+    assert "fabric_manager.version" not in read(machine)
 
 
 _DKMS = {"etc/systemd/system/multi-user.target.wants/dkms.service": "", f"usr/src/kernels/{NEWER}/Makefile": ""}
@@ -118,7 +118,7 @@ def test_the_next_kernel_and_its_module(machine, files, expected):
     usual |= {"proc/sys/kernel/osrelease": RUNNING, f"lib/modules/{RUNNING}/modules.dep": MODULE}
     for path, content in (usual | files).items():
         machine.write(path, content)
-    found = look(machine)
+    found = read(machine)
     assert (found["kernel.next"], found["kernel.next_module"]) == expected
 
 
@@ -141,7 +141,7 @@ def test_the_boots_own_first_load_is_no_reload(machine):
     assert systemd.reload_since_boot(host, host.boot_time(), now) == systemd.last_reload(host)
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_the_agent_reports_a_kernel_with_no_module_and_each_reload_once(machine, watch, served):
     for path in ("boot/vmlinuz-6.8.0-test", "lib/modules/6.8.0-test/extra/nvidia.ko", "boot/vmlinuz-6.9.0-test"):
         machine.write(path, "")

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetview_agent.sources.kernel_log.events import EventFolder
+from fleetview_agent.sources.events import EventMerger
 from fleetview_agent.sources.kernel_log.kmsg import KernelLog, Line
 from fleetview_core.parsers.kernel.messages import MessageReader
 from fleetview_core.util.times import SECOND, now
@@ -14,35 +14,35 @@ def line(number, seconds, code=13):
 
 
 def test_the_first_of_a_kind_leaves_at_once_even_in_a_storm():
-    folder = EventFolder()
+    merger = EventMerger()
     for number in range(1000):
-        folder.add_kernel_line(line(number, 0), 0)
-    folder.add_kernel_line(line(1000, 0, code=79), 0)
-    assert [(event.code, event.count) for event in folder.take(0)] == [(13, 1), (79, 1)]
-    assert [(event.code, event.count) for event in folder.take(folder.due)] == [(13, 999)]
+        merger.add_kernel_line(line(number, 0), 0)
+    merger.add_kernel_line(line(1000, 0, code=79), 0)
+    assert [(event.code, event.count) for event in merger.take(0)] == [(13, 1), (79, 1)]
+    assert [(event.code, event.count) for event in merger.take(merger.due)] == [(13, 999)]
 
 
 @given(st.lists(st.tuples(st.floats(0, 15), st.sampled_from([13, 31])), max_size=60))
-def test_folding_keeps_the_count(steps):
-    folder, clock, events = EventFolder(), 0, []
+def test_merging_keeps_the_count(steps):
+    merger, clock, events = EventMerger(), 0, []
     for number, (pause, code) in enumerate(steps):
         clock += pause
-        folder.add_kernel_line(line(number, clock, code), clock)
-        events += folder.take(clock)
-    events += folder.take(clock, everything=True)
+        merger.add_kernel_line(line(number, clock, code), clock)
+        events += merger.take(clock)
+    events += merger.take(clock, everything=True)
     assert sum(event.count for event in events if event.code == 13) == sum(code == 13 for _, code in steps)
     assert len({event.id for event in events}) == len(events)
 
 
 @given(st.floats(-3, 3))
 def test_an_xid_from_both_sources_is_one_event_with_the_kernels_words(kernel_delay):
-    folder, stored = EventFolder(), {}
+    merger, stored = EventMerger(), {}
     for at, source in sorted([(10, "nvml"), (10 + kernel_delay, "kernel"), (10.5, "tick"), (20, "tick")]):
         if source == "nvml":
-            folder.add_nvml_xid(79, "GPU-1", pci(0), START + at * SECOND, at)
+            merger.add_nvml_xid(79, "GPU-1", pci(0), START + at * SECOND, at)
         elif source == "kernel":
-            folder.add_kernel_line(line(1, at, 79), at)
-        stored |= {event.id: event for event in folder.take(at)}
+            merger.add_kernel_line(line(1, at, 79), at)
+        stored |= {event.id: event for event in merger.take(at)}
     assert [(event.source, event.count) for event in stored.values()] == [("kernel", 1)]
 
 

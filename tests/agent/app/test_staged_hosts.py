@@ -9,7 +9,7 @@ def counts(**expected):
     return lambda host: {state: host["gpu_counts"][state] for state in expected} == expected
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_host_that_is_short_of_a_gpu_from_the_first_day(machine, watch):
     machine.plug(*range(4))
     machine.show([0, 1, 3])
@@ -25,7 +25,7 @@ def test_a_host_that_is_short_of_a_gpu_from_the_first_day(machine, watch):
     assert sorted(host["incidents"][0]["gpus"]) == sorted(map(machine.uuid, range(4)))
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_slow_start_is_no_hang_and_dead_links_are_told_at_once(machine, watch, served):
     machine.script({"nvmlInit.delay": 1500})
     until = watch(driver_timeout=0.5)
@@ -35,7 +35,7 @@ def test_a_slow_start_is_no_hang_and_dead_links_are_told_at_once(machine, watch,
     assert served.incidents(all=True, cause="driver-hung") == []
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_host_without_libcuda_is_unknown(machine, watch, served):
     machine.remove_cuda()
     host = watch()(lambda host: counts(unknown=4)(host) and host["blind_spots"])
@@ -48,7 +48,7 @@ def test_a_host_without_libcuda_is_unknown(machine, watch, served):
     assert states == [{"state": "unknown", "cause": "cuda-not-checked"}]
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_driver_that_never_starts_is_hung_at_the_second_try(machine, watch):
     machine.script({"nvmlInit.delay": 60_000})
     assert watch(start_timeout=0.3, interval=0.2)(causes("driver-hung"))["state"] == "critical"

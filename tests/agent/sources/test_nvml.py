@@ -81,7 +81,7 @@ def test_an_old_driver_and_a_consumer_card_degrade_field_by_field(machine, watch
     )
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_lost_gpu_leaves_the_others_reporting_through_an_agent_restart(machine, watch):
     until = watch()
     until(usable(4))
@@ -99,7 +99,7 @@ def test_a_lost_gpu_leaves_the_others_reporting_through_an_agent_restart(machine
     until(causes())
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_gpu_that_vanishes_is_missed_until_a_new_card_takes_its_slot(machine, watch):
     until = watch()
     until(usable(4))
@@ -116,7 +116,7 @@ def test_a_gpu_that_vanishes_is_missed_until_a_new_card_takes_its_slot(machine, 
     }
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_hung_driver_is_reported_while_the_heartbeat_and_the_kernel_log_go_on(machine, watch, served):
     until = watch(driver_timeout=1)
     until(usable(4))
@@ -130,7 +130,7 @@ def test_a_hung_driver_is_reported_while_the_heartbeat_and_the_kernel_log_go_on(
     assert len(served.incidents(all=True, cause="driver-hung")) == 1
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_workers_that_cannot_be_killed_do_not_pile_up(machine, watch):
     """A traced process cannot be reaped until its tracer lets go, which is how one stuck in the kernel looks."""
     machine.script({"nvmlInit.hang": 1})
@@ -160,7 +160,7 @@ def test_workers_that_cannot_be_killed_do_not_pile_up(machine, watch):
     ("error", "module_loaded", "expected"),
     [(9, False, ["driver-not-loaded"]), (18, True, ["driver-library-mismatch"]), (4, True, []), (12, True, [])],
 )
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_driver_that_does_not_start_is_reported_and_picked_up_later(machine, watch, error, module_loaded, expected):
     machine.script({"nvmlInit.error": error})
     if module_loaded:
@@ -172,7 +172,7 @@ def test_a_driver_that_does_not_start_is_reported_and_picked_up_later(machine, w
     until(lambda host: host["state"] == "ok" and usable(4)(host))
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_gpus_that_have_never_had_a_driver_still_count(machine, watch, served):
     machine.script({"nvmlInit.error": 12})
     for gpu in range(4):
@@ -186,7 +186,7 @@ def test_gpus_that_have_never_had_a_driver_still_count(machine, watch, served):
     assert len(served.client.query("FROM gpus")) == 4
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_crash_in_the_library_costs_only_the_worker(machine, watch):
     machine.script({"0.nvmlDeviceGetFanSpeed.crash": 1})
     until = watch()
@@ -195,7 +195,7 @@ def test_a_crash_in_the_library_costs_only_the_worker(machine, watch):
     until(usable(4))
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_an_upgrade_under_a_running_agent_shows_as_a_mismatch(machine, watch, served):
     def install(version):
         machine.write(f"usr/lib64/libnvidia-ml.so.{version}", "")

@@ -43,9 +43,9 @@ def report(total: float) -> None:
 
 def main() -> None:
     frameworks = (("torch", with_torch), ("jax", with_jax), ("tensorflow", with_tensorflow), ("cupy", with_cupy))
-    for name, exercise in frameworks:
+    for name, run_test in frameworks:
         if importlib.util.find_spec(name):
-            exercise()
+            run_test()
             return
     print("No PyTorch, JAX, TensorFlow or CuPy is installed there")
 

@@ -11,9 +11,9 @@ MINORS = {0: "GPU-0", 1: "GPU-1"}
 
 
 @pytest.fixture
-def look(machine):
-    """Each look is by a newly started agent."""
-    return lambda: ContainerWatcher(HostFiles(machine.root), machine.folder / "memory").look(MINORS).containers
+def read(machine):
+    """Each read is by a newly started agent."""
+    return lambda: ContainerWatcher(HostFiles(machine.root), machine.folder / "memory").read(MINORS).containers
 
 
 @pytest.mark.parametrize(
@@ -46,25 +46,25 @@ def test_a_pods_container_is_named_by_its_pod(machine):
     assert discovery.name_of(HostFiles(machine.root), ID) == "ml/trainer/main"
 
 
-def test_lost_access_is_remembered_across_restarts_and_differs_from_never_having_had_it(machine, look):
+def test_lost_access_is_remembered_across_restarts_and_differs_from_never_having_had_it(machine, read):
     had, never = (
         machine.start_container(name, pid, gpus=[1], known_to_systemd=False)
         for name, pid in (("had", 10), ("never", 11))
     )
     (never / "devices.list").write_text("c *:* m\n")
-    assert {one.name: (one.access, one.gpus) for one in look()} == {
+    assert {one.name: (one.access, one.gpus) for one in read()} == {
         "had": ("ok", ["GPU-1"]),
         "never": ("never", ["GPU-1"]),
     }
     (had / "devices.list").write_text("c *:* m\n")
     machine.reload_systemd()
-    assert {one.name: one.access for one in look()} == {"had": "revoked", "never": "never"}
+    assert {one.name: one.access for one in read()} == {"had": "revoked", "never": "never"}
 
 
-def test_a_container_found_already_denied_is_revoked_if_a_reload_explains_it(machine, look):
+def test_a_container_found_already_denied_is_revoked_if_a_reload_explains_it(machine, read):
     (machine.start_container("train", 10, gpus=[0], known_to_systemd=False) / "devices.list").write_text("")
     machine.reload_systemd()
-    (found,) = look()
+    (found,) = read()
     assert (found.access, found.reloaded) == (
         "revoked",
         (machine.root / "run/systemd/generator").stat().st_mtime_ns // 1000,
@@ -82,11 +82,11 @@ def test_a_container_found_already_denied_is_revoked_if_a_reload_explains_it(mac
         ("char-nvidia-frontend rw", False),
     ],
 )
-def test_at_risk_follows_systemds_own_list(machine, look, allowed, at_risk):
+def test_at_risk_follows_systemds_own_list(machine, read, allowed, at_risk):
     unit = machine.start_container("train", 10, gpus=[0], known_to_systemd=False).name
     machine.write(f"run/systemd/transient/{unit}.d/60-more.conf", f"DeviceAllow={allowed}\n" if allowed else "")
     machine.write("proc/devices", "Character devices:\n195 nvidia-frontend\n\nBlock devices:\n")
-    assert look()[0].at_risk == at_risk
+    assert read()[0].at_risk == at_risk
 
 
 @pytest.mark.parametrize(
@@ -97,11 +97,11 @@ def test_at_risk_follows_systemds_own_list(machine, look, allowed, at_risk):
         ({"../pids.max": "100", "../pids.current": "99"}, "pids limit"),
     ],
 )
-def test_a_frozen_or_full_container_is_not_joined(machine, look, state, reason):
+def test_a_frozen_or_full_container_is_not_joined(machine, read, state, reason):
     cgroup = machine.start_container("train", 10, gpus=[0], version=2)
     for name, content in state.items():
         (cgroup / name).write_text(content)
-    (found,) = look()
+    (found,) = read()
     assert (found.access, reason in found.detail, (cgroup / "cgroup.procs").read_text()) == (
         "not checked",
         True,
@@ -109,12 +109,12 @@ def test_a_frozen_or_full_container_is_not_joined(machine, look, state, reason):
     )
 
 
-def test_a_container_is_joined_only_at_its_start_and_after_a_reload_or_update(machine, look):
+def test_a_container_is_joined_only_at_its_start_and_after_a_reload_or_update(machine, read):
     procs = machine.start_container("train", 10, gpus=[0], version=2) / "cgroup.procs"
 
     def joins():
         procs.write_text("10\n")
-        assert look()[0].access == "ok"
+        assert read()[0].access == "ok"
         return procs.read_text() != "10\n"
 
     assert [joins(), joins()] == [True, False]
@@ -124,16 +124,16 @@ def test_a_container_is_joined_only_at_its_start_and_after_a_reload_or_update(ma
     assert [joins(), joins()] == [True, False]
 
 
-def test_containers_that_want_no_gpu_are_left_out(machine, look):
+def test_containers_that_want_no_gpu_are_left_out(machine, read):
     machine.start_container("web", 10, variables="A=1")
     machine.start_container("exporter", 11, variables="CUDA_VERSION=12\0NVIDIA_VISIBLE_DEVICES=void")
-    assert look() == []
+    assert read() == []
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root may look anywhere")
-def test_without_the_privilege_it_says_not_checked(machine, look):
+@pytest.mark.skipif(os.geteuid() == 0, reason="root may read anywhere")
+def test_without_the_privilege_it_says_not_checked(machine, read):
     machine.start_container("train", 10, gpus=[0])
     (machine.root / "proc/10/root").chmod(0)
-    (found,) = look()
+    (found,) = read()
     (machine.root / "proc/10/root").chmod(0o700)
     assert (found.access, found.detail) == ("not checked", "needs root")

@@ -17,7 +17,7 @@ def cuda(*states):
     return lambda host: [gpu["cuda"] for gpu in host["gpus"]] == list(states)
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_1_a_vendors_image_without_kernels_for_a_k80(machine, watch):
     machine.script({"driver": "470.256.02"})
     machine.set(name="Tesla K80", capability_major=3, capability_minor=7)
@@ -31,7 +31,7 @@ def test_1_a_vendors_image_without_kernels_for_a_k80(machine, watch):
     assert "container vendor-pytorch" in incident["summary"] and "torch 1.11+cu113" in incident["fix"]
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_2_cuda_10_on_an_a100_until_the_upgrade(machine, watch):
     machine.set(name="NVIDIA A100-SXM4-40GB", capability_major=8, capability_minor=0)
     machine.install_torch(SITE, "1.10.2", "10.2", "sm_37 sm_50 sm_60 sm_70 compute_37")
@@ -47,7 +47,7 @@ def test_2_cuda_10_on_an_a100_until_the_upgrade(machine, watch):
     assert until(causes("application-bug"))["state"] == "ok"
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_4_a_cuda_image_with_no_gpu(machine, watch):
     cgroup = machine.start_container("batch", 10)
     until = watch()
@@ -58,7 +58,7 @@ def test_4_a_cuda_image_with_no_gpu(machine, watch):
     until(causes())
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_5_a_reload_takes_a_containers_gpu_away(machine, watch, served):
     cgroup = machine.start_container("trainer", 10, gpus=[2], known_to_systemd=False)
     until = watch()
@@ -73,7 +73,7 @@ def test_5_a_reload_takes_a_containers_gpu_away(machine, watch, served):
     until(causes())
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_failing_probe_is_named_and_clears(machine, watch):
     machine.install_cuda()
     machine.write("sys/module/nvidia/version", DRIVER)
@@ -89,7 +89,7 @@ def test_a_failing_probe_is_named_and_clears(machine, watch):
     assert (host["state"], host["blind_spots"], host["gpus"][0]["cuda"]) == ("unknown", ["cuda"], "skipped")
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_serious_xid_brings_a_probe_at_once(machine, watch):
     machine.install_cuda()
     until = watch(cuda_interval=3600)
@@ -102,7 +102,7 @@ def test_a_serious_xid_brings_a_probe_at_once(machine, watch):
 def test_a_listed_environment_is_read_again_only_when_it_changes(machine):
     machine.install_torch("env/lib/python3.11/site-packages", "2.5.1+cu121", "12.1", "sm_80 sm_90")
     watcher = EnvironmentWatcher(HostFiles(machine.root), ["/env", "/absent"])
-    first, absent = watcher.look({}).environments
+    first, absent = watcher.read({}).environments
     assert (first.builds[0].architectures, absent.problem) == (
         ("sm_80", "sm_90"),
         "it holds no PyTorch, JAX, TensorFlow or CuPy",
@@ -118,14 +118,14 @@ def test_an_environment_is_read_with_its_owners_rights_only(machine):
     machine.install_torch(SITE, "2.5.1", "12.1", "sm_80 sm_90")
     machine.run_process(42, f"{SITE}/torch/lib/libtorch_cuda.so")
     machine.write("proc/42/status", "Uid:\t65534\t0\nGid:\t65534\t0\nGroups:\t\n")
-    assert EnvironmentWatcher(HostFiles(machine.root), []).look({42: ["g"]}).environments[0].builds
+    assert EnvironmentWatcher(HostFiles(machine.root), []).read({42: ["g"]}).environments[0].builds
     (machine.root / SITE / "torch/version.py").chmod(0o600)
     watcher = EnvironmentWatcher(HostFiles(machine.root), [])
-    assert (watcher.look({42: ["g"]}).environments, "Permission denied" in watcher.state) == ([], True)
+    assert (watcher.read({42: ["g"]}).environments, "Permission denied" in watcher.state) == ([], True)
 
 
 def test_a_read_that_hangs_is_given_up(machine):
     (machine.root / "proc/42").mkdir()
     os.mkfifo(machine.root / "proc/42/maps")
     watcher = EnvironmentWatcher(HostFiles(machine.root), [], timeout=1)
-    assert (watcher.look({42: ["g"]}).environments, "no answer" in watcher.state) == ([], True)
+    assert (watcher.read({42: ["g"]}).environments, "no answer" in watcher.state) == ([], True)

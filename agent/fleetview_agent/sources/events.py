@@ -21,7 +21,7 @@ FIRST_HOLD, LONGEST_HOLD = 1.0, 8.0
 _Xid = tuple[str | None, int | None]
 
 
-class EventFolder:
+class EventMerger:
     """`now` is the caller's monotonic seconds."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class EventFolder:
                 # Under the same id, it takes that event's place.
                 self._ready.append(_event(line._replace(id=sent.id)))
                 return
-        self._fold(line, now)
+        self._merge(line, now)
 
     def add_nvml_xid(self, code: int, gpu: str | None, pci: str | None, at: Micros, now: float) -> None:
         message = Message(EventKind.XID, f"Xid {code}, reported by NVML", code, pci)
@@ -66,7 +66,7 @@ class EventFolder:
         while self._from_nvml and (everything or self._from_nvml[0][0] <= now):
             line = self._from_nvml.popleft()[1]
             xid = (line.message.pci, line.message.code)
-            if line.at - self._kernel_logged.get(xid, 0) > SAME_XID and self._fold(line, now):
+            if line.at - self._kernel_logged.get(xid, 0) > SAME_XID and self._merge(line, now):
                 self._sent_for_nvml[xid] = line
         if everything or (self._release_at is not None and now >= self._release_at):
             self._ready += self._held.values()
@@ -77,13 +77,13 @@ class EventFolder:
             self._last_seen = {key: at for key, at in self._last_seen.items() if at >= oldest}
         return ready
 
-    def _fold(self, line: Line, now: float) -> bool:
+    def _merge(self, line: Line, now: float) -> bool:
         """Whether the line is an event of its own."""
         message, said = line.message, details(line.message.text)
         key = (message.kind, message.code, message.pci or line.gpu, line.source, said._replace(process=None))
-        # The order of verdicts and restarts matters, so they never fold.
-        folds = said.recovery is None and message.kind != EventKind.DRIVER_LOAD
-        is_repeat = folds and (message.is_detail or abs(line.at - self._last_seen.get(key, 0)) <= REPEAT)
+        # The order of recovery actions and driver loads matters, so they are never merged.
+        merges = said.recovery is None and message.kind != EventKind.DRIVER_LOAD
+        is_repeat = merges and (message.is_detail or abs(line.at - self._last_seen.get(key, 0)) <= REPEAT)
         self._last_seen[key] = line.at
         held = self._held.get(key)
         if held and line.at - held.at > REPEAT:
