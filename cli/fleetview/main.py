@@ -92,9 +92,9 @@ def main(context: click.Context, at: str | None) -> None:
     if context.invoked_subcommand is None:
         from fleetview.support import dashboard
 
-        estate, site, theme = options.estate(), options.flags().get("site"), options.settings().theme
-        if estate:
-            dashboard.open_sites(estate, site, theme, at)
+        sites, site, theme = options.multi_site_client(), options.flags().get("site"), options.settings().theme
+        if sites:
+            dashboard.open_sites(sites, site, theme, at)
         else:
             dashboard.open_or_print(options.client(), theme=theme, at=at)
     elif at:

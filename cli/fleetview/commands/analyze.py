@@ -1,6 +1,6 @@
 import click
 
-from fleetview.support import options, output, past
+from fleetview.support import data_source, options, output
 from fleetview_core.model import sites
 from fleetview_core.util import times
 from fleetview_core.util.errors import FleetviewError
@@ -11,7 +11,7 @@ SHOWN = 50
 
 
 @click.command("analyze")
-@past.from_archive
+@data_source.archive_options
 @options.period
 @options.hosts
 @options.as_json
@@ -25,8 +25,8 @@ def command(since: str | None, until: str | None, hosts: str | None, as_json: bo
     \b
     fleetview analyze --archive s3://gpus/fleetview --since 90d --scheduler tcp://head:8786
     """
-    if past.is_archived():
-        _again(hosts, since, until, as_json)
+    if data_source.is_archive():
+        _analyze_archive(hosts, since, until, as_json)
         return
     if since or until or hosts:
         raise click.UsageError("--since, --until and --hosts need --archive.")
@@ -39,8 +39,8 @@ def command(since: str | None, until: str | None, hosts: str | None, as_json: bo
         raise FleetviewError("\n".join(result["errors"]))
 
 
-def _again(hosts: str | None, since: str | None, until: str | None, as_json: bool) -> None:
-    archive = past.archive()
+def _analyze_archive(hosts: str | None, since: str | None, until: str | None, as_json: bool) -> None:
+    archive = data_source.open_archive()
     options.require_known(archive, hosts)
     result = archive.analyze(hosts=hosts, since=since, until=until)
     if as_json:

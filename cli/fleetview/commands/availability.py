@@ -2,7 +2,7 @@ from typing import get_args
 
 import click
 
-from fleetview.support import options, output, past
+from fleetview.support import data_source, options, output
 from fleetview_core import schemas
 from fleetview_tui.render import history
 
@@ -13,7 +13,7 @@ from fleetview_tui.render import history
     "--by", "--group-by", type=click.Choice(get_args(schemas.AvailabilityGrouping)), default="pool", show_default=True
 )
 @options.hosts
-@past.from_archive
+@data_source.archive_options
 @options.as_json
 @options.connection
 def command(
@@ -28,7 +28,7 @@ def command(
     fleetview availability --since 7d --by cause
     fleetview availability --archive s3://gpus/fleetview --since 365d --by site
     """
-    client = past.source()
+    client = data_source.connect()
     options.require_known(client, hosts)
     found = client.availability(by=by, hosts=hosts, since=since, until=until)
     if as_json:

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from fleetview.support import options
+from fleetview.support import extras, options
 from fleetview_core.util.text import counted, printable
 
 
@@ -24,8 +24,8 @@ def command(rebuild: bool) -> None:
     """
     settings = options.settings(site_as="archive.site")
     if settings.archive.url:
-        options.require_cluster()
-    options.require_server()
+        extras.require_cluster()
+    extras.require_server()
     if rebuild:
         _rebuild(Path(settings.collector.data))
         return

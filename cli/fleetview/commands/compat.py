@@ -60,7 +60,7 @@ def command(source: str | None, torch: str | None, gpus: tuple[str, ...], driver
     if driver and not (toolkits.version(driver) > (100,) and re.fullmatch(r"[\d.]+", driver)):
         raise FleetviewError(f"{driver!r} is not a driver version. Write it like 535 or 535.161.08.")
     found = _read(source) if source else [_official(torch or "")]
-    platforms = [Platform(None, _card(gpu), driver, []) for gpu in gpus] or _fleet(driver)
+    platforms = [Platform(None, _gpu_info(gpu), driver, []) for gpu in gpus] or _fleet(driver)
     result = compat.judge(found, platforms)
     if as_json:
         output.show_json(result)
@@ -113,7 +113,7 @@ def _read(source: str) -> list[Build]:
     return found
 
 
-def _card(gpu: str) -> GpuInfo:
+def _gpu_info(gpu: str) -> GpuInfo:
     number = re.fullmatch(r"(?:sm_?)(\d{1,2})(\d)|(\d{1,2})\.(\d)", gpu)
     return GpuInfo(gpu, tuple(int(part) for part in number.groups() if part) if number else toolkits.capability_of(gpu))
 
@@ -125,11 +125,11 @@ def _fleet(driver: str | None) -> list[Platform]:
         raise FleetviewError(f"{error} Without one, name a GPU: --gpu A100 --driver 535") from None
     if not rows:
         raise FleetviewError("The collector knows of no GPU yet. Name one: --gpu A100 --driver 535")
-    cards = (
+    gpus = (
         GpuInfo(row["model"], toolkits.version(row["capability"]) or toolkits.capability_of(row["model"]))
         for row in rows
     )
     return [
-        Platform(row["pool"], card, driver or row["driver"], sorted(row["hosts"]))
-        for row, card in zip(rows, cards, strict=True)
+        Platform(row["pool"], gpu, driver or row["driver"], sorted(row["hosts"]))
+        for row, gpu in zip(rows, gpus, strict=True)
     ]

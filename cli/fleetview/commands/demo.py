@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from fleetview.support import children, dashboard, options
+from fleetview.support import background, dashboard, extras
 from fleetview_core.client.collector import Client
 from fleetview_core.client.discovery import Address
 from fleetview_core.config.settings import Settings
@@ -21,16 +21,16 @@ def command(size: int, seed: int, listen: str) -> None:
 
     It needs no GPU and keeps nothing. While it runs, the other commands work against it from a second terminal.
     """
-    options.require_server()
+    extras.require_server()
     click.echo(f"Simulating {size} hosts...")
-    children.unwind_on_signals()
+    background.exit_on_signals()
     with tempfile.TemporaryDirectory(prefix="fleetview-demo-") as folder:
         data = Path(folder)
         # The user's own settings are for the real fleet.
         (data / "settings.toml").write_text("# The demo runs on the defaults.\n")
         environment = {name: value for name, value in os.environ.items() if not name.startswith("FLEETVIEW_")}
         arguments = ["collector", "--data", folder, "--listen", listen, "--config", str(data / "settings.toml")]
-        with children.running(arguments, data / "collector.log", environment) as collector:
+        with background.running(arguments, data / "collector.log", environment) as collector:
             from fleetview.demo.feed import Feed
 
             feed = Feed(size, seed, times.now())

@@ -1,6 +1,6 @@
 import click
 
-from fleetview.support import options, output, past
+from fleetview.support import coverage, options, output
 from fleetview_core.util import times
 from fleetview_tui.render import common, drift
 
@@ -29,4 +29,4 @@ def command(host: str, other: str | None, since: str | None, as_json: bool) -> N
     else:
         names = ("Then", "Now") if other is None else (host, other)
         output.show(common.spaced(drift.differences(found, names, times.now(), dated=other is None)))
-    past.say_observed(client, host, since, None)
+    coverage.show(client, host, since, None)

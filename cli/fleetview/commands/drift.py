@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from fleetview.support import options, output, past
+from fleetview.support import coverage, data_source, options, output
 from fleetview_core.config import baseline as baselines
 from fleetview_core.model import sites
 from fleetview_core.schemas import drift
@@ -23,7 +23,7 @@ DRIFT_FOUND, CANNOT_TELL = 1, 3
 @click.option("--risk", type=click.Choice(RISKS), default="low", help="Only this risk and higher.")
 @click.option("--group-by", type=click.Choice(drift_rendering.GROUPINGS), help="Put the text under headings.")
 @click.option("--check", is_flag=True, help="Exit with 1 on drift, and 3 if that cannot be told.")
-@past.from_archive
+@data_source.archive_options
 @options.as_json
 @options.connection
 def command(
@@ -41,10 +41,10 @@ def command(
     fleetview drift --check --baseline baseline.toml --risk medium
     """
     try:
-        client, baseline = past.source(), None if file is None else _read(file)
+        client, baseline = data_source.connect(), None if file is None else _read(file)
         rows = client.drift(hosts=hosts, since=since, baseline=baseline)
-        coverage = client.drift_coverage(hosts=hosts)
-        if not coverage["judged"] and (check or not as_json):
+        seen = client.drift_coverage(hosts=hosts)
+        if not seen["judged"] and (check or not as_json):
             raise FleetviewError(f"No configuration is known for {'any host' if hosts is None else repr(hosts)}.")
     except FleetviewError as error:
         if not check:
@@ -56,14 +56,14 @@ def command(
         output.show_json(rows)
     else:
         rows = sites.with_full_names(rows)
-        headline = drift_rendering.headline(rows, len(coverage["judged"]), risk)
+        headline = drift_rendering.headline(rows, len(seen["judged"]), risk)
         output.show(common.spaced([headline, *drift_rendering.drift(rows, times.now(), group_by)]))
-    past.say_observed(client, hosts, since, None)
-    _note_blind_spots(coverage, baseline)
+    coverage.show(client, hosts, since, None)
+    _note_blind_spots(seen, baseline)
     if check and any(map(drift.is_drift, rows)):
         raise SystemExit(DRIFT_FOUND)
     # Neither a host that was asked about by name and not looked at, nor an old archive, may pass.
-    if check and ((hosts and coverage["unseen"]) or past.is_behind(client)):
+    if check and ((hosts and seen["unseen"]) or data_source.is_behind(client)):
         raise SystemExit(CANNOT_TELL)
 
 
@@ -77,14 +77,14 @@ def _read(file: str) -> str:
         raise FleetviewError(f"Baseline {file}: {error}") from None
 
 
-def _note_blind_spots(coverage: DriftCoverage, baseline: str | None) -> None:
-    if coverage["unseen"]:
-        _note(f"No configuration is known for {hostlists.fold(coverage['unseen'])}.")
-    if coverage["alone"] and baseline is None:
-        _note(f"No like host to compare with: {hostlists.fold(coverage['alone'])}.")
+def _note_blind_spots(seen: DriftCoverage, baseline: str | None) -> None:
+    if seen["unseen"]:
+        _note(f"No configuration is known for {hostlists.fold(seen['unseen'])}.")
+    if seen["alone"] and baseline is None:
+        _note(f"No like host to compare with: {hostlists.fold(seen['alone'])}.")
     for section in baselines.parse(baseline or "").sections:
-        if section.pool and not any(baselines.matches(pool, section.pool) for pool in coverage["pools"]):
-            _note(f"No host is in the baseline's [{section.title}].{suggestion(section.pool, coverage['pools'])}")
+        if section.pool and not any(baselines.matches(pool, section.pool) for pool in seen["pools"]):
+            _note(f"No host is in the baseline's [{section.title}].{suggestion(section.pool, seen['pools'])}")
 
 
 def _note(message: str) -> None:

@@ -2,7 +2,7 @@ from typing import TYPE_CHECKING, get_args
 
 import click
 
-from fleetview.support import options, output, past
+from fleetview.support import coverage, data_source, options, output
 from fleetview_analysis.oneshot import first_fault
 from fleetview_core import schemas
 from fleetview_core.client.collector import PAGE_SIZE, Client
@@ -15,7 +15,7 @@ from fleetview_tui.render import common, history
 if TYPE_CHECKING:
     from fleetview_collector.archive.reader import Archive
 
-ROWS_FOR_READING = 200
+DEFAULT_ROWS = 200
 _LOG, _NONE = "kernel-log", "No driver events."
 
 
@@ -24,10 +24,10 @@ _LOG, _NONE = "kernel-log", "No driver events."
 @options.period
 @click.option("--code", type=click.IntRange(0, 999_999), help="Only this Xid or SXid.")
 @click.option(
-    "--limit", type=click.IntRange(1), help=f"The latest so many.  [default: {ROWS_FOR_READING}; all with --json]"
+    "--limit", type=click.IntRange(1), help=f"The latest so many.  [default: {DEFAULT_ROWS}; all with --json]"
 )
 @click.option("--group-by", type=click.Choice(get_args(schemas.XidGrouping)), help="Give each Xid's rate instead.")
-@past.from_archive
+@data_source.archive_options
 @options.as_json
 @options.connection
 def command(
@@ -47,7 +47,7 @@ def command(
     fleetview events --hosts 'gpu[001-064]' --since 03:00 --until 03:20
     fleetview events --since 7d --group-by driver
     """
-    client = past.source()
+    client = data_source.connect()
     options.require_known(client, hosts)
     if group_by:
         rates = [
@@ -59,16 +59,16 @@ def command(
             output.show(history.xid_rates(rates, group_by))
         empty = None if rates else "No Xids."
     elif since and not (code or limit or as_json):
-        empty = None if _explain(client, hosts, since, until) else _NONE
+        empty = None if _print_first_fault(client, hosts, since, until) else _NONE
     else:
-        most = limit or (None if as_json else ROWS_FOR_READING)
+        most = limit or (None if as_json else DEFAULT_ROWS)
         events = client.events(hosts=hosts, since=since, until=until, code=code, limit=most)
         if as_json:
             output.show_json(events)
         elif events:
             _print(events, limit)
         empty = None if events else _NONE
-    past.say_observed(client, hosts, since, until, empty)
+    coverage.show(client, hosts, since, until, empty)
     # Few events from a host whose log is unread would read as an all-clear.
     if isinstance(client, Client) and not as_json:
         status = client.status(hosts=hosts)
@@ -81,12 +81,12 @@ def command(
 
 def _print(events: list[schemas.Event], limit: int | None) -> None:
     output.show(history.events([[event] for event in sites.with_full_names(events)], times.now()), wrap=False)
-    if len(events) == (limit or ROWS_FOR_READING):
+    if len(events) == (limit or DEFAULT_ROWS):
         click.echo(f"These are the latest {len(events):,}. See --limit and --since.", err=True)
 
 
-def _explain(client: "Client | Archive", hosts: str | None, since: str, until: str | None) -> bool:
-    """Whether there were any events."""
+def _print_first_fault(client: "Client | Archive", hosts: str | None, since: str, until: str | None) -> bool:
+    """Prints the events after it too, and returns whether there were any."""
     now = times.now()
     incidents = sites.with_full_names(client.incidents(all=True, hosts=hosts, since=since, until=until))
     events = sites.with_full_names(client.events(hosts=hosts, since=since, until=until, limit=10 * PAGE_SIZE))
@@ -95,9 +95,7 @@ def _explain(client: "Client | Archive", hosts: str | None, since: str, until: s
         click.echo()
     rows = event_rows.folded(events)
     if rows:
-        output.show(history.events(rows[:ROWS_FOR_READING], now), wrap=False)
-    if len(rows) > ROWS_FOR_READING:
-        click.echo(
-            f"These are the first {ROWS_FOR_READING} of {len(rows):,}. Narrow the period, or use --json.", err=True
-        )
+        output.show(history.events(rows[:DEFAULT_ROWS], now), wrap=False)
+    if len(rows) > DEFAULT_ROWS:
+        click.echo(f"These are the first {DEFAULT_ROWS} of {len(rows):,}. Narrow the period, or use --json.", err=True)
     return bool(rows)

@@ -8,7 +8,7 @@ from fleetview_tui.render.common import plain
 @click.command("forget")
 @click.argument("hosts", nargs=-1, required=True, shell_complete=options.complete_host)
 @click.option("--gpu", metavar="INDEX|PCI|UUID", help="Forget only this GPU, which was taken out.")
-@options.signed
+@options.author_and_comment
 @options.as_json
 @options.connection
 def command(hosts: tuple[str, ...], gpu: str | None, comment: str, by: str | None, as_json: bool) -> None:

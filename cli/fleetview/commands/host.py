@@ -2,7 +2,7 @@ import contextlib
 
 import click
 
-from fleetview.support import options, output, past
+from fleetview.support import coverage, options, output
 from fleetview_core.client.collector import Refused
 from fleetview_core.schemas.drift import Drift
 from fleetview_tui.render import hosts
@@ -31,4 +31,4 @@ def command(name: str, since: str | None, at: str | None, as_json: bool) -> None
     with contextlib.suppress(Refused):
         drift = client.drift(hosts=name, at=at)
     output.show(hosts.host(host, drift))
-    past.say_observed(client, name, since, at if since else None)
+    coverage.show(client, name, since, at if since else None)

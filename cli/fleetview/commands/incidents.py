@@ -2,7 +2,7 @@ import re
 
 import click
 
-from fleetview.support import options, output, past
+from fleetview.support import coverage, options, output
 from fleetview_core.util import times
 from fleetview_tui.render import common
 
@@ -52,7 +52,7 @@ def command(
         output.show(common.spaced(common.incident(incident, now) for incident in found))
     empty = None if found or as_json else "No incidents." if closed_too else _NONE_OPEN
     if since or until:
-        past.say_observed(client, hosts, since, until or at, empty)
+        coverage.show(client, hosts, since, until or at, empty)
     elif empty:
         click.echo(empty)
 

@@ -6,7 +6,7 @@ from typing import get_args
 
 import click
 
-from fleetview.support import options, output, past
+from fleetview.support import data_source, options, output
 from fleetview_core.client.collector import Client
 from fleetview_core.config.settings import ReportFormat, ReportKind
 from fleetview_core.util import times
@@ -34,8 +34,8 @@ _BY_SUFFIX: dict[str, ReportFormat] = {
 @options.period
 @options.hosts
 @click.option("--list", "listing", is_flag=True, help="List the scheduled reports that the collector keeps.")
-@click.option("--show", "kept", metavar="ID", help="Print a kept report; a schedule's name gives its latest.")
-@past.from_archive
+@click.option("--show", "saved_id", metavar="ID", help="Print a kept report; a schedule's name gives its latest.")
+@data_source.archive_options
 @options.as_json
 @options.connection
 def command(
@@ -46,7 +46,7 @@ def command(
     until: str | None,
     hosts: str | None,
     listing: bool,
-    kept: str | None,
+    saved_id: str | None,
     as_json: bool,
 ) -> None:
     """A report on drift, availability or Xids, or on all three.
@@ -58,12 +58,12 @@ def command(
     fleetview report --since 30d -o december.html
     fleetview report --show daily-drift -o today.html
     """
-    if (listing or kept) and past.is_archived():
+    if (listing or saved_id) and data_source.is_archive():
         raise click.UsageError("Scheduled reports are kept by their collector, not in the archive.")
     if listing:
         _list(options.client(), as_json)
         return
-    client = past.source()
+    client = data_source.connect()
     options.require_known(client, hosts)
     form = "markdown" if str(form) == "md" else form
     chosen = "json" if as_json else form or _BY_SUFFIX.get(path.suffix.lower() if path else "", "text")
@@ -71,8 +71,8 @@ def command(
         raise click.UsageError(f"There is no {path.suffix} report. Print the .html one, or open the .csv one.")
     if path and not path.parent.is_dir():
         raise click.ClickException(f"There is no folder {path.parent}.")
-    if kept:
-        text = options.client().kept_report(kept)
+    if saved_id:
+        text = options.client().kept_report(saved_id)
     else:
         width = shutil.get_terminal_size().columns if sys.stdout.isatty() and not path else None
         text = client.report(kind, format=chosen, hosts=hosts, since=since, until=until, width=width)

@@ -10,7 +10,7 @@ from fleetview_tui.render.common import plain
 @click.command("resolve")
 @click.argument("targets", metavar="ID|HOSTS...", nargs=-1, required=True, shell_complete=options.complete_host)
 @options.cause
-@options.signed
+@options.author_and_comment
 @options.as_json
 @options.connection
 def command(targets: tuple[str, ...], cause: str | None, comment: str, by: str | None, as_json: bool) -> None:

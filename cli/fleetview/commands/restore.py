@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from fleetview.support import options
+from fleetview.support import extras, options
 
 
 @click.command("restore")
@@ -16,7 +16,7 @@ def command(archive: Path) -> None:
     fleetview restore /backup/fleetview.tar --data /var/lib/fleetview
     """
     data = Path(options.settings().collector.data)
-    options.require_server()
+    extras.require_server()
     from fleetview_collector.store import backups
 
     backups.restore(archive, data)

@@ -12,7 +12,7 @@ from fleetview_tui.render.common import plain
 @click.option("--for", "duration", metavar="DURATION", default="2h", show_default=True, help="Up to 90d.")
 @click.option("--maintenance", is_flag=True, help="Also leave the time out of availability and drops.")
 @options.cause
-@options.signed
+@options.author_and_comment
 @click.option("--list", "listing", is_flag=True, help="List the silences in force.")
 @click.option("--all", "ended_too", is_flag=True, help="With --list: ended ones too.")
 @click.option("--expire", is_flag=True, help="End silences now, by their id or their hosts.")
@@ -55,10 +55,10 @@ def command(
     if as_json:
         output.show_json(done)
     else:
-        output.show(*(plain(_told(one)) for one in done["actions"]))
+        output.show(*(plain(_outcome(one)) for one in done["actions"]))
 
 
-def _told(silence: schemas.OperatorAction) -> str:
+def _outcome(silence: schemas.OperatorAction) -> str:
     hosts, until = hostlists.abridged(silence["hosts"]), _local(silence["until"] or "")
     if silence["ended_by"]:
         return f"Ended silence {silence['id']} on {hosts}."

@@ -4,7 +4,7 @@ from pathlib import Path
 import click
 
 from fleetview.commands import demo
-from fleetview.support import children, dashboard, options
+from fleetview.support import background, dashboard, extras, options
 from fleetview_agent.system.host import HostFiles
 from fleetview_core.client.collector import Client
 from fleetview_core.config.settings import DEFAULT_PORT, CollectorSettings, Settings
@@ -21,7 +21,7 @@ def command(context: click.Context, or_demo: bool) -> None:
     Quitting stops all three. The history is kept for next time.
     """
     settings = options.settings()
-    options.require_server()
+    extras.require_server()
     if or_demo and not HostFiles(Path(settings.agent.host_root)).has_nvidia_gpu():
         click.echo("This host has no NVIDIA GPU, so here is `fleetview demo`: a simulated fleet.")
         context.invoke(demo.command)
@@ -33,13 +33,13 @@ def command(context: click.Context, or_demo: bool) -> None:
     config = ["--config", options.flags()["config"]] if "config" in options.flags() else []
     files = {"--tls-cert": settings.collector.tls_cert, "--tls-key": settings.collector.tls_key}
     tls = [f"{flag}={path}" for flag, path in files.items() if path]
-    children.unwind_on_signals()
-    with children.running(
+    background.exit_on_signals()
+    with background.running(
         ["collector", "--data", str(data), "--listen", listen, *tls, *config], data / "collector.log"
     ) as collector:
         url = collector.url()
         agent_flags = ["--collector", url, "--token-file", str(data / "tokens/agent"), *config]
-        with children.running(["agent", *agent_flags], data / "agent.log") as agent:
+        with background.running(["agent", *agent_flags], data / "agent.log") as agent:
             agent.wait_for("Reporting ")
             client = Client(Settings(url=url, token_file=str(data / "tokens/operator")))
             dashboard.open_or_print(client, keep_running=True, theme=options.settings().theme)

@@ -1,4 +1,4 @@
-"""Plays a simulated fleet into a collector, through the agent's encoder and OTLP."""
+"""Sends a simulated fleet's data to a collector, through the agent's encoder and OTLP."""
 
 import contextlib
 import http.client
@@ -26,7 +26,7 @@ class Feed:
             SimulatedHost(f"gpu{n:03}", K80 if n == size else H100 if n <= size * 3 // 4 else A100, seed)
             for n in range(1, size + 1)
         ]
-        self._steps = deque((start + seconds * SECOND, step) for seconds, step in scenario.cast(self.hosts, seed))
+        self._steps = deque((start + seconds * SECOND, step) for seconds, step in scenario.schedule(self.hosts, seed))
         self._next_reading = start - HISTORY
         self._encoders = {host: Encoder(host.blank(), self._next_reading) for host in self.hosts}
         for host in self.hosts:

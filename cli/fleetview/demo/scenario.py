@@ -1,4 +1,4 @@
-"""The faults that unfold in the demo. Times are seconds from its start; negative ones are its history."""
+"""The faults that the demo simulates. Times are seconds from its start; negative ones are its history."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -13,9 +13,9 @@ from fleetview_core.model.software import Build, Container, ContainerReport, Env
 from fleetview_core.util.times import SECOND, Micros
 
 Step = Callable[[Micros], object]
-Plot = Iterator[tuple[int, Step]]
+Steps = Iterator[tuple[int, Step]]
 
-_NOBODY = "pid='<unknown>', name=<unknown>"
+_NO_PROCESS = "pid='<unknown>', name=<unknown>"
 
 
 def _force(host: SimulatedHost, gpu: int, **values: int) -> Step:
@@ -26,36 +26,36 @@ def _switch_off(host: SimulatedHost) -> Step:
     return lambda _: setattr(host, "is_up", False)
 
 
-def _memory_error_mended(host: SimulatedHost, gpu: int) -> Plot:
+def _memory_error_then_reset(host: SimulatedHost, gpu: int) -> Steps:
     yield (
         -1000,
-        lambda at: host.xid(at, gpu, 48, f"{_NOBODY}, An uncorrectable double bit error (DBE) has been detected"),
+        lambda at: host.xid(at, gpu, 48, f"{_NO_PROCESS}, An uncorrectable double bit error (DBE) has been detected"),
     )
-    yield -1000, lambda at: host.xid(at + 9, gpu, 63, f"{_NOBODY}, Row Remapper: New row marked for remapping")
+    yield -1000, lambda at: host.xid(at + 9, gpu, 63, f"{_NO_PROCESS}, Row Remapper: New row marked for remapping")
     yield -1000, lambda at: host.xid(at + 20, gpu, 94, "pid=48211, name=python, Ch 00000008", count=8)
     yield -1000, _force(host, gpu, ecc_uncorrected=1, remap_pending=1, remapped_uncorrected=1)
     yield -520, lambda _: host.reset(gpu)
     yield -520, _force(host, gpu, remapped_uncorrected=1)
 
 
-def _buggy_job(host: SimulatedHost, gpu: int) -> Plot:
+def _buggy_job(host: SimulatedHost, gpu: int) -> Steps:
     yield (
         -700,
-        lambda at: host.xid(at, gpu, 13, f"{_NOBODY}, Graphics SM Warp Exception: Out Of Range Address", count=412),
+        lambda at: host.xid(at, gpu, 13, f"{_NO_PROCESS}, Graphics SM Warp Exception: Out Of Range Address", count=412),
     )
     yield -700, lambda at: host.xid(at + 4000, gpu, 43, "pid=90412, name=python, Ch 00000008")
 
 
-def _narrow_link(host: SimulatedHost, gpu: int) -> Plot:
+def _narrow_link(host: SimulatedHost, gpu: int) -> Steps:
     yield -400, _force(host, gpu, pcie_width=4)
 
 
-def _silence(host: SimulatedHost, gpu: int) -> Plot:
+def _stops_reporting(host: SimulatedHost, gpu: int) -> Steps:
     yield -480, _switch_off(host)
     yield 200, host.boot
 
 
-def _firmware_timeout(host: SimulatedHost, gpu: int) -> Plot:
+def _firmware_timeout(host: SimulatedHost, gpu: int) -> Steps:
     timeout = "pid=7731, name=python, Timeout after 6s of waiting for RPC response from GPU GSP!"
     yield -240, lambda at: host.xid(at, gpu, 119, timeout, count=3)
     yield (
@@ -66,8 +66,8 @@ def _firmware_timeout(host: SimulatedHost, gpu: int) -> Plot:
     yield 150, lambda _: host.reset(gpu)
 
 
-def _falls_off_the_bus(host: SimulatedHost, gpu: int) -> Plot:
-    yield 15, lambda at: host.xid(at, gpu, 79, f"{_NOBODY}, GPU has fallen off the bus.")
+def _falls_off_the_bus(host: SimulatedHost, gpu: int) -> Steps:
+    yield 15, lambda at: host.xid(at, gpu, 79, f"{_NO_PROCESS}, GPU has fallen off the bus.")
     yield 15, _force(host, gpu, nvml_error=int(NvmlError.GPU_IS_LOST))
     yield (
         27,
@@ -77,7 +77,7 @@ def _falls_off_the_bus(host: SimulatedHost, gpu: int) -> Plot:
     yield 500, host.boot
 
 
-def _overheats(host: SimulatedHost, gpu: int) -> Plot:
+def _overheats(host: SimulatedHost, gpu: int) -> Steps:
     reasons = CLOCK_REASONS["hw_slowdown"] | HW_THERMAL
     yield 10, _force(host, gpu, clock_reasons=reasons, temperature=91, memory_temperature=95, sm_clock=690)
 
@@ -89,7 +89,7 @@ def _environment(host: SimulatedHost, gpu: int, container: str, build: Build) ->
     return lambda at: host.report(at, Topic.ENVIRONMENTS, report)
 
 
-def _vendor_image_on_a_k80(host: SimulatedHost, gpu: int) -> Plot:
+def _vendor_image_on_a_k80(host: SimulatedHost, gpu: int) -> Steps:
     architectures = ("sm_52", "sm_60", "sm_61", "sm_70", "sm_75", "sm_80", "sm_86", "compute_86")
     yield (
         -900,
@@ -99,7 +99,7 @@ def _vendor_image_on_a_k80(host: SimulatedHost, gpu: int) -> Plot:
     )
 
 
-def _cuda_10_on_an_a100(host: SimulatedHost, gpu: int) -> Plot:
+def _cuda_10_on_an_a100(host: SimulatedHost, gpu: int) -> Steps:
     old = Build("torch", "1.10.2", "10.2", architectures=("sm_37", "sm_50", "sm_60", "sm_70", "compute_37"))
     yield -850, _environment(host, gpu, "finetune", old)
     # After the upgrade, the user's own bug shows.
@@ -107,12 +107,12 @@ def _cuda_10_on_an_a100(host: SimulatedHost, gpu: int) -> Plot:
     yield 270, lambda at: host.xid(at, gpu, 43, "pid=51877, name=python, Ch 00000010")
 
 
-def _container_without_gpus(host: SimulatedHost, gpu: int) -> Plot:
+def _container_without_gpus(host: SimulatedHost, gpu: int) -> Steps:
     batch = Container("9be41f02c6aa", "batch-render", "docker", access="none", cuda_image=True)
     yield -600, lambda at: host.report(at, Topic.CONTAINERS, ContainerReport([batch], registered={"docker": False}))
 
 
-def _pod_loses_its_gpu(host: SimulatedHost, gpu: int) -> Plot:
+def _pod_loses_its_gpu(host: SimulatedHost, gpu: int) -> Steps:
     pod = Container("5c1d77e0a3b2", "ml/trainer-0/main", "containerd", access="ok", gpus=[host.cards[gpu].identity.id])
 
     def shows(at: Micros, **state: Any) -> None:
@@ -128,20 +128,20 @@ def _pod_loses_its_gpu(host: SimulatedHost, gpu: int) -> Plot:
     yield 330, lambda at: shows(at, id="e07b19c4d8f6")
 
 
-def _clock_left_locked(host: SimulatedHost, gpu: int) -> Plot:
+def _clock_left_locked(host: SimulatedHost, gpu: int) -> Steps:
     yield -1200, lambda _: setattr(host.cards[gpu], "clock_share", 0.72)
 
 
-def _fan_fails(host: SimulatedHost, gpu: int) -> Plot:
+def _fan_fails(host: SimulatedHost, gpu: int) -> Steps:
     card = host.cards[gpu]
     yield -500, lambda _: setattr(card, "ambient", card.ambient + 17)
 
 
-def _patched_by_hand(host: SimulatedHost, gpu: int) -> Plot:
+def _patched_by_hand(host: SimulatedHost, gpu: int) -> Steps:
     yield -950, lambda at: host.configure(at, {"kernel.release": "6.8.0-60-generic"})
 
 
-def _bad_upgrade(host: SimulatedHost, gpu: int) -> Plot:
+def _bad_upgrade(host: SimulatedHost, gpu: int) -> Steps:
     def upgrade(at: Micros, version: str, cuda: str) -> None:
         host.boot(at)
         host.configure(at, {"driver.version": version, "driver.installed_version": version, "cuda.version": cuda})
@@ -154,18 +154,26 @@ def _bad_upgrade(host: SimulatedHost, gpu: int) -> Plot:
 # A larger fleet has hosts to spare for these.
 _ON_SPARE_HOSTS = (*[_bad_upgrade] * 4, _clock_left_locked, _fan_fails, _patched_by_hand)
 _ON_ANY_HOST = (
-    *(_memory_error_mended, _buggy_job, _narrow_link, _silence, _firmware_timeout, _falls_off_the_bus, _overheats),
+    *(
+        _memory_error_then_reset,
+        _buggy_job,
+        _narrow_link,
+        _stops_reporting,
+        _firmware_timeout,
+        _falls_off_the_bus,
+        _overheats,
+    ),
     *(_container_without_gpus, _pod_loses_its_gpu),
 )
 
 
-def cast(hosts: list[SimulatedHost], seed: int) -> list[tuple[int, Step]]:
-    """Gives each plot a host and a GPU, and returns all their steps in order. The last hosts are an A100 and a K80."""
+def schedule(hosts: list[SimulatedHost], seed: int) -> list[tuple[int, Step]]:
+    """Gives each fault a host and a GPU, and returns all their steps in order. The last hosts are an A100 and a K80."""
     chance = random.Random(seed)
     unprivileged, *chosen = chance.sample(hosts[:-2], len(_ON_ANY_HOST) + 1)
     unprivileged.sources["kernel-log"] = "unreadable: /dev/kmsg: Operation not permitted (needs root or CAP_SYSLOG)"
-    plots = zip((*_ON_ANY_HOST, _cuda_10_on_an_a100, _vendor_image_on_a_k80), (*chosen, *hosts[-2:]), strict=True)
+    faults = zip((*_ON_ANY_HOST, _cuda_10_on_an_a100, _vendor_image_on_a_k80), (*chosen, *hosts[-2:]), strict=True)
     spare = [host for host in hosts[:-2] if host not in (unprivileged, *chosen)]
     extras = list(zip(_ON_SPARE_HOSTS, spare, strict=False)) if len(spare) >= 2 * len(_ON_SPARE_HOSTS) else []
-    steps = [step for plot, host in (*plots, *extras) for step in plot(host, chance.randrange(len(host.cards)))]
+    steps = [step for fault, host in (*faults, *extras) for step in fault(host, chance.randrange(len(host.cards)))]
     return sorted(steps, key=lambda step: step[0])

@@ -1,7 +1,6 @@
 """Options that several commands take. They work before or after the command's name."""
 
 import functools
-import importlib.util
 import logging
 import os
 import re
@@ -25,19 +24,6 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 _FLAGS = "fleetview.flags"
 _HOST_PARAMETERS = ("host", "hosts", "name", "other", "targets")
-_SERVER_MODULES = (
-    "aiohttp",
-    "apprise",
-    "cronsim",
-    "duckdb",
-    "google.rpc",
-    "jinja2",
-    "matplotlib",
-    "numpy",
-    "polars",
-    "sklearn",
-    "zlib_ng",
-)
 
 
 class Option(Protocol):
@@ -112,7 +98,7 @@ def _without_site(given: dict[str, Any]) -> dict[str, Any]:
     named = {key: given[key] for key in _HOST_PARAMETERS if given.get(key) and "/" in "".join(given[key])}
     context, chosen = click.get_current_context(), flags()
     covers_all = "archive.url" in chosen or (context.info_name == "status" and "site" not in chosen)
-    if not named or covers_all or not (known := estate()):
+    if not named or covers_all or not (known := multi_site_client()):
         return {}
     prefix = re.compile(rf"(?<![^,\s])({'|'.join(map(re.escape, known.names))})/")
     lists = {key: [value] if isinstance(value, str) else value for key, value in named.items()}
@@ -141,7 +127,7 @@ cause: Option = click.option(
     "--cause", metavar="CAUSE", help="Only this cause, such as gpu-lost.", shell_complete=_complete_cause
 )
 at: Option = click.option("--at", metavar="TIME", help="As the fleet stood then: 03:12, 2h or an ISO time.")
-signed = combined(
+author_and_comment = combined(
     click.option("-m", "--comment", default="", metavar="TEXT", help="Why; it is kept with your name and the time."),
     click.option("--by", metavar="NAME", help="Who.  [default: your login name]"),
 )
@@ -165,7 +151,7 @@ def _loaded(given: dict[str, str]) -> Settings:
     return settings_file.load(file=given.pop("config", None), flags=given)
 
 
-def estate() -> "MultiSiteClient | None":
+def multi_site_client() -> "MultiSiteClient | None":
     """The sites that the settings name, unless this call is told of one collector."""
     from fleetview_core.client.multi_site import MultiSiteClient
 
@@ -173,6 +159,9 @@ def estate() -> "MultiSiteClient | None":
     return (
         MultiSiteClient(loaded) if loaded.site and not ("url" in flags() or os.environ.get("FLEETVIEW_URL")) else None
     )
+
+
+estate = multi_site_client
 
 
 def client() -> "Client":
@@ -194,36 +183,6 @@ def require_known(client: _KnowsHosts, hosts: str | None) -> None:
         if not click.get_current_context().params["as_json"]:
             raise FleetviewError(complaint)
         click.echo(complaint, err=True)
-
-
-def require_server() -> None:
-    _require("server", _SERVER_MODULES)
-
-
-def require_cluster() -> None:
-    _require("cluster", (*_SERVER_MODULES, "obstore", "distributed"))
-
-
-def _require(extra: str, modules: tuple[str, ...]) -> None:
-    try:
-        installed = all(importlib.util.find_spec(module) for module in modules)
-    except ModuleNotFoundError:
-        installed = False
-    if not installed:
-        raise FleetviewError(
-            f"This command needs the {extra} extra. Install it with:\n  pip install {_own_source(extra)!r}"
-        )
-
-
-def _own_source(extra: str) -> str:
-    """The requirement that adds the extra from wherever this copy came."""
-    import json
-    from importlib.metadata import distribution
-
-    origin = json.loads(distribution("fleetview").read_text("direct_url.json") or "{}")
-    if "url" not in origin:
-        return f"fleetview[{extra}]"
-    return f"fleetview[{extra}] @ {'git+' if 'vcs_info' in origin else ''}{origin['url']}"
 
 
 def log_to_stderr() -> None:

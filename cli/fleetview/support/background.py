@@ -17,20 +17,20 @@ START_SECONDS = 60
 _PR_SET_PDEATHSIG = 1
 
 
-class Child:
+class BackgroundCommand:
     def __init__(self, name: str, process: subprocess.Popen[bytes], log: Path, start: int) -> None:
         self._name, self._process, self._log, self._start = name, process, log, start
 
     def wait_for(self, pattern: str) -> re.Match[str]:
-        """Until its log has such a line. Its own last words explain a failure."""
+        """Waits until its log matches. If it ends first, its last error is the reason given."""
         deadline = time.monotonic() + START_SECONDS
         while True:
             ended = self._process.poll() is not None
-            said = self._log.read_bytes()[self._start :].decode(errors="replace")
-            if found := re.search(pattern, said):
+            logged = self._log.read_bytes()[self._start :].decode(errors="replace")
+            if found := re.search(pattern, logged):
                 return found
             if ended or time.monotonic() > deadline:
-                reason = said.strip().rpartition("Error: ")[2] or f"see {self._log}"
+                reason = logged.strip().rpartition("Error: ")[2] or f"see {self._log}"
                 raise FleetviewError(f"The {self._name} did not start: {reason}")
             time.sleep(0.05)
 
@@ -39,7 +39,9 @@ class Child:
 
 
 @contextlib.contextmanager
-def running(arguments: list[str], log: Path, environment: Mapping[str, str] = os.environ) -> Iterator[Child]:
+def running(
+    arguments: list[str], log: Path, environment: Mapping[str, str] = os.environ
+) -> Iterator[BackgroundCommand]:
     try:
         log.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         output = log.open("ab")
@@ -57,7 +59,7 @@ def running(arguments: list[str], log: Path, environment: Mapping[str, str] = os
             preexec_fn=_end_with_parent if sys.platform == "linux" else None,
         )
     try:
-        yield Child(arguments[0], process, log, start)
+        yield BackgroundCommand(arguments[0], process, log, start)
     finally:
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -65,8 +67,8 @@ def running(arguments: list[str], log: Path, environment: Mapping[str, str] = os
         process.kill()
 
 
-def unwind_on_signals() -> None:
-    """So that a closed terminal or a `kill` still stops the children and removes a demo's data."""
+def exit_on_signals() -> None:
+    """Makes a closed terminal or a `kill` stop the background commands too, and remove a demo's data."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit(0))
 

@@ -1,4 +1,4 @@
-"""Where a command about the past gets its answer: a collector, or with --archive the files that collectors left."""
+"""Where a command reads its data: from a collector or, with --archive, from the archive."""
 
 import contextlib
 import sys
@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fleetview.support import options
+from fleetview.support import extras, options
 from fleetview_core.client.collector import Client
-from fleetview_core.format import wording
 from fleetview_core.model import sites
 from fleetview_core.util import times
 from fleetview_core.util.text import printable
@@ -18,11 +17,8 @@ if TYPE_CHECKING:
     from fleetview_collector.archive.reader import Archive
     from fleetview_collector.archive.workers import Progress
 
-# Beside JSON, the share that was observed is told only when it is less than this.
-MOSTLY = 0.95
-
 # Only the flag counts here. As a setting, `archive.url` says where a collector writes.
-from_archive = options.combined(
+archive_options = options.combined(
     options.setting("archive.url", "--archive", metavar="URL", help="Answer from this archive, for all its sites."),
     options.setting(
         "archive.scheduler", "--scheduler", metavar="ADDRESS", help="Read the archive on this Dask cluster."
@@ -30,7 +26,7 @@ from_archive = options.combined(
 )
 
 
-def is_archived() -> bool:
+def is_archive() -> bool:
     given = options.flags()
     if "archive.scheduler" in given and "archive.url" not in given:
         raise click.UsageError("--scheduler needs --archive.")
@@ -39,16 +35,16 @@ def is_archived() -> bool:
     return "archive.url" in given
 
 
-def source() -> "Client | Archive":
-    return archive() if is_archived() else options.client()
+def connect() -> "Client | Archive":
+    return open_archive() if is_archive() else options.client()
 
 
 def is_behind(source: "Client | Archive") -> bool:
     return not isinstance(source, Client) and bool(sites.behind(source.ends, times.to_iso(times.now())))
 
 
-def archive() -> "Archive":
-    options.require_cluster()
+def open_archive() -> "Archive":
+    extras.require_cluster()
     from fleetview_collector.archive.reader import Archive
     from fleetview_collector.archive.workers import Workers
 
@@ -89,18 +85,3 @@ def _progress_bar() -> Iterator["Progress"]:
     finally:
         if sys.stderr.isatty():
             bar.stop()
-
-
-def say_observed(
-    source: "Client | Archive", hosts: str | None, since: str | None, until: str | None, empty: str | None = None
-) -> None:
-    """Ends an answer about a period. Where nothing was found, `empty` says so and this is the whole answer."""
-    if not (since or until or empty):
-        return
-    found = source.availability(by="pool", hosts=hosts, since=since, until=until)
-    if not click.get_current_context().params.get("as_json"):
-        # Recordings are never observed, and an answer about all of them is whole.
-        is_whole = not (since or until or wording.was_observed(found)) and source.hosts(hosts=hosts, limit=1)
-        click.echo(empty if is_whole else wording.nothing_found(empty, found) if empty else wording.observed(found))
-    elif (since or until) and found.get("observed", 1) < MOSTLY:
-        click.echo(wording.observed(found), err=True)
