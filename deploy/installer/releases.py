@@ -10,17 +10,12 @@ from pathlib import Path
 
 from installer import InstallError, run
 
-# An installer may meet a release of another version, so these programs use only public names.
-_IMPORT_EVERY_MODULE = """
+# An installer may meet a release of another version, so it asks the release which modules it has.
+_IMPORT_ROLES = """
 import importlib, importlib.metadata, sys
 for file in importlib.metadata.files("fleetview"):
-    if file.suffix == ".py" and file.stem != "__main__":
-        try:
-            importlib.import_module(".".join(file.with_suffix("").parts).removesuffix(".__init__"))
-        except ModuleNotFoundError as error:
-            # The agent's bundle leaves out the libraries that only a collector needs.
-            if sys.argv[1] == "collector" or error.name.startswith("fleetview"):
-                raise
+    if file.suffix == ".py" and file.stem != "__main__" and file.parts[0].endswith(("agent", sys.argv[1])):
+        importlib.import_module(".".join(file.with_suffix("").parts).removesuffix(".__init__"))
 """
 # Making a client reads the settings and sends nothing.
 _LOAD_SETTINGS = """
@@ -62,7 +57,7 @@ def unpack(bundle: Path, releases: Path) -> Path:
             doing=f"install the bundle, which is damaged or was not made for {host} (see `bundle --help`)",
             environment={**os.environ, "PIP_CONFIG_FILE": os.devnull},
         )
-        check_imports(release, role)
+        _check_imports(release, role)
         # A power cut must not leave a release that is marked and has empty files.
         run("sync", "--file-system", release, doing="write the new release")
         (release / "complete").touch()
@@ -72,8 +67,9 @@ def unpack(bundle: Path, releases: Path) -> Path:
     return release
 
 
-def check_imports(release: Path, role: str) -> None:
-    run(release / "bin/python", "-I", "-c", _IMPORT_EVERY_MODULE, role, doing="run the new release")
+def _check_imports(release: Path, role: str) -> None:
+    for program in (("-m", "fleetview", role, "--help"), ("-c", _IMPORT_ROLES, role)):
+        run(release / "bin/python", "-I", *program, doing="run the new release")
 
 
 def check_settings(release: Path, file: Path) -> None:
