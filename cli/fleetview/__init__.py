@@ -14,11 +14,12 @@ __all__ = ["FleetviewError", "__version__", "connect"]
 def connect(
     url: str | None = None, token: str | None = None, *, site: str | None = None, timeout: float = 30
 ) -> "Client":
-    """A client of a collector. What is not given comes from the settings, else from the collector on this machine.
+    """Returns a client of a collector.
 
-    `site` is one of those that the settings name.
+    A URL or token that is not given comes from the settings, or else from the collector that runs on this machine.
+    `site` chooses one of the `[site.NAME]` tables in the settings.
 
-    Its methods raise FleetviewError when the collector cannot be reached or refuses.
+    The client's methods raise FleetviewError when the collector cannot be reached or refuses a request.
     """
     from fleetview_core.client import multi_site
     from fleetview_core.client.collector import Client

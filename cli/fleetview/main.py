@@ -10,41 +10,30 @@ from fleetview_core import __version__
 from fleetview_core.util.errors import FleetviewError, suggestion
 from fleetview_core.util.text import printable
 
-# Each names a module of `fleetview.commands` that defines `command`.
-COMMANDS = {
-    "up": "up",
-    "demo": "demo",
-    "check": "check",
-    "doctor": "doctor",
-    "compat": "compat",
-    "reload-check": "reload_check",
-    "status": "status",
-    "hosts": "hosts",
-    "host": "host",
-    "gpu": "gpu",
-    "incidents": "incidents",
-    "events": "events",
-    "ack": "ack",
-    "silence": "silence",
-    "resolve": "resolve",
-    "forget": "forget",
-    "availability": "availability",
-    "drift": "drift",
-    "diff": "diff",
-    "baseline": "baseline",
-    "report": "report",
-    "notify": "notify",
-    "query": "query",
-    "import": "import_files",
-    "analyze": "analyze",
-    "agent": "agent",
-    "collector": "collector",
-    "archive": "archive",
-    "backup": "backup",
-    "restore": "restore",
-    "token": "token",
-    "completion": "completion",
+# The commands, under their headings in --help. Each is `command` in the module of its name in `fleetview.commands`.
+SECTIONS = {
+    "Get started": ("demo", "up"),
+    "Diagnose, with no collector needed": ("check", "doctor", "compat", "reload-check"),
+    "Look at the fleet": ("status", "hosts", "host", "gpu", "incidents", "events"),
+    "Act on incidents": ("ack", "silence", "resolve", "forget"),
+    "Study the history": ("availability", "drift", "diff", "baseline", "report", "query", "import", "analyze"),
+    "Run and maintain fleetview": (
+        "agent",
+        "collector",
+        "token",
+        "notify",
+        "backup",
+        "restore",
+        "archive",
+        "completion",
+    ),
 }
+COMMANDS = {name: name.replace("-", "_") for names in SECTIONS.values() for name in names} | {"import": "import_files"}
+
+
+def _load(name: str) -> click.Command:
+    command: click.Command = importlib.import_module(f"fleetview.commands.{COMMANDS[name]}").command
+    return command
 
 
 class Commands(click.Group):
@@ -56,8 +45,14 @@ class Commands(click.Group):
             if ctx.resilient_parsing:
                 return None
             ctx.fail(f"No such command {cmd_name!r}.{suggestion(cmd_name, COMMANDS)}")
-        command: click.Command = importlib.import_module(f"fleetview.commands.{COMMANDS[cmd_name]}").command
-        return command
+        return _load(cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, COMMANDS))
+        for heading, names in SECTIONS.items():
+            rows = [(name.ljust(width), _load(name).get_short_help_str(formatter.width)) for name in names]
+            with formatter.section(heading):
+                formatter.write_dl(rows)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -77,17 +72,13 @@ class Commands(click.Group):
 @click.version_option(__version__, prog_name="fleetview")
 @click.pass_context
 def main(context: click.Context, at: str | None) -> None:
-    """Can a job use this GPU right now? If not: why, since when, and who fixes it.
+    """Watch a fleet of NVIDIA GPUs: which ones can run jobs, what is wrong with the others, and how to fix them.
 
-    With no command, opens the dashboard.
+    An agent on each GPU host reports to one collector, which most commands read from. With no command, fleetview opens
+    the dashboard. `fleetview COMMAND --help` explains a command.
 
-    \b
-    Try it:   fleetview demo
-    One host: fleetview up
-    On call:  fleetview status
-
-    Exit codes: 0 on success, 1 on an error, 2 on a wrong command line. `check`, `compat` and `drift --check` have
-    their own.
+    The exit code is 0 on success, 1 on an error, and 2 on a wrong command line. `check`, `compat` and `drift --check`
+    have exit codes of their own.
     """
     if context.invoked_subcommand is None:
         from fleetview.support import dashboard

@@ -32,7 +32,7 @@ def test_resolve_closes_what_was_logged_and_a_new_line_is_a_new_incident(served)
     live(served, "a", events=[xid(-9, 0, 119, start=now())])
     assert served.command("resolve", "a").output == "Resolved gsp-timeout on a.\n"
     again = served.command("resolve", "a")
-    assert (again.exit_code, again.output) == (0, "No incident is open there.\n")
+    assert (again.exit_code, again.output) == (0, "No incident is open on a.\n")
     served.restart()
     (closed,) = served.incidents(all=True)
     assert (closed["closed"], served.client.status()["gpus"]["available"]) == (closed["resolved"]["ts"], 2)
@@ -74,7 +74,7 @@ def test_a_silence_mutes_and_only_maintenance_changes_availability(served):
     assert served.client.availability()["maintenance_seconds"] == pytest.approx(2 * seconds, abs=0.01)
 
 
-def test_hosts_that_fail_in_maintenance_are_no_drop(served):
+def test_hosts_that_fail_in_maintenance_are_no_correlated_outage(served):
     for host in "abcd":
         live(served, host)
     served.client.silence(["a", "b", "c"], "1h", maintenance=True)
@@ -119,11 +119,11 @@ def test_a_recording_can_be_forgotten_and_loaded_again(served):
     [
         (["ack", "gpu01"], 1, "Did you mean gpu001?"),
         (["ack", "gpu001"], 1, "`fleetview incidents` lists them"),
-        (["silence", "gpu001", "--for", "soon"], 1, "Write it like 30s"),
+        (["silence", "gpu001", "--for", "soon"], 2, "Write it like 30s"),
         (["silence", "gpu001", "--for", "1000d"], 1, "fleetview forget"),
         (["silence", "--expire", "gpu001"], 1, "silence --list"),
         (["silence"], 2, "Name the hosts"),
-        (["status", "--at", "yesterday"], 1, "03:12"),
+        (["status", "--at", "yesterday"], 2, "03:12"),
     ],
 )
 def test_a_mistake_says_what_to_do(served, arguments, code, advice):

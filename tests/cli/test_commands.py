@@ -1,8 +1,11 @@
 import json
 import socket
 
+import click
 import pytest
+from click.testing import CliRunner
 
+from fleetview.main import main
 from fleetview_core.catalog.metrics import HOST
 from fleetview_core.model.facts import Snapshot, Topic
 from fleetview_core.util.times import now
@@ -63,3 +66,21 @@ def test_no_collector_and_a_taken_port_are_explained(site):
         assert "Address already in use" in site.run("collector", "--data", site.data, "--listen", address).stderr
     result = site.run("status", "--url", address)
     assert (result.returncode, "No collector answers" in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["events", "--since", "lately"], ["incidents", "--until", "5"], ["diff", "a", "--since", "x"], ["--at", "x"]],
+)
+def test_a_malformed_time_is_a_wrong_command_line(arguments):
+    done = CliRunner().invoke(main, arguments, catch_exceptions=False)
+    assert (done.exit_code, "is not a time" in done.stderr) == (2, True)
+
+
+def test_the_help_lists_every_command_and_explains_every_option():
+    context, listing = click.Context(main), CliRunner().invoke(main, ["--help"]).output
+    commands = [main.get_command(context, name) for name in main.list_commands(context)]
+    assert [one.name for one in commands if f"\n  {one.name} " not in listing] == []
+    commands += [inner for one in commands for inner in getattr(one, "commands", {}).values()]
+    options = [(one, param) for one in commands for param in one.params if isinstance(param, click.Option)]
+    assert [(one.name, param.name) for one, param in options if not (param.help or param.hidden)] == []

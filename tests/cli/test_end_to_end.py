@@ -30,7 +30,7 @@ async def test_xid_79_reaches_the_api_the_commands_and_the_dashboard(site, machi
     assert "gpu-lost" in status and max(map(len, status.splitlines())) <= 80
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_every_reading_is_stored_once_across_a_killed_collector(site, machine):
     interval = 0.5
     agent = site.start_collector().start_agent(machine, interval=interval)
@@ -60,7 +60,7 @@ def test_every_reading_is_stored_once_across_a_killed_collector(site, machine):
     assert [event["count"] for event in site.client.events()] == [1, 1]
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_new_collector_is_told_about_the_host_again(site, machine):
     machine.log(machine.xid_line(0, 119), ago=60)
     site.start_collector().start_agent(machine)
@@ -73,7 +73,7 @@ def test_a_new_collector_is_told_about_the_host_again(site, machine):
     assert eventually(site.client.incidents)[0]["cause"] == "gsp-timeout"
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_up_watches_this_host_and_leaves_nothing_running(site, machine):
     machine.write("sys/module/nvidia/version", "570.86.15")
     chain, key = certificate(site.folder, "own")
@@ -86,7 +86,7 @@ def test_up_watches_this_host_and_leaves_nothing_running(site, machine):
     assert len(started) == 2 and not any(Path(f"/proc/{pid}").exists() for pid in started)
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_without_a_gpu_the_demo_runs_and_keeps_nothing(site, machine):
     scratch = site.folder / "tmp"
     scratch.mkdir()

@@ -91,9 +91,10 @@ def test_a_mistyped_filter_is_refused_and_a_sort_shows_its_column(served):
         ("rack:7", "not a field"),
         ("code:x", "number"),
         ("remedy:x", "drain"),
+        ("--hosts=gpu[1-", "not a host list"),
     ):
         done = served.command("hosts", term)
-        assert done.exit_code and hint in done.output, term
+        assert (done.exit_code, hint in done.output) == (2, True), term
     assert "87" in served.command("hosts", "--sort", "temperature").output
     assert "412" in served.command("hosts", "--sort", "power").output
 

@@ -8,8 +8,8 @@ from fleetview_core.util.times import MINUTE, SECOND
 from tests.rig.facts import START
 
 
-@pytest.mark.system
-def test_the_story_gives_exactly_its_own_incidents(served):
+@pytest.mark.slow
+def test_the_scenario_gives_exactly_its_own_incidents(served):
     for path, body in Feed(12, seed=3, start=START).advance(START + 12 * MINUTE):
         assert served.request("POST", path, body).body == b""
     assert sorted((found["cause"], found["state"]) for found in served.incidents(all=True)) == [
@@ -50,7 +50,7 @@ def test_healthy_siblings_differ_as_real_ones_do():
     assert min(gpus[0]["power"] for gpus in rounds) < 80_000
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_larger_fleet_also_shows_what_analysis_finds(served):
     for path, body in Feed(32, seed=1, start=START).advance(START):
         assert served.request("POST", path, body).body == b""

@@ -44,8 +44,8 @@ def sites(tmp_path, monkeypatch):
         yield east, west
 
 
-@pytest.mark.system
-def test_status_adds_the_sites_up_and_names_the_one_that_is_silent(sites):
+@pytest.mark.slow
+def test_status_adds_the_sites_up_and_names_the_one_that_does_not_answer(sites):
     status = ask("status")
     assert status["headline"] == "3 of 4 GPUs usable at 2 of 3 sites"
     assert [(one["site"], one["status"] is None) for one in status["sites"]] == [
@@ -94,7 +94,7 @@ def test_a_site_that_is_no_collector_or_refuses_its_token_spoils_no_other(served
     assert "have the same url" in run("status", "--config", file).output
 
 
-@pytest.mark.system
+@pytest.mark.slow
 async def test_the_dashboard_lists_the_sites_and_a_hung_one_holds_up_no_other(sites):
     async with SitesDashboard(multi_site.MultiSiteClient(settings.load()), None).run_test() as pilot:
         await shown(pilot, "3 of 4 GPUs usable at 2 of 3 sites", "? north", "● east", "✖ west", "No answer")

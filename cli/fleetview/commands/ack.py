@@ -12,9 +12,11 @@ from fleetview_tui.render.common import plain
 @options.as_json
 @options.connection
 def command(targets: tuple[str, ...], cause: str | None, comment: str, by: str | None, as_json: bool) -> None:
-    """Say that you are on an incident, or on all those of some hosts.
+    """Acknowledge an incident, to show that you are on it.
 
-    It stays open. The acknowledgement lapses if the incident gets worse.
+    Give an incident's id (its first four characters are enough), or hosts to acknowledge all of their open incidents.
+    The incident stays open. The acknowledgement ends if the incident becomes more severe or spreads to another GPU or
+    host. This needs the operator token.
 
     \b
     fleetview ack gpu017 -m "ticket 4711"

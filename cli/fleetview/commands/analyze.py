@@ -17,13 +17,17 @@ SHOWN = 50
 @options.as_json
 @options.connection
 def command(since: str | None, until: str | None, hosts: str | None, as_json: bool) -> None:
-    """Wait until everything stored has been analysed.
+    """Wait until the collector has analysed all stored data.
 
-    The collector does this by itself; the command is for scripts that must not read too early. With --archive it runs
-    the anomaly rules again over the archived readings, prints what they find, and stores nothing.
+    The collector analyses new data by itself. Use this command in a script that sends or imports data and then reads
+    the results. It needs the operator token, and exits with 1 if part of the analysis fails.
+
+    With --archive, it instead searches the archived readings for anomalies, prints what it finds, and stores nothing.
+    --since, --until and --hosts apply only then.
 
     \b
-    fleetview analyze --archive s3://gpus/fleetview --since 90d --scheduler tcp://head:8786
+    fleetview import gpus.csv && fleetview analyze && fleetview incidents
+    fleetview analyze --archive s3://gpus/fleetview --since 90d
     """
     if data_source.is_archive():
         _analyze_archive(hosts, since, until, as_json)

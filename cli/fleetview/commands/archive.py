@@ -10,18 +10,22 @@ from fleetview_tui.render import common
 
 @click.group("archive")
 def command() -> None:
-    """A collector's share of the archive that several sites keep."""
+    """Check or update this collector's copy in the archive.
+
+    The archive is a bucket or shared folder to which the collectors of several sites upload their history. A collector
+    uses one when it is started with --archive.
+    """
 
 
 @command.command("sync")
-@click.option("--afresh", is_flag=True, help="Trust nothing uploaded before, as when the archive is damaged.")
-@click.option("--restored", is_flag=True, help="After a restore: keep what the archive has, and carry on from there.")
+@click.option("--afresh", is_flag=True, help="Upload everything again, for example to repair a damaged archive.")
+@click.option("--restored", is_flag=True, help="After `fleetview restore`: keep what is archived, and continue.")
 @options.as_json
 @options.connection
 def sync(afresh: bool, restored: bool, as_json: bool) -> None:
-    """Seal and upload everything acknowledged so far, and return when it is there.
+    """Upload all stored data now, and wait for it.
 
-    The collector does this by itself every hour.
+    The collector also does this by itself, every hour by default. This needs the operator token.
     """
     _show(options.client().archive_sync(afresh=afresh, restored=restored), as_json)
 
@@ -30,16 +34,23 @@ def sync(afresh: bool, restored: bool, as_json: bool) -> None:
 @options.as_json
 @options.connection
 def status(as_json: bool) -> None:
-    """How far the archive has come. Exits with 1 while uploads fail."""
+    """Show up to what time the archive is complete.
+
+    The exit code is 1 while uploads are failing.
+    """
     _show(options.client().archive_status(), as_json)
 
 
 @command.command("stop")
 @options.connection
 def stop() -> None:
-    """Tell a collector that now runs without --archive that this is meant, so that its readings expire again."""
+    """Confirm that this collector no longer archives.
+
+    A collector keeps every reading that it has not uploaded, even after it is restarted without --archive. Run this
+    after such a restart, so that old readings expire again.
+    """
     options.client().archive_stop()
-    click.echo("It no longer keeps readings for an archive.")
+    click.echo("The collector no longer keeps readings for an archive.")
 
 
 def _show(found: schemas.ArchiveStatus, as_json: bool) -> None:

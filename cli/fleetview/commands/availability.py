@@ -10,7 +10,12 @@ from fleetview_tui.render import history
 @click.command("availability")
 @options.period
 @click.option(
-    "--by", "--group-by", type=click.Choice(get_args(schemas.AvailabilityGrouping)), default="pool", show_default=True
+    "--by",
+    "--group-by",
+    type=click.Choice(get_args(schemas.AvailabilityGrouping)),
+    default="pool",
+    show_default=True,
+    help="What each row of the table covers.",
 )
 @options.hosts
 @data_source.archive_options
@@ -19,9 +24,10 @@ from fleetview_tui.render import history
 def command(
     since: str | None, until: str | None, by: schemas.AvailabilityGrouping, hosts: str | None, as_json: bool
 ) -> None:
-    """The share of GPU time that jobs could use, and what took the rest.
+    """Show the share of GPU time that jobs could use.
 
-    Without --since it covers everything recorded. Unobserved time is given apart, and maintenance is left out.
+    Without --since, it covers everything recorded. Time in which a GPU was not observed is listed separately, and
+    maintenance is left out. MTBF is the mean time between failures, and MTTR the mean time to repair.
 
     \b
     fleetview availability --since 30d

@@ -11,9 +11,10 @@ from fleetview_core.util import times
 @click.argument("path", metavar="FILE", type=click.Path(path_type=Path))
 @options.connection
 def command(path: Path) -> None:
-    """Copy a running collector's whole store to one tar file.
+    """Save a running collector's data to one tar file.
 
-    The file holds the tokens too, and only you can read it. Given a folder, the file is named by the time.
+    The file also holds the collector's tokens, so only you can read it. If FILE is a folder, the backup is written
+    there with the time in its name. This needs the operator token. `fleetview restore` unpacks the file.
 
     \b
     fleetview backup /backup/fleetview.tar

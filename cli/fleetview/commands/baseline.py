@@ -15,10 +15,11 @@ from fleetview_core.util.text import printable
 @options.as_json
 @options.connection
 def command(host: str, as_json: bool) -> None:
-    """Print a baseline that holds like hosts to a good host's configuration.
+    """Print a good host's configuration as a baseline.
 
-    It covers that host's pool and GPU model, so the baselines of unlike hosts can be joined into one file. Give it to
-    `drift --baseline`, or to the collector as its setting collector.baseline.
+    A baseline is a TOML file that says how hosts should be configured. This one applies to the hosts that have the same
+    pool and GPU model as HOST, so you can append one for each kind of host to the same file. Use it with `fleetview
+    drift --baseline`, or name it in the setting collector.baseline.
 
     \b
     fleetview baseline gpu001 > baseline.toml

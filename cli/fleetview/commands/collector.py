@@ -9,14 +9,19 @@ from fleetview_core.util.text import counted, printable
 
 @click.command("collector")
 @options.collector
-@options.setting("archive.url", "--archive", metavar="URL", help="Also copy the history to s3://... or file://...")
+@options.setting(
+    "archive.url", "--archive", metavar="URL", help="Also upload the history to this s3:// or file:// URL."
+)
 @options.setting("site", "--site", metavar="NAME", help="This site's name in the archive.")
-@click.option("--rebuild", is_flag=True, help="Make a working store from what is left in the data folder, and exit.")
+@click.option(
+    "--rebuild", is_flag=True, help="Repair a lost or damaged database from the other files in --data, and exit."
+)
 @options.config
 def command(rebuild: bool) -> None:
-    """Store what agents report, analyse it, and serve the API.
+    """Run the server that stores and analyses agents' data.
 
-    The first start writes the agent, viewer and operator tokens to DIR/tokens.
+    It also sends alerts, and serves the API that the other commands use. On its first start it writes the agent, viewer
+    and operator tokens to the folder `tokens` inside --data. It runs until it is stopped, and logs to standard error.
 
     \b
     fleetview collector --data /var/lib/fleetview --listen 0.0.0.0:4318
@@ -61,5 +66,9 @@ def _rebuild(data: Path) -> None:
         lines.append(
             f"The names of {counted(done.unnamed_devices, 'device')} are lost; they are on the hosts {UNNAMED_HOST}-N."
         )
-    lines += [f"What it replaced is in {done.replaced}. Delete that once you are content."] if done.replaced else []
+    lines += (
+        [f"The replaced files are in {done.replaced}. Delete that folder once you have checked the result."]
+        if done.replaced
+        else []
+    )
     click.echo("\n".join(map(printable, [*lines, "Start the collector as usual."])))

@@ -38,18 +38,26 @@ _STATES = {"runs": "ok", "fails": "critical", "unknown": "unknown"}
 
 @click.command("compat")
 @click.argument("source", required=False, metavar="[ENVIRONMENT|WHEEL|TEXT]")
-@click.option("--torch", metavar="VERSION", help="An official PyTorch build, such as 2.5.1+cu121.")
+@click.option("--torch", metavar="VERSION", help="Check an official PyTorch build, such as 2.5.1+cu121.")
 @click.option(
-    "--gpu", "gpus", multiple=True, metavar="MODEL", help="A model or compute capability, in place of the fleet."
+    "--gpu",
+    "gpus",
+    multiple=True,
+    metavar="MODEL",
+    help="Check this model or compute capability instead of the fleet. Repeatable.",
 )
 @click.option("--driver", metavar="VERSION", help="The driver to assume, such as 535 or 535.161.08.")
 @options.as_json
 @options.connection
 def command(source: str | None, torch: str | None, gpus: tuple[str, ...], driver: str | None, as_json: bool) -> None:
-    """Will this build run on the fleet's GPUs?
+    """Tell whether a PyTorch or similar build runs on your GPUs.
 
-    Give a Python environment, a wheel, or collect_env's output; none of it is run. The exit code is 1 if it fails on
-    any of them, and 3 if none could be judged.
+    Give the folder of a Python environment, a wheel, or a file with the output of `python -m torch.utils.collect_env`.
+    fleetview reads the files and runs none of their code. It knows PyTorch, JAX, TensorFlow and CuPy. The build is
+    compared with every GPU model and driver that the collector knows, or with --gpu and --driver, which need no
+    collector.
+
+    The exit code is 1 if the build fails on any of those GPUs, 3 if none could be judged, and otherwise 0.
 
     \b
     fleetview compat /opt/envs/train

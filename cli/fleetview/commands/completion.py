@@ -6,7 +6,9 @@ from click.shell_completion import get_completion_class
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @click.pass_context
 def command(context: click.Context, shell: str) -> None:
-    """Print the script that completes commands, options, causes and hosts.
+    """Print a tab-completion script for your shell.
+
+    The script completes commands, options, causes and host names.
 
     \b
     fleetview completion bash > ~/.local/share/bash-completion/completions/fleetview

@@ -15,11 +15,15 @@ from fleetview_core.util import times
 @click.command("demo")
 @click.option("--size", type=click.IntRange(12, 256), default=32, show_default=True, help="The number of hosts.")
 @click.option("--seed", type=int, default=1, show_default=True, help="The same seed gives the same fleet.")
-@click.option("--listen", metavar="HOST:PORT", default="127.0.0.1:0", help="Where to serve.  [default: a free port]")
+@click.option(
+    "--listen", metavar="HOST:PORT", default="127.0.0.1:0", help="The address to listen on.  [default: a free port]"
+)
 def command(size: int, seed: int, listen: str) -> None:
-    """Watch a simulated fleet in which faults unfold.
+    """Try fleetview on a simulated fleet.
 
-    It needs no GPU and keeps nothing. While it runs, the other commands work against it from a second terminal.
+    This starts a collector, fills it with 20 minutes of simulated history, and opens the dashboard. New faults then
+    appear as you watch. It needs no GPU, and deletes its data when you quit. While it runs, you can try the other
+    commands in a second terminal.
     """
     extras.require_server()
     click.echo(f"Simulating {size} hosts...")

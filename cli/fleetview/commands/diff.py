@@ -8,13 +8,13 @@ from fleetview_tui.render import common, drift
 @click.command("diff")
 @click.argument("host")
 @click.argument("other", required=False)
-@click.option("--since", metavar="TIME", help="Compare HOST with itself at this time: 2h, 7d or an ISO time.")
+@click.option("--since", type=options.TIME, help="Compare HOST now with HOST at this time, such as 2d.")
 @options.as_json
 @options.connection
 def command(host: str, other: str | None, since: str | None, as_json: bool) -> None:
-    """Two hosts' configuration side by side, or one host's then and now.
+    """Compare two hosts' configuration, or one host's over time.
 
-    Only what differs is listed, riskiest first. It exits with 0 either way.
+    Only the values that differ are listed, riskiest first. The exit code is 0 whether or not there are differences.
 
     \b
     fleetview diff gpu017 gpu018

@@ -18,22 +18,25 @@ DRIFT_FOUND, CANNOT_TELL = 1, 3
 
 @click.command("drift")
 @options.hosts
-@click.option("--since", metavar="TIME", help="Also list each host's own changes since: 2h, 7d or an ISO time.")
-@click.option("--baseline", "file", metavar="FILE", help="Judge by this file in place of the collector's own.")
-@click.option("--risk", type=click.Choice(RISKS), default="low", help="Only this risk and higher.")
-@click.option("--group-by", type=click.Choice(drift_rendering.GROUPINGS), help="Put the text under headings.")
-@click.option("--check", is_flag=True, help="Exit with 1 on drift, and 3 if that cannot be told.")
+@click.option("--since", type=options.TIME, help="Also list what has changed on each host since then, such as 2d.")
+@click.option("--baseline", "file", metavar="FILE", help="Compare with this baseline instead of the collector's.")
+@click.option("--risk", type=click.Choice(RISKS), default="low", help="Show only this risk and higher.")
+@click.option("--group-by", type=click.Choice(drift_rendering.GROUPINGS), help="Group the list under headings.")
+@click.option("--check", is_flag=True, help="Exit with 1 on drift, and with 3 if fleetview cannot tell.")
 @data_source.archive_options
 @options.as_json
 @options.connection
 def command(
     hosts: str | None, since: str | None, file: str | None, risk: Risk, group_by: str | None, check: bool, as_json: bool
 ) -> None:
-    """Hosts that differ from their like or from the baseline, riskiest first.
+    """List hosts whose configuration differs from the rest.
 
-    Like hosts share a pool and a GPU model. It also warns of trouble to come, and shows rollouts. With --check it
-    exits with 0 for no drift, 1 for drift (a split or an unfinished rollout too; a host's own changes never), and 3
-    if it cannot tell.
+    Each host is compared with its peers, which are the hosts with the same pool and GPU model, or with a baseline file
+    (see `fleetview baseline`). The list is sorted riskiest first. It also shows upgrades that are under way, and
+    changes that will take effect at the next reboot.
+
+    With --check, the exit code is 0 for no drift, 1 for drift and 3 if fleetview cannot tell. Peers with no majority
+    value and unfinished upgrades count as drift. The changes that --since adds do not.
 
     \b
     fleetview drift --group-by pool
@@ -62,7 +65,7 @@ def command(
     _note_blind_spots(seen, baseline)
     if check and any(map(drift.is_drift, rows)):
         raise SystemExit(DRIFT_FOUND)
-    # Neither a host that was asked about by name and not looked at, nor an old archive, may pass.
+    # The check must not pass for a named host with no known configuration, or on an out-of-date archive.
     if check and ((hosts and seen["unseen"]) or data_source.is_behind(client)):
         raise SystemExit(CANNOT_TELL)
 
@@ -81,7 +84,7 @@ def _note_blind_spots(seen: DriftCoverage, baseline: str | None) -> None:
     if seen["unseen"]:
         _note(f"No configuration is known for {hostlists.fold(seen['unseen'])}.")
     if seen["alone"] and baseline is None:
-        _note(f"No like host to compare with: {hostlists.fold(seen['alone'])}.")
+        _note(f"No other host of the same pool and GPU model to compare with: {hostlists.fold(seen['alone'])}.")
     for section in baselines.parse(baseline or "").sections:
         if section.pool and not any(baselines.matches(pool, section.pool) for pool in seen["pools"]):
             _note(f"No host is in the baseline's [{section.title}].{suggestion(section.pool, seen['pools'])}")

@@ -22,11 +22,16 @@ _LOG, _NONE = "kernel-log", "No driver events."
 @click.command("events")
 @options.hosts
 @options.period
-@click.option("--code", type=click.IntRange(0, 999_999), help="Only this Xid or SXid.")
+@click.option("--code", type=click.IntRange(0, 999_999), metavar="N", help="Show only this Xid or SXid number.")
 @click.option(
-    "--limit", type=click.IntRange(1), help=f"The latest so many.  [default: {DEFAULT_ROWS}; all with --json]"
+    "--limit",
+    type=click.IntRange(1),
+    metavar="N",
+    help=f"Show only the latest N.  [default: {DEFAULT_ROWS}; all with --json]",
 )
-@click.option("--group-by", type=click.Choice(get_args(schemas.XidGrouping)), help="Give each Xid's rate instead.")
+@click.option(
+    "--group-by", type=click.Choice(get_args(schemas.XidGrouping)), help="Show how often each Xid occurs instead."
+)
 @data_source.archive_options
 @options.as_json
 @options.connection
@@ -39,9 +44,12 @@ def command(
     group_by: schemas.XidGrouping | None,
     as_json: bool,
 ) -> None:
-    """Driver errors, oldest first, each explained.
+    """List and explain the driver's errors, such as Xids.
 
-    With --since, it answers "why did my job die?": the first fault is on top, and its fallout is folded.
+    An Xid is a numbered error that NVIDIA's driver writes to the kernel log. The list is sorted oldest first.
+
+    To learn why a job died, give its hosts and --since. The first fault of the period is then shown on top, and
+    repeated errors are merged into one row.
 
     \b
     fleetview events --hosts 'gpu[001-064]' --since 03:00 --until 03:20

@@ -7,14 +7,15 @@ from fleetview_tui.render.common import plain
 
 @click.command("forget")
 @click.argument("hosts", nargs=-1, required=True, shell_complete=options.complete_host)
-@click.option("--gpu", metavar="INDEX|PCI|UUID", help="Forget only this GPU, which was taken out.")
+@click.option("--gpu", metavar="INDEX|PCI|UUID", help="Forget only this GPU, which has been removed from the host.")
 @options.author_and_comment
 @options.as_json
 @options.connection
 def command(hosts: tuple[str, ...], gpu: str | None, comment: str, by: str | None, as_json: bool) -> None:
-    """Stop expecting a retired host, a removed GPU or a recording.
+    """Stop expecting a retired host or a removed GPU.
 
-    Its incidents close and its history stays. If it reports again, it is back.
+    Its incidents close and its history stays. If it reports again, fleetview watches it again. You can also give the
+    host name of an imported recording, to hide it. This needs the operator token.
 
     \b
     fleetview forget 'gpu[001-004]' -m "returned to the lessor"

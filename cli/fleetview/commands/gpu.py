@@ -5,21 +5,22 @@ from fleetview_tui.render import history
 
 
 @click.command("gpu")
-@click.argument("name", metavar="UUID")
-@click.option("--history", "everything", is_flag=True, help="Every incident and log line, not only the latest.")
+@click.argument("name", metavar="GPU")
+@click.option("--history", "everything", is_flag=True, help="Show every incident and log line, not only the latest.")
 @options.as_json
 @options.connection
 def command(name: str, everything: bool, as_json: bool) -> None:
-    """One card and its past on every host, fit for a vendor return.
+    """Show one GPU's history, on every host that it has been in.
 
-    Name it by its UUID (or the start of it), its serial number, HOST:INDEX or HOST:PCI.
+    Name the GPU by its UUID (the start is enough), its serial number, HOST:INDEX or HOST:PCI_ADDRESS. With --history,
+    the output is complete enough to attach to a vendor's return request.
 
     \b
     fleetview gpu gpu017:3
     fleetview gpu 1654922006536 --history > return.txt
     """
-    card = options.client().gpu(name)
+    gpu = options.client().gpu(name)
     if as_json:
-        output.show_json(card)
+        output.show_json(gpu)
     else:
-        output.show(history.card(card, everything), wrap=not everything)
+        output.show(history.card(gpu, everything), wrap=not everything)

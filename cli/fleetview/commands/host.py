@@ -10,12 +10,14 @@ from fleetview_tui.render import hosts
 
 @click.command("host")
 @click.argument("name", shell_complete=options.complete_host)
-@click.option("--since", metavar="TIME", help="Also list the incidents that have closed since then.")
+@click.option("--since", type=options.TIME, help="Also list the incidents that have closed since then.")
 @options.at
 @options.as_json
 @options.connection
 def command(name: str, since: str | None, at: str | None, as_json: bool) -> None:
-    """One host: incidents, GPUs, CUDA, processes and configuration.
+    """Show one host's incidents, GPUs and configuration.
+
+    It also lists the host's GPU processes, containers and Python environments, and whether CUDA starts.
 
     \b
     fleetview host gpu017
@@ -27,7 +29,7 @@ def command(name: str, since: str | None, at: str | None, as_json: bool) -> None
     if as_json:
         output.show_json(host)
         return
-    # `status` tells of a broken baseline.
+    # A broken baseline is reported by `status`, and must not hide the host.
     with contextlib.suppress(Refused):
         drift = client.drift(hosts=name, at=at)
     output.show(hosts.host(host, drift))

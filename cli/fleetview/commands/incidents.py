@@ -11,7 +11,7 @@ _NONE_OPEN = "No open incidents. Add --all for closed ones."
 
 @click.command("incidents")
 @click.argument("incident_id", metavar="[ID]", required=False)
-@click.option("--all", "closed_too", is_flag=True, help="Closed incidents too.")
+@click.option("--all", "closed_too", is_flag=True, help="Also list closed incidents.")
 @options.hosts
 @options.cause
 @options.period
@@ -28,9 +28,10 @@ def command(
     at: str | None,
     as_json: bool,
 ) -> None:
-    """Open incidents, worst first, with evidence and fix.
+    """List the open incidents, with their evidence and fixes.
 
-    With an ID, or the start of one, it gives that incident and its timeline.
+    An incident is one problem, from its first evidence until it clears. The list is sorted worst first. With an ID (the
+    start is enough), it shows that incident and its timeline.
 
     \b
     fleetview incidents
@@ -39,7 +40,9 @@ def command(
     """
     if incident_id is not None:
         if hosts or cause or since or until or not re.fullmatch("[0-9a-f]+", incident_id):
-            raise click.UsageError("Give an incident's id alone, or choose with --hosts and the other options.")
+            raise click.UsageError(
+                "Give either an incident's id alone, or options such as --hosts to choose incidents."
+            )
         _show_one(incident_id, at, as_json)
         return
     client = options.client()

@@ -7,7 +7,7 @@ from fleetview_core.util.text import counted, printable
 
 @click.group("notify")
 def command() -> None:
-    """Check the collector's alert destinations."""
+    """Test the destinations that the collector sends alerts to."""
 
 
 @command.command("test")
@@ -15,9 +15,10 @@ def command() -> None:
 @options.as_json
 @options.connection
 def test(name: str | None, as_json: bool) -> None:
-    """Have the collector send a test message to each destination, or to NAME.
+    """Send a test alert to every destination, or only to NAME.
 
-    A pager gets a real page, which is resolved at once.
+    A paging service gets a real page, which is resolved at once. The exit code is 1 if a destination does not accept
+    the test. This needs the operator token.
     """
     results = options.client().test_notifications(name)
     if as_json:
@@ -28,4 +29,4 @@ def test(name: str | None, as_json: bool) -> None:
             warning = f". {one['warning']}" if one.get("warning") else ""
             click.echo(printable(f"{one['name']} ({one['kind']}): {outcome}{warning}"))
     if failed := sum(not one["ok"] for one in results):
-        raise FleetviewError(f"{failed} of {counted(len(results), 'destination')} did not take the test.")
+        raise FleetviewError(f"{failed} of {counted(len(results), 'destination')} did not accept the test.")

@@ -15,9 +15,10 @@ from fleetview_tui.render import common
 @options.as_json
 @options.connection
 def command(sql: str, as_json: bool) -> None:
-    """Run one SELECT (DuckDB's SQL) over the stored data.
+    """Run an SQL query on the collector's data.
 
-    The views are samples, gpus, hosts, events, restarts, config and incidents. SQL may be - for standard input.
+    The query is one SELECT in DuckDB's dialect. Give - to read it from standard input. The views are samples, gpus,
+    hosts, events, restarts, availability, config, actions and incidents. DESCRIBE lists a view's columns.
 
     \b
     fleetview query "SELECT host, max(temperature_celsius) FROM samples GROUP BY 1"

@@ -12,7 +12,7 @@ from fleetview_core.util.text import printable
 @click.command("reload-check")
 @click.option("--host-root", type=click.Path(exists=True, file_okay=False, path_type=Path), default="/", hidden=True)
 def command(host_root: Path) -> None:
-    """Tell whether a systemd reload would cut containers off from their GPUs.
+    """Tell whether a systemd reload would cost containers GPUs.
 
     Run it as root on a GPU host before `systemctl daemon-reload`. It lists the containers that are at risk and exits
     with 1 if there are any. Unlike `fleetview check`, it works while the driver is broken.

@@ -28,13 +28,17 @@ _BY_SUFFIX: dict[str, ReportFormat] = {
     "--format",
     "form",
     type=click.Choice([*get_args(ReportFormat), "md"]),
-    help="[default: by the name of --output, else text]",
+    help="The format.  [default: by the extension of --output, else text]",
 )
-@click.option("-o", "--output", "path", type=click.Path(dir_okay=False, path_type=Path), help="Write it to this file.")
+@click.option(
+    "-o", "--output", "path", type=click.Path(dir_okay=False, path_type=Path), help="Write the report to this file."
+)
 @options.period
 @options.hosts
-@click.option("--list", "listing", is_flag=True, help="List the scheduled reports that the collector keeps.")
-@click.option("--show", "saved_id", metavar="ID", help="Print a kept report; a schedule's name gives its latest.")
+@click.option("--list", "listing", is_flag=True, help="List the reports that the collector has made on a schedule.")
+@click.option(
+    "--show", "saved_id", metavar="ID", help="Print a report from --list. A schedule's name gives its latest report."
+)
 @data_source.archive_options
 @options.as_json
 @options.connection
@@ -49,9 +53,10 @@ def command(
     saved_id: str | None,
     as_json: bool,
 ) -> None:
-    """A report on drift, availability or Xids, or on all three.
+    """Write a report on drift, availability, Xids or all three.
 
-    It covers 7 days by default. Drift is compared with the last report, or with how it stood at --since.
+    A report covers the last 7 days unless you give --since. Its drift section says what is new and what was fixed since
+    the last report, or since --since.
 
     \b
     fleetview report drift

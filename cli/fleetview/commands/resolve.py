@@ -3,6 +3,7 @@ import click
 from fleetview.support import options, output
 from fleetview_core import schemas
 from fleetview_core.util import hostlists
+from fleetview_core.util.text import printable
 from fleetview_tui.render import common
 from fleetview_tui.render.common import plain
 
@@ -14,9 +15,11 @@ from fleetview_tui.render.common import plain
 @options.as_json
 @options.connection
 def command(targets: tuple[str, ...], cause: str | None, comment: str, by: str | None, as_json: bool) -> None:
-    """Say that an incident is mended, or all those of some hosts.
+    """Close an incident after you have fixed its cause.
 
-    What the driver logged closes at once. What the readings still show stays open, and the exit code is then 1.
+    Give an incident's id, or hosts to resolve all of their open incidents. An incident that comes only from the
+    driver's log closes at once. One that the GPU's readings still show stays open, and the exit code is then 1. This
+    needs the operator token.
 
     \b
     fleetview resolve gpu017 -m "reseated GPU 3"
@@ -26,7 +29,7 @@ def command(targets: tuple[str, ...], cause: str | None, comment: str, by: str |
     if as_json:
         output.show_json(done)
     elif not done["incidents"]:
-        click.echo(f"No {cause or 'incident'} is open there.")
+        click.echo(printable(f"No {f'{cause} ' if cause else ''}incident is open on {', '.join(targets)}."))
     else:
         output.show(*(plain(_outcome(one)) for one in done["incidents"]))
     if any(one["state"] == "open" for one in done["incidents"]):

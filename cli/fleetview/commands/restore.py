@@ -12,6 +12,9 @@ from fleetview.support import extras, options
 def command(archive: Path) -> None:
     """Unpack a backup into an empty data folder.
 
+    FILE is a tar file from `fleetview backup`. Run this on the collector's machine, and then start the collector with
+    the same --data.
+
     \b
     fleetview restore /backup/fleetview.tar --data /var/lib/fleetview
     """

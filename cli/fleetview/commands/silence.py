@@ -9,13 +9,13 @@ from fleetview_tui.render.common import plain
 
 @click.command("silence")
 @click.argument("targets", metavar="[HOSTS]...", nargs=-1, shell_complete=options.complete_host)
-@click.option("--for", "duration", metavar="DURATION", default="2h", show_default=True, help="Up to 90d.")
-@click.option("--maintenance", is_flag=True, help="Also leave the time out of availability and drops.")
+@click.option("--for", "duration", type=options.DURATION, default="2h", show_default=True, help="How long, up to 90d.")
+@click.option("--maintenance", is_flag=True, help="Count the time as planned maintenance.")
 @options.cause
 @options.author_and_comment
-@click.option("--list", "listing", is_flag=True, help="List the silences in force.")
-@click.option("--all", "ended_too", is_flag=True, help="With --list: ended ones too.")
-@click.option("--expire", is_flag=True, help="End silences now, by their id or their hosts.")
+@click.option("--list", "listing", is_flag=True, help="List the active silences.")
+@click.option("--all", "ended_too", is_flag=True, help="With --list, also list those that have ended.")
+@click.option("--expire", is_flag=True, help="End silences now. Give their ids or their hosts.")
 @options.as_json
 @options.connection
 def command(
@@ -30,7 +30,10 @@ def command(
     expire: bool,
     as_json: bool,
 ) -> None:
-    """Mute hosts' incidents for a while. They are still recorded.
+    """Mute the alerts for some hosts for a while.
+
+    Their incidents are still recorded. With --maintenance, the time also does not count against availability. Setting
+    or ending a silence needs the operator token.
 
     \b
     fleetview silence 'gpu[001-008]' --for 2h -m "driver canary"

@@ -13,9 +13,10 @@ _folder = options.combined(options.data, options.config)
 
 @click.group("token")
 def command() -> None:
-    """Rotate tokens, and give hosts tokens of their own.
+    """Replace tokens, or give each host a token of its own.
 
-    Run it on the collector's machine. The collector needs no restart. Only the paths of tokens are printed.
+    A token is the password that agents and commands send to the collector. Run this on the collector's machine. The
+    collector needs no restart. Tokens are written to files, and only the files' paths are printed.
 
     \b
     fleetview token rotate agent --data /var/lib/fleetview
@@ -27,7 +28,10 @@ def command() -> None:
 @_role
 @_folder
 def rotate(role: str) -> None:
-    """Make a new token. The old one works until it is retired."""
+    """Make a new token for a role.
+
+    The old token works as well until you run `fleetview token retire`.
+    """
     path = _files().rotate(Role(role))
     click.echo(f"The new token is in {path}. Hand it out, then run `fleetview token retire {role}`.")
 
@@ -36,7 +40,7 @@ def rotate(role: str) -> None:
 @_role
 @_folder
 def retire(role: str) -> None:
-    """Stop accepting the token from before the last rotation."""
+    """Stop accepting the token that `rotate` replaced."""
     _files().retire(Role(role))
     click.echo(f"The earlier {role} token is retired.")
 
@@ -46,7 +50,7 @@ def retire(role: str) -> None:
 @click.option("--revoke", is_flag=True, help="Stop accepting these hosts' tokens.")
 @_folder
 def host(hosts: tuple[str, ...], revoke: bool) -> None:
-    """Make tokens that can each report only one host."""
+    """Make a token for each host that can report only that host."""
     files, tokenless = _files(), []
     for name in dict.fromkeys(name for listed in hosts for name in hostlists.expand(listed)):
         if not revoke:

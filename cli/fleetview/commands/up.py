@@ -16,9 +16,10 @@ from fleetview_core.config.settings import DEFAULT_PORT, CollectorSettings, Sett
 @click.option("--or-demo", is_flag=True, help="Run the demo instead if this host has no NVIDIA GPU.")
 @click.pass_context
 def command(context: click.Context, or_demo: bool) -> None:
-    """Watch this host: a collector, its agent and the dashboard.
+    """Watch this host: start a collector, agent and dashboard.
 
-    Quitting stops all three. The history is kept for next time.
+    Quitting the dashboard stops all three. The history is kept in the data folder for next time, with the collector's
+    and the agent's logs.
     """
     settings = options.settings()
     extras.require_server()

@@ -19,9 +19,11 @@ if TYPE_CHECKING:
 
 # Only the flag counts here. As a setting, `archive.url` says where a collector writes.
 archive_options = options.combined(
-    options.setting("archive.url", "--archive", metavar="URL", help="Answer from this archive, for all its sites."),
     options.setting(
-        "archive.scheduler", "--scheduler", metavar="ADDRESS", help="Read the archive on this Dask cluster."
+        "archive.url", "--archive", metavar="URL", help="Read this archive of several sites instead of a collector."
+    ),
+    options.setting(
+        "archive.scheduler", "--scheduler", metavar="ADDRESS", help="With --archive, do the work on this Dask cluster."
     ),
 )
 
@@ -54,7 +56,7 @@ def open_archive() -> "Archive":
     opened, now = Archive(own.url or "", workers, options.flags().get("site")), times.now()
     since = times.parse_moment(context.params["since"], now) if context.params.get("since") else 0
     until = min(now, times.parse_end(context.params.get("until") or "now", since, now))
-    # Even the usual lag matters where it is much of the period.
+    # The normal upload delay is worth a warning too, if it is over a tenth of the period.
     for site, end in sites.behind(opened.ends, times.to_iso(until), (until - since) // 10).items():
         click.echo(printable(f"Site {site} is archived only up to {end[:16].replace('T', ' ')} UTC."), err=True)
     return opened
@@ -77,7 +79,7 @@ def _progress_bar() -> Iterator["Progress"]:
     def show(label: str, done: int, total: int) -> None:
         bar.update(task, description=label, completed=done, total=total)
         if sys.stderr.isatty():
-            # Gone before anything else is printed.
+            # The bar must be gone before the answer is printed.
             bar.start() if done < total else bar.stop()
 
     try:

@@ -14,6 +14,7 @@ import click
 from fleetview_core.catalog.causes import CAUSES
 from fleetview_core.config import settings as settings_file
 from fleetview_core.config.settings import Settings
+from fleetview_core.util import times
 from fleetview_core.util.errors import FleetviewError
 
 if TYPE_CHECKING:
@@ -32,6 +33,24 @@ class Option(Protocol):
 
 class _KnowsHosts(Protocol):
     def hosts(self, *, hosts: str | None, limit: int | None) -> Sized: ...
+
+
+class _Checked(click.ParamType):  # type: ignore[type-arg]
+    """Keeps the text as it was typed, and makes a malformed one a usage error."""
+
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        try:
+            self._parse(value)
+        except FleetviewError as error:
+            self.fail(str(error), param, ctx)
+        return value
+
+
+TIME = _Checked("time", lambda text: times.parse_moment(text, times.now()))
+DURATION = _Checked("duration", times.parse_length)
 
 
 def setting(key: str, *names: str, metavar: str, help: str) -> Option:
@@ -54,7 +73,7 @@ def combined(*decorators: Option) -> Option:
 
 
 def complete_host(context: click.Context, _: click.Parameter, start: str) -> list[str]:
-    """A shell waits for this, so it gives up soon and says nothing."""
+    """The shell is waiting, so this times out quickly and prints no error."""
     from fleetview_core.client.collector import Client
     from fleetview_core.client.multi_site import settings_for
 
@@ -72,12 +91,14 @@ def _complete_cause(context: click.Context, _: click.Parameter, start: str) -> l
     return [name for name in CAUSES if name.startswith(start)]
 
 
-config = setting("config", "--config", metavar="FILE", help="The settings file.")
-token_file = setting("token_file", "--token-file", metavar="FILE", help="A file that holds the token.")
-ca_file = setting("ca_file", "--ca-file", metavar="FILE", help="The authority of the collector's certificate.")
+config = setting("config", "--config", metavar="FILE", help="Read settings from this TOML file.")
+token_file = setting(
+    "token_file", "--token-file", metavar="FILE", help="Read the token for the collector from this file."
+)
+ca_file = setting("ca_file", "--ca-file", metavar="FILE", help="Trust the certificate authority in this PEM file.")
 _connection = combined(
-    setting("url", "--url", metavar="URL", help="The collector.  [default: the one on this machine]"),
-    setting("site", "--site", metavar="NAME", help="One of several sites."),
+    setting("url", "--url", metavar="URL", help="The collector's URL.  [default: the one on this machine]"),
+    setting("site", "--site", metavar="NAME", help="Use this site, if there are several."),
     token_file,
     ca_file,
     config,
@@ -112,12 +133,14 @@ def _without_site(given: dict[str, Any]) -> dict[str, Any]:
     return {key: values[0] if isinstance(named[key], str) else values for key, values in bare.items()}
 
 
-data = setting("collector.data", "--data", metavar="DIR", help="The folder for the database and the tokens.")
+data = setting("collector.data", "--data", metavar="DIR", help="The collector's folder, for its database and tokens.")
 collector = combined(
     data,
-    setting("collector.listen", "--listen", metavar="HOST:PORT", help="Where to serve.  [default: 127.0.0.1:4318]"),
+    setting(
+        "collector.listen", "--listen", metavar="HOST:PORT", help="The address to listen on.  [default: 127.0.0.1:4318]"
+    ),
     setting("collector.tls_cert", "--tls-cert", metavar="FILE", help="Serve TLS with this PEM certificate chain."),
-    setting("collector.tls_key", "--tls-key", metavar="FILE", help="Its key, if that is a file of its own."),
+    setting("collector.tls_key", "--tls-key", metavar="FILE", help="The private key, if it is not in --tls-cert."),
 )
 as_json: Option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 hosts: Option = click.option(
@@ -126,14 +149,14 @@ hosts: Option = click.option(
 cause: Option = click.option(
     "--cause", metavar="CAUSE", help="Only this cause, such as gpu-lost.", shell_complete=_complete_cause
 )
-at: Option = click.option("--at", metavar="TIME", help="As the fleet stood then: 03:12, 2h or an ISO time.")
+at: Option = click.option("--at", type=TIME, help="Show the fleet as it was then: 2h (ago), 03:12 or an ISO time.")
 author_and_comment = combined(
-    click.option("-m", "--comment", default="", metavar="TEXT", help="Why; it is kept with your name and the time."),
-    click.option("--by", metavar="NAME", help="Who.  [default: your login name]"),
+    click.option("-m", "--comment", default="", metavar="TEXT", help="A note to record with your name and the time."),
+    click.option("--by", metavar="NAME", help="The name to record.  [default: your login name]"),
 )
 period = combined(
-    click.option("--since", metavar="TIME", help="From this time: 2h, 7d, 03:12 or an ISO time."),
-    click.option("--until", metavar="TIME", help="Up to this time."),
+    click.option("--since", type=TIME, help="The start of the period: 2h or 7d (ago), 03:12 or an ISO time."),
+    click.option("--until", type=TIME, help="The end of the period.  [default: now]"),
 )
 
 
@@ -152,7 +175,7 @@ def _loaded(given: dict[str, str]) -> Settings:
 
 
 def multi_site_client() -> "MultiSiteClient | None":
-    """The sites that the settings name, unless this call is told of one collector."""
+    """A client of all the sites in the settings, unless --url or FLEETVIEW_URL names one collector."""
     from fleetview_core.client.multi_site import MultiSiteClient
 
     loaded = settings()
@@ -179,10 +202,10 @@ def client() -> "Client":
 def require_known(client: _KnowsHosts, hosts: str | None) -> None:
     """An empty answer about a mistyped host would read as an all-clear."""
     if hosts and not client.hosts(hosts=hosts, limit=1):
-        complaint = f"No known host is in {hosts!r}."
+        message = f"No known host is in {hosts!r}."
         if not click.get_current_context().params["as_json"]:
-            raise FleetviewError(complaint)
-        click.echo(complaint, err=True)
+            raise FleetviewError(message)
+        click.echo(message, err=True)
 
 
 def log_to_stderr() -> None:
