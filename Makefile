@@ -46,6 +46,7 @@ bench-ingest: .venv/.dev
 
 docs: .venv/.dev
 	$(BIN)/python scripts/generate_docs.py
+	$(BIN)/python -m scripts.doc_examples
 
 screenshot: .venv/.dev
 	$(BIN)/python -m scripts.screenshot
