@@ -83,6 +83,8 @@ TABLES = {
     },
     # Who was running on a GPU when it logged an event.
     "event_owner": dict.fromkeys(("host", "id", "job", "user"), "VARCHAR"),
+    # The change feed: see store/state/feed.py.
+    "change": {"seq": "BIGINT", "kind": "VARCHAR", "hosts": "VARCHAR[]", "earliest": "BIGINT[]"},
     **anomaly_tables.TABLES,
     **alert_tables.TABLES,
 }

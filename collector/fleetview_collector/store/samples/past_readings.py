@@ -29,7 +29,7 @@ def as_of(cursor: Cursor, keys: list[int], at: Micros, size: int) -> tuple[Integ
     wanted = (last >= at - 4 * step) | (len(keys) <= _FEW_DEVICES)
     if not wanted.any():
         return newest, latest
-    since, until = (last - longest_gap(step))[wanted], last[wanted]  # type: ignore[arg-type]
+    since, until = (last - longest_gap(step))[wanted], last[wanted]
     with (
         transaction(cursor),
         arrays_as(cursor, "wanted", {"gpu_key": known[wanted], "since": since, "until": until}),
