@@ -1,6 +1,6 @@
 """What several resources share: pages, findings, changes and timelines."""
 
-from typing import Generic, TypedDict, TypeVar
+from typing import Generic, NotRequired, TypedDict, TypeVar
 
 Item = TypeVar("Item")
 
@@ -14,6 +14,9 @@ class Subject(TypedDict):
     host: str
     gpu: str | None
     pci: str | None
+    # The component at fault: `gpu`, `host` or another kind, and its id. `gpu` is then a GPU that its fault takes out.
+    kind: NotRequired[str]
+    id: NotRequired[str]
 
 
 class Finding(TypedDict):
