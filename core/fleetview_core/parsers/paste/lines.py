@@ -3,7 +3,7 @@
 import html
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 
@@ -30,8 +30,8 @@ def pattern(source: str) -> re.Pattern[str]:
 
 
 class Lines:
-    def __init__(self, lines: list[str]) -> None:
-        self.lines = lines
+    def __init__(self, lines: list[str], left_out: Sequence[str] = ()) -> None:
+        self.lines, self.left_out = lines, left_out
 
     @classmethod
     def of(cls, text: str) -> "Lines":
@@ -44,13 +44,17 @@ class Lines:
             else text
         )
         lines = re.sub(r"\n(?:[ \t]*\n)+", "\n\n", text).split("\n")
+        left_out = []
         if len(lines) > MAX_LINES:
-            lines = list(dict.fromkeys(line for line in lines if _RELEVANT.search(line)))
+            distinct = dict.fromkeys(lines)
+            lines = [line for line in distinct if _RELEVANT.search(line)]
             lines = lines[: MAX_LINES // 2] + lines[MAX_LINES // 2 :][-MAX_LINES // 2 :]
+            kept = set(lines)
+            left_out = [_without_prefix(line[:MAX_LINE_LENGTH]) for line in distinct if line not in kept]
         parts = (
             line[at : at + MAX_LINE_LENGTH] for line in lines for at in range(0, max(len(line), 1), MAX_LINE_LENGTH)
         )
-        return cls([line[found.end() :] if (found := _PREFIX.match(line)) else line for line in parts])
+        return cls(list(map(_without_prefix, parts)), left_out)
 
     @cached_property
     def text(self) -> str:
@@ -83,6 +87,10 @@ class Lines:
     @cached_property
     def _starts(self) -> list[int]:
         return [0, *accumulate(map(len, self._squeezed_lines[:-1]))]
+
+
+def _without_prefix(line: str) -> str:
+    return line[found.end() :] if (found := _PREFIX.match(line)) else line
 
 
 def _shortened(text: str, offset: int) -> str:

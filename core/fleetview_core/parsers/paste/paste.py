@@ -1,4 +1,4 @@
-"""Splits pasted text into its scenes, and passes the tool output in it to the readers that import uses."""
+"""Splits pasted text into attempts to use CUDA, and passes the tool output in it to the parsers that import uses."""
 
 import contextlib
 import re
@@ -11,7 +11,7 @@ from fleetview_core.catalog.toolkits import version
 from fleetview_core.model.cuda_evidence import CudaEvidence, Symptom
 from fleetview_core.model.facts import HostFacts
 from fleetview_core.parsers import documents
-from fleetview_core.parsers.paste import error_lines, transcripts, versions
+from fleetview_core.parsers.paste import error_lines, transcripts, unrecognised, versions
 from fleetview_core.parsers.paste.lines import Lines
 from fleetview_core.parsers.paste.phrases import PHRASES
 from fleetview_core.parsers.recording import Hints, Recording
@@ -21,11 +21,13 @@ from fleetview_core.util.errors import FleetviewError
 from fleetview_core.util.times import MINUTE, Micros
 
 MAX_BYTES = 64 * 2**20
-MAX_SCENES = 8
+MAX_ATTEMPTS = 8
 UNNAMED_HOST = "pasted"
 
-# What an attempt came to. Every other sign is about its surroundings.
-OUTCOMES = tuple(sign for sign in Symptom if sign.value <= Symptom.WRONG_RESULT.value and sign != Symptom.SOME_TROUBLE)
+# What an attempt came to. Every other symptom is about its surroundings.
+OUTCOMES = tuple(
+    symptom for symptom in Symptom if symptom.value <= Symptom.WRONG_RESULT.value and symptom != Symptom.SOME_TROUBLE
+)
 
 _QUERY_FIELD = re.compile(
     r"(?m)^[ \t]*(Remapped Rows|ECC Errors|Retired Pages|Clocks (Event|Throttle) Reasons|GPU Link Info"
@@ -46,44 +48,55 @@ _FAILURES = tuple(
 
 @dataclass
 class Paste:
-    # In the order in which they appear.
-    scenes: list[CudaEvidence]
+    # The attempts to use CUDA, in the order in which they appear.
+    attempts: list[CudaEvidence]
     hosts: list[HostFacts]
     # Every line that has the form of an error.
     errors: list[str] = field(default_factory=list)
+    # The other lines that are not known to be harmless.
+    unrecognised: list[str] = field(default_factory=list)
+
+    @property
+    def scenes(self) -> list[CudaEvidence]:
+        return self.attempts
 
 
 def read(text: str, now: Micros) -> Paste:
-    lines = Lines.of(text)
-    if "Start of NVIDIA bug report" in text[:20_000]:
-        # Its thousands of lines quote old logs and help texts. The import readers know which parts to trust.
-        return Paste([], _host_facts(text, lines, now))
-    paste = Paste(_scenes(lines), _host_facts(text if len(text) > 2**20 else lines.text, lines, now))
+    before, is_report, report = text.partition("Start of NVIDIA bug report")
+    if is_report and len(before) < 20_000:
+        # Its thousands of lines quote old logs and help texts. The import parsers know which parts to trust.
+        paste = Paste([], _host_facts(text, Lines.of(text), now))
+        lines = Lines.of(before + report.partition("End of NVIDIA bug report log file.")[2])
+    else:
+        lines = Lines.of(text)
+        paste = Paste(_attempts(lines), _host_facts(text if len(text) > 2**20 else lines.text, lines, now))
+        _add_brief_states(paste)
     paste.errors = error_lines.find(lines)
-    _add_passing_states(paste)
+    unknown = unrecognised.find([*lines.lines, *lines.left_out])
+    paste.unrecognised = [line for line in unknown if line not in paste.errors]
     return paste
 
 
-def scene_of(lines: Lines) -> CudaEvidence:
-    scene = _signs_in(lines)
-    versions.read(lines, scene)
+def evidence_of(lines: Lines) -> CudaEvidence:
+    evidence = _symptoms_in(lines)
+    versions.read(lines, evidence)
     for found, line in lines.by_line(_LOOSE_XID):
         if not _DOUBT.search(line):
-            scene.named_xids.setdefault(int(found[1]), line)
-    if scene.has(Symptom.KERNEL_RAN) and _signs_in(_after_last_success(lines)).has(*_FAILURES):
+            evidence.named_xids.setdefault(int(found[1]), line)
+    if evidence.has(Symptom.KERNEL_RAN) and _symptoms_in(_after_last_success(lines)).has(*_FAILURES):
         # A success disproves only what came before it.
-        scene.quotes[Symptom.CUDA_STARTS] = scene.quotes.pop(Symptom.KERNEL_RAN)
-    return scene
+        evidence.quotes[Symptom.CUDA_STARTS] = evidence.quotes.pop(Symptom.KERNEL_RAN)
+    return evidence
 
 
-def _signs_in(lines: Lines) -> CudaEvidence:
-    scene = CudaEvidence()
-    for sign, phrases in PHRASES.items():
+def _symptoms_in(lines: Lines) -> CudaEvidence:
+    evidence = CudaEvidence()
+    for symptom, phrases in PHRASES.items():
         quotes = (quote for _, quote in islice(lines.anywhere(phrases), 20) if not _NOT_A_REPORT.search(quote))
         for quote in islice(quotes, 3):
-            scene.add(sign, quote)
-    transcripts.read(lines, scene)
-    return scene
+            evidence.add(symptom, quote)
+    transcripts.read(lines, evidence)
+    return evidence
 
 
 def _after_last_success(lines: Lines) -> Lines:
@@ -92,31 +105,33 @@ def _after_last_success(lines: Lines) -> Lines:
     return Lines(lines.lines[last + 1 :])
 
 
-def _add_passing_states(paste: Paste) -> None:
+def _add_brief_states(paste: Paste) -> None:
     """Too brief for an incident, but someone thought them worth pasting."""
     for values in (reading.values for facts in paste.hosts for reading in facts.readings[:10_000]):
         if values.get("clock_reasons", 0) & HW_SLOWDOWN_BITS:
-            paste.scenes[-1].add(Symptom.SLOWED, slowdown_in_words(values["clock_reasons"], values))
+            paste.attempts[-1].add(Symptom.SLOWED, slowdown_in_words(values["clock_reasons"], values))
         width, is_awake = values.get("pcie_width", 16), values.get("performance_state", 0) < POWER_SAVING_STATE
         slow_under_load = values.get("pcie_generation", 3) <= 2 and values.get("utilization", 0) >= 50
         if slow_under_load or (is_awake and width * 4 <= values.get("pcie_max_width", 0)):
-            paste.scenes[-1].add(Symptom.LINK_NARROW, f"PCIe generation {values.get('pcie_generation', '?')}, x{width}")
+            paste.attempts[-1].add(
+                Symptom.LINK_NARROW, f"PCIe generation {values.get('pcie_generation', '?')}, x{width}"
+            )
 
 
-def _scenes(lines: Lines) -> list[CudaEvidence]:
+def _attempts(lines: Lines) -> list[CudaEvidence]:
     parts = [Lines(lines.lines[start:end]) for start, end in pairwise([0, *_boundaries(lines), len(lines.lines)])]
-    whole = scene_of(lines)
-    scenes = [scene_of(part) for part in parts] if len(parts) > 1 else []
-    # Versions that are merely listed side by side make no scenes of their own.
-    if sum(scene.has(*OUTCOMES) for scene in scenes) < 2:
+    whole = evidence_of(lines)
+    attempts = [evidence_of(part) for part in parts] if len(parts) > 1 else []
+    # Versions that are merely listed side by side make no attempts of their own.
+    if sum(evidence.has(*OUTCOMES) for evidence in attempts) < 2:
         return [whole]
-    for scene in scenes:
-        scene.cards, scene.driver = scene.cards or whole.cards, scene.driver or whole.driver
-        scene.gpu_count, scene.engine = scene.gpu_count or whole.gpu_count, scene.engine or whole.engine
+    for evidence in attempts:
+        evidence.cards, evidence.driver = evidence.cards or whole.cards, evidence.driver or whole.driver
+        evidence.gpu_count, evidence.engine = evidence.gpu_count or whole.gpu_count, evidence.engine or whole.engine
         for key in ("cards", "driver", Symptom.NVML_WORKS, Symptom.IN_CONTAINER):
             if key in whole.quotes:
-                scene.quotes.setdefault(key, whole.quotes[key])
-    return scenes
+                evidence.quotes.setdefault(key, whole.quotes[key])
+    return attempts
 
 
 def _boundaries(lines: Lines) -> list[int]:
@@ -143,7 +158,7 @@ def _boundaries(lines: Lines) -> list[int]:
                 found.append(next((at for at in earlier if not lines.lines[at - 1].strip()), number))
                 current = {}
             current[kind], last_named = identity, number
-    return found[:MAX_SCENES]
+    return found[:MAX_ATTEMPTS]
 
 
 def _host_facts(text: str, lines: Lines, now: Micros) -> list[HostFacts]:
@@ -174,3 +189,6 @@ def _made_whole(text: str) -> str:
     # An Xid's address may have been blanked, and its code wrapped onto the next line.
     text = re.sub(rf"Xid \((?!(?:PCI:)?{pci.PATTERN})[^)\n]*\)", "Xid (PCI:0000:00:00)", text)
     return re.sub(r"(Xid \([^)\n]*\):?)\s*\n\s*(\d)", r"\1 \2", text)
+
+
+scene_of = evidence_of

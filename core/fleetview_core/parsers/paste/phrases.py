@@ -1,4 +1,4 @@
-"""The words in which programs and people report each sign. They are matched without case or white space."""
+"""The words in which programs and people report each symptom. They are matched without case or white space."""
 
 from fleetview_core.model.cuda_evidence import Symptom
 from fleetview_core.parsers.paste.lines import pattern
@@ -381,4 +381,4 @@ _PHRASES: dict[Symptom, tuple[str, ...]] = {
     ),
 }
 
-PHRASES = {sign: pattern("|".join(f"(?:{phrase})" for phrase in phrases)) for sign, phrases in _PHRASES.items()}
+PHRASES = {symptom: pattern("|".join(f"(?:{phrase})" for phrase in phrases)) for symptom, phrases in _PHRASES.items()}

@@ -56,13 +56,13 @@ _OWN_GPU = (
 )
 
 
-def read(lines: Lines, scene: CudaEvidence) -> None:
-    _read_build(lines, scene)
-    _read_driver(lines, scene)
-    _read_cards(lines, scene)
+def read(lines: Lines, evidence: CudaEvidence) -> None:
+    _read_build(lines, evidence)
+    _read_driver(lines, evidence)
+    _read_cards(lines, evidence)
 
 
-def _read_build(lines: Lines, scene: CudaEvidence) -> None:
+def _read_build(lines: Lines, evidence: CudaEvidence) -> None:
     named = [
         (found[1], line)
         for source in (TORCH, _BARE_TORCH)
@@ -74,32 +74,32 @@ def _read_build(lines: Lines, scene: CudaEvidence) -> None:
     tag = re.search(r"\+(?:cu(\d{2,3})|(cpu))", release or "")
     build = Build("torch", release, toolkits.cuda_of_tag(tag[1]) if tag and tag[1] else None, bool(tag and tag[2]))
     if release:
-        scene.add("build", quote)
+        evidence.add("build", quote)
     for found, line in lines.by_line(_BUILT_WITH):
         is_number, on_rocm = found[1][0].isdigit(), "rocm" in (release or "")
         # "Could not collect" means no CUDA only when torch itself was found.
         if is_number or ((release or found[1] == "None") and not build.cuda and not on_rocm):
             build = replace(build, cuda=found[1] if is_number else None, cpu_only=not is_number)
-            scene.add("build", line)
+            evidence.add("build", line)
     for source in (_CONDA, _IMAGE_TAG) if not (build.cuda or build.cpu_only) else ():
         for found, line in lines.by_line(source):
             cuda = found.groups()[-1]
             build = Build("torch", build.version or found[1], cuda, cpu_only=not cuda)
-            scene.add("build", line)
+            evidence.add("build", line)
     for found, line in lines.by_line(_LISTED):
         build = replace(build, architectures=tuple(re.findall(r"(?:sm|compute)_\d+[af]?", found[1])))
-        scene.add("build", line)
+        evidence.add("build", line)
     if build != Build("torch"):
-        scene.build = build
+        evidence.build = build
     elif toolkit := next(lines.by_line(_TOOLKIT), None):
-        scene.build = Build("the program", cuda=toolkit[0][1])
-        scene.add("build", toolkit[1])
+        evidence.build = Build("the program", cuda=toolkit[0][1])
+        evidence.add("build", toolkit[1])
     for key, source in (
         ("library_path", r"(?:LD_LIBRARY_PATH\W|=> /usr/local/cuda).*"),
         ("packages", r"(?i)^[^\w\n]*(?:\[pip3\] )?torch(?:vision|audio)?[ =]+\d"),
     ):
         for _, line in lines.by_line(source):
-            scene.add(key, line)
+            evidence.add(key, line)
 
 
 def is_an_aside(line: str) -> bool:
@@ -108,26 +108,28 @@ def is_an_aside(line: str) -> bool:
     return bool(re.search(rf"(?i){installing}|\b(ran|worked|used to work)\b.*\b(with|on)\b", line))
 
 
-def _read_driver(lines: Lines, scene: CudaEvidence) -> None:
+def _read_driver(lines: Lines, evidence: CudaEvidence) -> None:
     for source in (*_LOADED, SHOWN_DRIVER):
         found = [(match, line) for match, line in lines.by_line(source) if "interface version" not in line]
         if found:
-            scene.driver = found[-1][0][1]
-            scene.add("driver", found[-1][1])
+            evidence.driver = found[-1][0][1]
+            evidence.add("driver", found[-1][1])
             break
     libraries = [(found[1], line) for source in _LIBRARIES for found, line in lines.by_line(source)]
     # Beside a matching one, another version's leftovers mean nothing.
     same = [
-        one for one in libraries if scene.driver and toolkits.version(one[0])[:2] == toolkits.version(scene.driver)[:2]
+        one
+        for one in libraries
+        if evidence.driver and toolkits.version(one[0])[:2] == toolkits.version(evidence.driver)[:2]
     ]
     if libraries:
-        scene.library, quote = (same or libraries)[0]
-        scene.add("library", quote)
+        evidence.library, quote = (same or libraries)[0]
+        evidence.add("library", quote)
     for _, line in lines.by_line(_NVML_ANSWERS):
-        scene.add(Symptom.NVML_WORKS, line)
+        evidence.add(Symptom.NVML_WORKS, line)
 
 
-def _read_cards(lines: Lines, scene: CudaEvidence) -> None:
+def _read_cards(lines: Lines, evidence: CudaEvidence) -> None:
     mentions = [(found[0], line) for found, line in lines.by_line(toolkits.MODEL.pattern)]
     # What a tool printed outranks what the prose compares it with.
     printed = [mention for mention in mentions if re.search(_OWN_GPU, mention[1])]
@@ -136,5 +138,5 @@ def _read_cards(lines: Lines, scene: CudaEvidence) -> None:
         capability = tuple(int(part) for part in found.groups() if part)
         cards.setdefault(capability, ("", line))
     for capability, (model, line) in cards.items():
-        scene.cards.append(GpuInfo(model or None, capability))
-        scene.add("cards", line)
+        evidence.cards.append(GpuInfo(model or None, capability))
+        evidence.add("cards", line)
