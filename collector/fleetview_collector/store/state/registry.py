@@ -28,6 +28,10 @@ class Device:
     host: "Host"
     gpu: Gpu
 
+    @property
+    def host_name(self) -> str:
+        return self.host.name
+
 
 @dataclass(eq=False)
 class Host:
