@@ -30,10 +30,10 @@ _TEST_TEXT = "This is a test from `fleetview notify test`. Nothing is wrong."
 
 class DeliveryWorker:
     def __init__(
-        self, destination: Destination, outbox: Outbox, shelf: ReportStore, firing: Callable[[], list[SentAlert]]
+        self, destination: Destination, outbox: Outbox, kept_reports: ReportStore, firing: Callable[[], list[SentAlert]]
     ) -> None:
         self.destination, self.outbox = destination, outbox
-        self._shelf, self._firing = shelf, firing
+        self._kept_reports, self._firing = kept_reports, firing
         self.lost = 0
         self.failure: str | None = None
         self._failing_since = self._lost_at = self._resend_at = self._not_before = 0.0
@@ -129,7 +129,7 @@ class DeliveryWorker:
 
     async def _send(self, message: Message) -> None:
         try:
-            kept = await asyncio.to_thread(self._shelf.read, message.report["id"]) if message.report else None
+            kept = await asyncio.to_thread(self._kept_reports.read, message.report["id"]) if message.report else None
             if message.report and not kept:
                 raise NotSent(f"the report {message.report['id']} is no longer kept", final=True)
             async with self._sending:

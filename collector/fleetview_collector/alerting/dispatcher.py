@@ -3,7 +3,7 @@
 from fleetview_collector.alerting import wording
 from fleetview_collector.alerting.destinations import Destination
 from fleetview_collector.alerting.groups import AlertGroups, Notice
-from fleetview_collector.alerting.routing import Concerns, Route
+from fleetview_collector.alerting.routing import Alerts, Route
 from fleetview_collector.alerting.sent_alerts import Describe, SentAlert, SentAlerts
 from fleetview_collector.model.messages import Message
 from fleetview_collector.store.state.outbox import DestinationState, Outbox
@@ -21,7 +21,7 @@ class Dispatcher:
     ) -> None:
         memory, route = outbox.memory(), destination.route or Route()
         self._destination, self._outbox, self._refreshed = destination, outbox, 0
-        self._threads, self._mirror = (
+        self._groups, self._sent = (
             AlertGroups(route, timing, memory.threads),
             SentAlerts(route, timing, memory.firing),
         )
@@ -34,31 +34,31 @@ class Dispatcher:
         """What Alertmanager must be reminded of. Any thread may ask."""
         return self._firing
 
-    def plan(self, concerns: Concerns, describe: Describe, kept: list[schemas.KeptReport], now: Micros) -> int:
+    def plan(self, alerts: Alerts, describe: Describe, kept: list[schemas.KeptReport], now: Micros) -> int:
         """Returns how many old messages were given up."""
         try:
-            messages, changed = self._about_incidents(concerns, describe, now)
+            messages, changed = self._about_incidents(alerts, describe, now)
         except Exception:
             # What was not written down was not told.
             memory = self._outbox.memory()
-            self._threads.threads, self._mirror.firing = memory.threads, memory.firing
+            self._groups.threads, self._sent.firing = memory.threads, memory.firing
             raise
         messages += self._about_reports(kept, now)
         changed |= self._reports != self._stored_reports
-        self._stored_reports, self._firing = dict(self._reports), list(self._mirror.firing.values())
-        remembered = DestinationState(self._threads.threads, self._mirror.firing, self._reports) if changed else None
+        self._stored_reports, self._firing = dict(self._reports), list(self._sent.firing.values())
+        remembered = DestinationState(self._groups.threads, self._sent.firing, self._reports) if changed else None
         return self._outbox.add(messages, remembered, now)
 
-    def _about_incidents(self, concerns: Concerns, describe: Describe, now: Micros) -> tuple[list[Message], bool]:
+    def _about_incidents(self, concerns: Alerts, describe: Describe, now: Micros) -> tuple[list[Message], bool]:
         if self._destination.route is None:
             return [], False
         if self._destination.kind == "alertmanager":
             refresh = not 0 <= now - self._refreshed < REFRESH_EVERY
-            alerts = self._mirror.step(concerns, describe, now, refresh)
+            alerts = self._sent.step(concerns, describe, now, refresh)
             self._refreshed = now if refresh else self._refreshed
             return [Message("alerts", now, alerts=alerts)] if alerts else [], bool(alerts)
-        notices = self._threads.step(concerns, now)
-        return [self._message(notice, describe, now) for notice in notices], self._threads.changed
+        notices = self._groups.step(concerns, now)
+        return [self._message(notice, describe, now) for notice in notices], self._groups.changed
 
     def _message(self, notice: Notice, describe: Describe, now: Micros) -> Message:
         still_open, ended = describe(notice.open), describe(notice.ended)

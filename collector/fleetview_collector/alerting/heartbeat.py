@@ -38,12 +38,12 @@ class Heartbeat:
         return None
 
     async def _beat(self) -> str | None:
-        if obstacle := await self._own_fault() or self._obstacle():
+        if obstacle := await self._self_alert() or self._obstacle():
             return f"The heartbeat is held back, because {obstacle}"
         failure = await self.test()
         return failure and f"The heartbeat does not get through: {failure}"
 
-    async def _own_fault(self) -> str | None:
+    async def _self_alert(self) -> str | None:
         pipeline = self._pipeline
         try:
             # An analysis that hangs reports no error, but it never finishes this round either.

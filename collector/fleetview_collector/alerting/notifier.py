@@ -34,16 +34,16 @@ class Notifier:
         found, beat = destinations.from_settings(pipeline.bench.settings), destinations.heartbeat(self._timing)
         self._heartbeat = beat and Heartbeat(beat, self._timing.heartbeat_interval, pipeline, self._obstacle)
         self._wants_reports, self._planned = any(one.reports for one in found), time.monotonic()
-        self._own_fault = self_alerts.SelfAlert()
-        self._planners: list[Dispatcher] = []
-        self._couriers: list[DeliveryWorker] = []
-        shelf = pipeline.reports.shelf
+        self._self_alert = self_alerts.SelfAlert()
+        self._dispatchers: list[Dispatcher] = []
+        self._workers: list[DeliveryWorker] = []
+        kept_reports = pipeline.reports.shelf
         with database.cursor() as cursor:
             outbox.forget_all_but(cursor, [one.name for one in found])
         for destination in found:
             box = outbox.Outbox(database.cursor(), destination.name)
-            self._planners.append(planner := Dispatcher(destination, box, self._timing, shelf.listing()))
-            self._couriers.append(DeliveryWorker(destination, box, shelf, planner.still_firing))
+            self._dispatchers.append(dispatcher := Dispatcher(destination, box, self._timing, kept_reports.listing()))
+            self._workers.append(DeliveryWorker(destination, box, kept_reports, dispatcher.still_firing))
 
     def routes(self) -> list[web.RouteDef]:
         return [web.post("/api/v1/notify/test", self._test)]
@@ -52,10 +52,10 @@ class Notifier:
         async with asyncio.TaskGroup() as group:
             if self._heartbeat:
                 group.create_task(self._heartbeat.run_forever())
-            if self._couriers:
+            if self._workers:
                 group.create_task(self._plan_forever())
-            for courier in self._couriers:
-                group.create_task(courier.run_forever())
+            for worker in self._workers:
+                group.create_task(worker.run_forever())
 
     async def _plan_forever(self) -> None:
         shortest, longest = ROUND_SECONDS
@@ -83,15 +83,15 @@ class Notifier:
             self._complain(ALERTING, complaint)
         else:
             self._complain(ALERTING, None)
-        for courier in self._couriers:
-            courier.wake()
-            self._complain(f"notify.{courier.destination.name}", courier.complaint)
+        for worker in self._workers:
+            worker.wake()
+            self._complain(f"notify.{worker.destination.name}", worker.complaint)
 
     def _plan(self) -> None:
         bench, now, failures = self._pipeline.bench, times.now(), []
         current, pipeline = dict(open_alerts.current(bench, now)), self._pipeline
         setbacks = [*pipeline.setbacks, *filter(None, [pipeline.complaints.get("sealing")])]
-        if own := self._own_fault.concern(pipeline.faults, setbacks, now):
+        if own := self._self_alert.alert(pipeline.faults, setbacks, now):
             current[own.id] = own
         try:
             kept = self._pipeline.reports.shelf.listing() if self._wants_reports else []
@@ -104,12 +104,12 @@ class Notifier:
                 stored = open_alerts.described(
                     cursor, bench, current, [key for key in ids if key != self_alerts.ID], now
                 )
-                return [self._own_fault.view()] * (self_alerts.ID in ids) + stored
+                return [self._self_alert.view()] * (self_alerts.ID in ids) + stored
 
-            for planner, courier in zip(self._planners, self._couriers, strict=True):
+            for dispatcher, worker in zip(self._dispatchers, self._workers, strict=True):
                 try:
-                    if lost := planner.plan(current, describe, kept, now):
-                        courier.note_loss(lost, "it was out of reach for too long")
+                    if lost := dispatcher.plan(current, describe, kept, now):
+                        worker.note_loss(lost, "it was out of reach for too long")
                 except Exception as error:
                     failures.append(error)
         if failures:
@@ -122,16 +122,16 @@ class Notifier:
             self._pipeline.complaints.pop(key, None)
 
     def _obstacle(self) -> str | None:
-        if not self._couriers:
+        if not self._workers:
             return None
         if ALERTING in self._pipeline.complaints or time.monotonic() - self._planned > CUT_OFF_AFTER:
             return "alerting fails"
-        alerting = [courier for courier in self._couriers if courier.destination.route]
-        cut_off = alerting and all(courier.failing_for > CUT_OFF_AFTER for courier in alerting)
+        alerting = [worker for worker in self._workers if worker.destination.route]
+        cut_off = alerting and all(worker.failing_for > CUT_OFF_AFTER for worker in alerting)
         return "no destination can be reached" if cut_off else None
 
     async def _test(self, request: web.Request) -> web.Response:
-        tests = [(one.destination.name, one.destination.kind, one.test) for one in self._couriers]
+        tests = [(one.destination.name, one.destination.kind, one.test) for one in self._workers]
         tests += [("heartbeat", "heartbeat", self._heartbeat.test)] if self._heartbeat else []
         if not tests:
             raise FleetviewError(
@@ -156,6 +156,6 @@ class Notifier:
         known = {host.pool for host in self._pipeline.bench.live_hosts() if host.pool}
         return {
             one.destination.name: f"No host is in the pool {min(empty)!r}.{suggestion(min(empty), known)}"
-            for one in self._couriers
+            for one in self._workers
             if one.destination.route and (empty := one.destination.route.pools - known)
         }

@@ -18,7 +18,7 @@ REMEMBERED = 2 * FLAPPING
 @dataclass(frozen=True)
 class Alert:
     id: str
-    episode: Incident
+    incident: Incident
     pools: frozenset[str] = frozenset()
     # The open incidents that speak for it.
     parents: tuple[str, ...] = ()
@@ -35,11 +35,11 @@ class Alert:
 
     @cached_property
     def places(self) -> frozenset[Place]:
-        episode = self.episode
-        return frozenset((hit.host or episode.host, hit.gpu, episode.topic) for hit in episode.present_impacts)
+        incident = self.incident
+        return frozenset((hit.host or incident.host, hit.gpu, incident.topic) for hit in incident.present_impacts)
 
 
-Concerns = Mapping[str, Alert]
+Alerts = Mapping[str, Alert]
 
 
 @dataclass(frozen=True)
@@ -51,17 +51,17 @@ class Route:
     pools: frozenset[str] = frozenset()
     causes: frozenset[str] = frozenset()
 
-    def takes(self, concern: Alert) -> bool:
-        episode = concern.episode
+    def takes(self, alert: Alert) -> bool:
+        incident = alert.incident
         # A blind collector misses whatever this route is waiting for.
-        if episode.cause == COLLECTOR_FAULT.id:
-            return episode.severity.rank >= self.severity.rank
+        if incident.cause == COLLECTOR_FAULT.id:
+            return incident.severity.rank >= self.severity.rank
         return (
-            not concern.is_excused
-            and episode.severity.rank >= self.severity.rank
-            and (not self.owners or episode.owner in self.owners)
-            and (not self.pools or not self.pools.isdisjoint(concern.pools))
-            and (not self.causes or episode.cause in self.causes or episode.common_cause in self.causes)
+            not alert.is_excused
+            and incident.severity.rank >= self.severity.rank
+            and (not self.owners or incident.owner in self.owners)
+            and (not self.pools or not self.pools.isdisjoint(alert.pools))
+            and (not self.causes or incident.cause in self.causes or incident.common_cause in self.causes)
         )
 
 

@@ -27,27 +27,27 @@ class SelfAlert:
     """The collector's faults as one incident, whose id stays the same so that a restart can end its alert."""
 
     def __init__(self) -> None:
-        self._episode = _episode(["the collector had a fault"], Severity.CRITICAL, times.now()).ended(times.now())
+        self._incident = _incident(["the collector had a fault"], Severity.CRITICAL, times.now()).ended(times.now())
 
-    def concern(self, faults: list[str], setbacks: list[str], now: Micros) -> Alert | None:
-        is_open = self._episode.closed is None
+    def alert(self, faults: list[str], setbacks: list[str], now: Micros) -> Alert | None:
+        is_open = self._incident.closed is None
         if not (faults or setbacks):
-            self._episode = self._episode.ended(now) if is_open else self._episode
+            self._incident = self._incident.ended(now) if is_open else self._incident
             return None
         severity = Severity.CRITICAL if faults else Severity.WARNING
-        self._episode = _episode([*faults, *setbacks], severity, self._episode.opened if is_open else now)
-        return Alert(ID, self._episode)
+        self._incident = _incident([*faults, *setbacks], severity, self._incident.opened if is_open else now)
+        return Alert(ID, self._incident)
 
     def view(self) -> schemas.Incident:
-        episode = self._episode
+        incident = self._incident
         return schemas.Incident(
             id=ID,
-            state="open" if episode.closed is None else "closed",
+            state="open" if incident.closed is None else "closed",
             parent=None,
-            opened=times.to_iso(episode.opened),
-            closed=None if episode.closed is None else times.to_iso(episode.closed),
+            opened=times.to_iso(incident.opened),
+            closed=None if incident.closed is None else times.to_iso(incident.closed),
             imported=False,
-            **episode.finding(),  # type: ignore[typeddict-item]
+            **incident.finding(),  # type: ignore[typeddict-item]
             children=[],
             changes=[],
             acknowledged=None,
@@ -56,7 +56,7 @@ class SelfAlert:
         )
 
 
-def _episode(lines: list[str], severity: Severity, opened: Micros) -> Incident:
+def _incident(lines: list[str], severity: Severity, opened: Micros) -> Incident:
     cause, impacts = COLLECTOR_FAULT, [Impact(None, None, opened, None, False)]
     host, sure = socket.gethostname(), Confidence.CONFIRMED
     return Incident(
@@ -69,23 +69,23 @@ class Outage:
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._fault = settings, SelfAlert()
-        self._concern: Alert | None = None
+        self._alert: Alert | None = None
         self._tasks: list[asyncio.Task[None]] = []
 
     def tell(self, problem: str) -> None:
-        if self._concern is None and (concern := self._fault.concern([problem], [], times.now())):
-            self._concern = concern
-            self._send_to_all(concern, "firing")
+        if self._alert is None and (alert := self._fault.alert([problem], [], times.now())):
+            self._alert = alert
+            self._send_to_all(alert, "firing")
 
     def end(self) -> None:
-        if self._concern:
-            self._fault.concern([], [], times.now())
-            self._send_to_all(self._concern, "resolved")
-            self._concern = None
+        if self._alert:
+            self._fault.alert([], [], times.now())
+            self._send_to_all(self._alert, "resolved")
+            self._alert = None
 
     def _send_to_all(self, concern: Alert, status: str) -> None:
-        view, now, key = self._fault.view(), times.now(), f"fleetview-collector-{concern.episode.opened}"
-        title = f"[{'CRITICAL' if status == 'firing' else 'RESOLVED'}] {COLLECTOR_FAULT.id} on {concern.episode.host}"
+        view, now, key = self._fault.view(), times.now(), f"fleetview-collector-{concern.incident.opened}"
+        title = f"[{'CRITICAL' if status == 'firing' else 'RESOLVED'}] {COLLECTOR_FAULT.id} on {concern.incident.host}"
         text = wording.body([view], []) if status == "firing" else wording.body([], [view])
         alert = sent_alerts.alert_of(concern, view, now)
         alert.ends, alert.labels["incident"] = None if status == "firing" else now, key

@@ -45,19 +45,19 @@ class ActionService:
     def ack(self) -> tuple[list[OperatorAction], list[StoredIncident]]:
         if not (chosen := self._incidents()):
             raise FleetviewError("There is no such open incident. `fleetview incidents` lists them.")
-        return self._recorded([self._on("ack", one, _scope_of(one.episode)) for one in chosen]), chosen
+        return self._recorded([self._on("ack", one, _scope_of(one.incident)) for one in chosen]), chosen
 
     def resolve(self) -> tuple[list[OperatorAction], list[StoredIncident]]:
         chosen = {one.id: one for one in self._incidents()}
-        children = {child for one in chosen.values() for child in one.episode.children if one.id in self._named_ids()}
+        children = {child for one in chosen.values() for child in one.incident.children if one.id in self._named_ids()}
         chosen |= {one.id: one for one in self._bench.ledger.all_open() if one.id in children}
         still_open = {one.id for one in self._bench.ledger.all_open()}
-        closing = {key for key, one in chosen.items() if self._can_be_resolved(one.episode)}
+        closing = {key for key, one in chosen.items() if self._can_be_resolved(one.incident)}
         # A parent ends with its children.
         closing |= {
             key
             for key, one in chosen.items()
-            if one.episode.children and closing.issuperset(still_open.intersection(one.episode.children))
+            if one.incident.children and closing.issuperset(still_open.intersection(one.incident.children))
         }
         actions = [
             self._on("resolve", one, Detail(mended=self._mended(one))) for one in chosen.values() if one.id in closing
@@ -105,7 +105,7 @@ class ActionService:
         own = [
             one
             for one in self._open_on(names)
-            if one.episode.host != FLEET and (not gpu or all(hit.gpu == gpu for hit in one.episode.present_impacts))
+            if one.incident.host != FLEET and (not gpu or all(hit.gpu == gpu for hit in one.incident.present_impacts))
         ]
         closings = [self._on("resolve", one, Detail(outright=True)) for one in own]
         forgettings = [replace(self._action("forget", [name]), gpu=gpu) for name in names]
@@ -121,21 +121,21 @@ class ActionService:
         return OperatorAction(kind, self._now, self._request.by, self._request.comment.strip(), hosts)
 
     def _on(self, kind: schemas.ActionKind, incident: StoredIncident, detail: Detail) -> OperatorAction:
-        action = self._action(kind, incident.episode.present_hosts)
-        return replace(action, incident=incident.id, cause=incident.episode.cause, detail=detail)
+        action = self._action(kind, incident.incident.present_hosts)
+        return replace(action, incident=incident.id, cause=incident.incident.cause, detail=detail)
 
-    def _can_be_resolved(self, episode: Incident) -> bool:
+    def _can_be_resolved(self, incident: Incident) -> bool:
         """Nothing is recorded of one that would stay open, or its history would say that it had been mended."""
-        if episode.imported or episode.last_evidence is not None:
-            return episode.imported or (episode.last_evidence or 0) <= self._now
-        return episode.only_logged
+        if incident.imported or incident.last_evidence is not None:
+            return incident.imported or (incident.last_evidence or 0) <= self._now
+        return incident.only_logged
 
-    def _mended(self, incident: StoredIncident) -> ManualResolution | None:
-        episode = incident.episode
-        began = episode.opened, max(hit.since for hit in episode.impacts)
-        own = episode.host != FLEET and not episode.imported
+    def _mended(self, stored: StoredIncident) -> ManualResolution | None:
+        incident = stored.incident
+        began = incident.opened, max(hit.since for hit in incident.impacts)
+        own = incident.host != FLEET and not incident.imported
         return (
-            ManualResolution(self._now, episode.cause, frozenset(hit.gpu for hit in episode.impacts), began)
+            ManualResolution(self._now, incident.cause, frozenset(hit.gpu for hit in incident.impacts), began)
             if own
             else None
         )
@@ -157,13 +157,13 @@ class ActionService:
         return [
             one
             for one in self._bench.ledger.all_open()
-            if (one.id in named or names.issuperset(one.episode.present_hosts))
-            and self._request.cause in (None, one.episode.cause)
+            if (one.id in named or names.issuperset(one.incident.present_hosts))
+            and self._request.cause in (None, one.incident.cause)
         ]
 
     def _open_on(self, names: list[str]) -> list[StoredIncident]:
         hosts = set(names)
-        return [one for one in self._bench.ledger.all_open() if hosts.issuperset(one.episode.present_hosts)]
+        return [one for one in self._bench.ledger.all_open() if hosts.issuperset(one.incident.present_hosts)]
 
     def _expanded(self, target: str) -> list[str]:
         return [target] if target in self._bench.registry.hosts else hostlists.expand(target)
@@ -193,15 +193,15 @@ class ActionService:
 
     def _missing_gpu(self, hosts: list[Host]) -> str:
         host, name = hosts[0], self._request.gpu or ""
-        verdict, address = self._bench.analyst.verdict(host), pci.normalise(name)
+        evaluation, address = self._bench.analyst.verdict(host), pci.normalise(name)
         if len(hosts) > 1 or not host.live:
             raise FleetviewError("--gpu goes with one live host.")
-        if unread := [gpu for gpu in verdict.unread if gpu in (name, address) and pci.normalise(gpu)]:
+        if unread := [gpu for gpu in evaluation.unread if gpu in (name, address) and pci.normalise(gpu)]:
             return unread[0]
         fitting = [
             device
             for device in host.gpus
-            if device.gpu.id not in verdict.retired
+            if device.gpu.id not in evaluation.retired
             and (name in (device.gpu.id, str(device.gpu.index)) or device.gpu.pci == (address or ""))
         ]
         if not fitting:
@@ -213,6 +213,6 @@ class ActionService:
         return device.gpu.id
 
 
-def _scope_of(episode: Incident) -> Detail:
-    gpus = frozenset(hit.gpu for hit in episode.present_impacts)
-    return Detail(episode.severity, None if episode.host == FLEET else gpus)
+def _scope_of(incident: Incident) -> Detail:
+    gpus = frozenset(hit.gpu for hit in incident.present_impacts)
+    return Detail(incident.severity, None if incident.host == FLEET else gpus)

@@ -85,21 +85,21 @@ class OtlpRoutes:
         self._large_bytes += large
         try:
             if may_batch and not large and (usual := await self._batcher.decode(body)):
-                deliveries, rejections = [usual], Rejections()
+                batches, rejections = [usual], Rejections()
             else:
-                deliveries, rejections = await asyncio.to_thread(decode, body) if large else decode(body)
+                batches, rejections = await asyncio.to_thread(decode, body) if large else decode(body)
             del body
             own = request[BEARER].host
-            if other := next((one.facts.host for one in deliveries if own not in (None, one.facts.host)), None):
+            if other := next((one.facts.host for one in batches if own not in (None, one.facts.host)), None):
                 raise Refusal(403, f"This token may report only {own}, and the request is of {other}.")
-            for delivery in deliveries if own else ():
-                delivery.own_token = True
-            deliveries = quota.within(deliveries, self._pipeline.registry, rejections)
+            for batch in batches if own else ():
+                batch.own_token = True
+            batches = quota.within(batches, self._pipeline.registry, rejections)
             for reason, hosts in rejections.hosts.items():
-                senders = hosts or {one.facts.host for one in deliveries} or {sender_of(request)}
+                senders = hosts or {one.facts.host for one in batches} or {sender_of(request)}
                 self._pipeline.refusals.note(reason, senders, times.now())
-            if deliveries:
-                await self._pipeline.store(deliveries)
+            if batches:
+                await self._pipeline.store(batches)
         except DecodeError as error:
             raise Refusal(400, f"The body is not an OTLP request: {error}") from None
         except protobuf.TooMany as error:

@@ -21,10 +21,10 @@ _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 Sample = tuple[str, float]
 
 
-def exposition(standing: FleetState, pipeline: Pipeline, per_gpu: bool) -> bytes:
+def exposition(state: FleetState, pipeline: Pipeline, per_gpu: bool) -> bytes:
     """Of live hosts. Written by hand, because prometheus-client formats a GPU's labels again for each of its series."""
-    families = [*_fleet(standing), *_incidents(standing, pipeline), *_health(standing, pipeline)]
-    return b"".join([*families, *(_gpus(standing) if per_gpu else ())])
+    families = [*_fleet(state), *_incidents(state, pipeline), *_health(state, pipeline)]
+    return b"".join([*families, *(_gpus(state) if per_gpu else ())])
 
 
 def _labels(**values: str | None) -> str:
@@ -79,31 +79,35 @@ def _fleet(standing: FleetState) -> Iterator[bytes]:
     )
 
 
-def _incidents(standing: FleetState, pipeline: Pipeline) -> Iterator[bytes]:
-    logbook, at = pipeline.bench.logbook, standing.at
-    live = [one for one in standing.incidents if not one.episode.imported]
+def _incidents(state: FleetState, pipeline: Pipeline) -> Iterator[bytes]:
+    audit_log, at = pipeline.bench.logbook, state.at
+    live = [one for one in state.incidents if not one.incident.imported]
     parents = problems.parents_of(live)
     kinds = Counter[str]()
     for one in live:
-        episode = one.episode
-        acknowledged = logbook.acknowledgement((one.id, parents[one.id].id if one.id in parents else None), episode, at)
-        handling = "silenced" if logbook.silence_of(episode, at) else "acknowledged" if acknowledged else "none"
+        incident = one.incident
+        acknowledged = audit_log.acknowledgement(
+            (one.id, parents[one.id].id if one.id in parents else None), incident, at
+        )
+        handling = "silenced" if audit_log.silence_of(incident, at) else "acknowledged" if acknowledged else "none"
         child = "true" if one.id in parents else "false"
         kinds[
-            _labels(cause=episode.cause, severity=episode.severity, owner=episode.owner, handling=handling, child=child)
+            _labels(
+                cause=incident.cause, severity=incident.severity, owner=incident.owner, handling=handling, child=child
+            )
         ] += 1
     yield _family("incidents", "Open incidents. A child is one that hangs under a parent.", kinds.items())
-    totals = Counter(one.episode.severity for one in live if not problems.is_spoken_for(one, parents))
+    totals = Counter(one.incident.severity for one in live if not problems.is_spoken_for(one, parents))
     yield _family(
         "open_incidents",
         "Open incidents, with a parent in place of the children that share its cause.",
         [(_labels(severity=severity), totals[severity]) for severity in Severity],
     )
-    yield _family("silences", "Silences in force.", [("", len(logbook.silences(at)))])
+    yield _family("silences", "Silences in force.", [("", len(audit_log.silences(at)))])
 
 
-def _health(standing: FleetState, pipeline: Pipeline) -> Iterator[bytes]:
-    jobs, newest = pipeline.jobs, max((min(now.host.newest, now.host.arrived) for now in standing.hosts), default=0)
+def _health(state: FleetState, pipeline: Pipeline) -> Iterator[bytes]:
+    jobs, newest = pipeline.jobs, max((min(now.host.newest, now.host.arrived) for now in state.hosts), default=0)
     yield _family(
         "collector_errors", "Faults of the collector itself; `status` names them.", [("", len(pipeline.errors))]
     )
@@ -128,8 +132,8 @@ def _health(standing: FleetState, pipeline: Pipeline) -> Iterator[bytes]:
     )
 
 
-def _gpus(standing: FleetState) -> Iterator[bytes]:
-    places = [(now.host, gpu) for now in standing.hosts for gpu in standing.gpus[now.slots]]
+def _gpus(state: FleetState) -> Iterator[bytes]:
+    places = [(now.host, gpu) for now in state.hosts for gpu in state.gpus[now.slots]]
     labels = [_labels(host=host.name, gpu=gpu.id) for host, gpu in places]
     described = [
         _labels(pool=host.pool, model=gpu.model, pci=gpu.pci, index=None if gpu.index is None else str(gpu.index))
@@ -143,13 +147,10 @@ def _gpus(standing: FleetState) -> Iterator[bytes]:
     yield _family(
         "gpu_state",
         "A GPU's present state.",
-        [
-            (f'{own},state="{GPU_STATES[state]}"', 1)
-            for own, state in zip(labels, standing.states.tolist(), strict=True)
-        ],
+        [(f'{own},state="{GPU_STATES[name]}"', 1) for own, name in zip(labels, state.states.tolist(), strict=True)],
     )
     for metric in GPU_METRICS:
-        values = standing.values(metric.key) / metric.unit.per_column
+        values = state.values(metric.key) / metric.unit.per_column
         if len(known := np.flatnonzero(~np.isnan(values))):
             samples = zip(map(labels.__getitem__, known.tolist()), values[known].tolist(), strict=True)
             kind = "counter" if metric.instrument == "counter" else "gauge"

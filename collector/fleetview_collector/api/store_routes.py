@@ -67,10 +67,10 @@ class StoreRoutes(Routes):
         made = await asyncio.to_thread(batch.from_import, body.facts, body.fingerprint, body.retime, times.now())
         quota.check([made], self._registry)
         # Loading a forgotten recording again brings it back.
-        logbook, name = self._bench.logbook, body.facts.host
-        forgotten = [replace(one, until=times.now()) for one in logbook.on_host(name, "forget") if one.until is None]
+        audit_log, name = self._bench.logbook, body.facts.host
+        forgotten = [replace(one, until=times.now()) for one in audit_log.on_host(name, "forget") if one.until is None]
         commit = await self._pipeline.store([made])
         if forgotten and not self._registry.hosts[name].live:
-            await self._read(lambda cursor: logbook.record(cursor, forgotten))
+            await self._read(lambda cursor: audit_log.record(cursor, forgotten))
             await self._pipeline.reconsider([name])
         return json_response(commit.new)

@@ -62,11 +62,11 @@ class Pipeline:
         self._writer = Writer(database)
         self.registry = self._writer.registry
         declarations.apply(database.cursor(), self.registry, settings.pool, times.now())
-        xids, logbook = XidTable(settings.xid, settings.sxid), AuditLog(database.cursor())
-        ledger = IncidentStore(database.cursor(), logbook)
-        self.analyst = HostEvaluator(database, self.registry, ledger, logbook, settings, times.now())
+        xids, audit_log = XidTable(settings.xid, settings.sxid), AuditLog(database.cursor())
+        ledger = IncidentStore(database.cursor(), audit_log)
+        self.analyst = HostEvaluator(database, self.registry, ledger, audit_log, settings, times.now())
         self.bench = bench = Workbench(
-            xids, self.registry, logbook, self.analyst.configurations, settings, ledger, self.analyst
+            xids, self.registry, audit_log, self.analyst.configurations, settings, ledger, self.analyst
         )
         self.drift = DriftDetector(bench)
         self.reports = ReportScheduler(bench, self.drift, database.folder)
@@ -135,15 +135,15 @@ class Pipeline:
             *(f"The diagnosis of {host} fails: {error}" for host, error in failures[:5]),
         ]
 
-    async def store(self, deliveries: list[IngestBatch]) -> Commit:
+    async def store(self, batches: list[IngestBatch]) -> Commit:
         """Returns once the deliveries are durable."""
         if "commit" in self.dead_loops:
             raise NotStored(self.dead_loops["commit"])
-        rows = sum(delivery.size for delivery in deliveries)
+        rows = sum(batch.size for batch in batches)
         if self._waiting_rows and self._waiting_rows + rows > MAX_WAITING_ROWS:
             raise Busy
         done: asyncio.Future[Commit] = asyncio.get_running_loop().create_future()
-        self._waiting.append((deliveries, done))
+        self._waiting.append((batches, done))
         self._waiting_rows += rows
         self._has_waiting.set()
         return await done
@@ -199,7 +199,7 @@ class Pipeline:
                 self._committing_since = time.monotonic()
                 await self._commit(group)
             self._committing_since = None
-            self._waiting_rows -= sum(delivery.size for deliveries, _ in waiting for delivery in deliveries)
+            self._waiting_rows -= sum(batch.size for batches, _ in waiting for batch in batches)
             # Pausing gathers a larger group, which is worth it only where there are many senders.
             if len(live) > 1:
                 await asyncio.sleep(COMMIT_EVERY - (time.monotonic() - started))
@@ -238,11 +238,9 @@ class Pipeline:
     async def _commit(self, group: list[_Waiting]) -> None:
         if not group:
             return
-        deliveries = [delivery for request, _ in group for delivery in request]
+        batches = [batch for request, _ in group for batch in request]
         try:
-            commit = await asyncio.get_running_loop().run_in_executor(
-                self._write_thread, self._writer.commit, deliveries
-            )
+            commit = await asyncio.get_running_loop().run_in_executor(self._write_thread, self._writer.commit, batches)
         except FleetviewError as refusal:
             # Raised only for imports, which commit alone.
             _answer(group, refusal)

@@ -52,16 +52,16 @@ def scan(source: Source, shard: int, selection: Selection) -> Scanned:
         [row[:3] for row in rows], {"gpu_key": pl.Int32, "host": pl.String, "gpu": pl.String}, orient="row"
     )
     readings = _Readings(source, names, selection)
-    episodes = [one for kind in (False, True) for one in find_anomalies(readings.in_order(kind), inventory, kind)]
-    return Scanned(readings.hosts, readings.count, episodes)
+    found = [one for kind in (False, True) for one in find_anomalies(readings.in_order(kind), inventory, kind)]
+    return Scanned(readings.hosts, readings.count, found)
 
 
 def incidents(source: Source, episodes: list[Incident]) -> list[schemas.Incident]:
     """With the ids that the collector gives them, and what changed before each."""
     by_host: dict[str, list[Incident]] = {}
-    for episode in episodes:
-        by_host.setdefault(episode.host, []).append(episode)
-    found = [incident for own in by_host.values() for incident in reconcile([], own)]
+    for incident in episodes:
+        by_host.setdefault(incident.host, []).append(incident)
+    found = [stored for own in by_host.values() for stored in reconcile([], own)]
     with replica.opened(source, ["config", "restarts", "actions"]) as cursor:
         listed = listings.incident_views(cursor, replica.lookups(cursor, source.manifest), found, source.manifest.as_of)
     return [{**one, "site": source.manifest.site} for one in listed]

@@ -194,13 +194,13 @@ class Uploader:
         return [
             export.HostRecord(
                 host.name,
-                None if verdict.first_seen == FOREVER else verdict.first_seen,
+                None if evaluation.first_seen == FOREVER else evaluation.first_seen,
                 host.newest or None,
                 self._pipeline.drift.left(host, latest),
-                verdict.retired,
+                evaluation.retired,
             )
             for host in hosts
-            for verdict in [bench.analyst.verdict(host)]
+            for evaluation in [bench.analyst.verdict(host)]
         ]
 
     async def _publish(self, manifest: Manifest, update: export.Update) -> None:

@@ -78,19 +78,19 @@ class HostEvaluator:
         database: Database,
         registry: Registry,
         ledger: IncidentStore,
-        logbook: AuditLog,
+        audit_log: AuditLog,
         settings: Settings,
         now: Micros,
     ) -> None:
         self._cursor, self._registry, self._ledger = database.cursor(), registry, ledger
-        self._logbook = logbook
+        self._logbook = audit_log
         self._table, self._pools = XidTable(settings.xid, settings.sxid), settings.pool
         self._uptime = Uptime(self._cursor, now)
         self._fleet_reported = state_runs.times_with_readings(self._cursor)
         self._previous_round: Micros = 0
         # Some of their events count at another time than they are stored under, so no horizon holds for them.
         self._with_strays: set[Host] = set()
-        silent = (one.episode.host for one in ledger.all_open() if one.episode.cause == HOST_SILENT.id)
+        silent = (one.incident.host for one in ledger.all_open() if one.incident.cause == HOST_SILENT.id)
         self._verdicts = dict.fromkeys(silent, HostEvalState(is_dark=True, is_silent=True))
         self.configurations = Configurations(registry, self.present_gpus)
         self.failures: dict[str, str] = {}
@@ -147,25 +147,27 @@ class HostEvaluator:
 
     def _news_from(self, host: Host, news: ChangeSet) -> Micros:
         # The rules or the settings may have changed since the last start, so the first diagnosis reads everything.
-        verdict, earliest = self.verdict(host), min(host.newest, news.earliest.get(host, FOREVER))
-        if not verdict.diagnosed or host.name in self.failures or host in self._with_strays:
+        evaluation, earliest = self.verdict(host), min(host.newest, news.earliest.get(host, FOREVER))
+        if not evaluation.diagnosed or host.name in self.failures or host in self._with_strays:
             return 0
         # Only its whole history tells whether its earliest readings come from an unset clock.
-        if earliest < verdict.first_seen or clocks.may_be_stray(verdict.first_seen, verdict.last_seen, host.newest):
+        if earliest < evaluation.first_seen or clocks.may_be_stray(
+            evaluation.first_seen, evaluation.last_seen, host.newest
+        ):
             return 0
         return earliest
 
     def _has_moved_on(self, host: Host) -> bool:
         """Whether readings like the ones before can have changed the answer."""
-        verdict = self.verdict(host)
+        evaluation = self.verdict(host)
         if (
-            not (verdict.diagnosed and host.live)
-            or verdict.is_dark
-            or verdict.has_left
-            or verdict.lagging != self._lagging(host)
+            not (evaluation.diagnosed and host.live)
+            or evaluation.is_dark
+            or evaluation.has_left
+            or evaluation.lagging != self._lagging(host)
         ):
             return True
-        return verdict.look_again_at is not None and host.newest >= verdict.look_again_at
+        return evaluation.look_again_at is not None and host.newest >= evaluation.look_again_at
 
     def _lagging(self, host: Host) -> frozenset[int]:
         behind = host.newest - host.interval // 2
@@ -173,14 +175,19 @@ class HostEvaluator:
         return frozenset([key for key in host.slots[0] if newest(key) < behind])
 
     def _may_be_silent(self, host: Host, now: Micros, thorough: bool) -> bool:
-        last, verdict = host.newest or host.declared, self.verdict(host)
-        if not last or now - host.lag - last <= longest_gap(host.interval) or verdict.is_silent or verdict.has_left:
+        last, evaluation = host.newest or host.declared, self.verdict(host)
+        if (
+            not last
+            or now - host.lag - last <= longest_gap(host.interval)
+            or evaluation.is_silent
+            or evaluation.has_left
+        ):
             return False
         # The end of replayed history means nothing until other hosts' readings go on past it.
-        settled = verdict.is_dark and not host.was_prompt and not self._pool(host).autoscaled
-        if settled and verdict.fleet_reported_until == self._fleet_reported_until:
+        settled = evaluation.is_dark and not host.was_prompt and not self._pool(host).autoscaled
+        if settled and evaluation.fleet_reported_until == self._fleet_reported_until:
             return False
-        return thorough or now - verdict.diagnosed >= min(host.interval, 5 * SECOND)
+        return thorough or now - evaluation.diagnosed >= min(host.interval, 5 * SECOND)
 
     @property
     def _fleet_reported_until(self) -> Micros:
@@ -216,7 +223,7 @@ class HostEvaluator:
                 self.failures[host.name] = repr(error)
                 continue
             self.failures.pop(host.name, None)
-            found = [episode for one in diagnoses for episode in one.episodes]
+            found = [incident for one in diagnoses for incident in one.episodes]
             if any(not one.imported and one.opened < horizon < (one.closed or FOREVER) for one in found):
                 cut_short.append(host)
                 continue

@@ -32,23 +32,23 @@ class HostClocks:
     def __init__(self) -> None:
         self._set_back: dict[Host, _SetBack] = {}
 
-    def correct(self, cursor: Cursor, host: Host, delivery: IngestBatch, now: Micros) -> Micros | None:
+    def correct(self, cursor: Cursor, host: Host, batch: IngestBatch, now: Micros) -> Micros | None:
         """Changes the delivery's times. Returns the earliest time of any stored events that it has moved too."""
-        facts, moved = delivery.facts, None
+        facts, moved = batch.facts, None
         lead = max((event.at for event in facts.events), default=0) - now - host.ahead
         if lead > CLOCK_AHEAD:
             host.note_clock(f"it stamped an event {format_duration(lead)} ahead", now)
-        if delivery.rows and host.newest:
-            moved = self._follow(cursor, host, max(delivery.rows.times.tolist()), facts.interval, now)
+        if batch.rows and host.newest:
+            moved = self._follow(cursor, host, max(batch.rows.times.tolist()), facts.interval, now)
         state = self._set_back.get(host)
         if state is None or not state.by:
             return moved
         host.note_clock(f"{format_duration(state.by + SECOND)} behind, and corrected", now)
         # What was stamped before the step may still be on its way, and is right as it is.
         first, last = state.since - state.by - facts.interval, now - state.by + facts.interval
-        if delivery.rows:
-            stamps = delivery.rows.times
-            delivery.rows.times = np.where((first <= stamps) & (stamps <= last), stamps + state.by, stamps)
+        if batch.rows:
+            stamps = batch.rows.times
+            batch.rows.times = np.where((first <= stamps) & (stamps <= last), stamps + state.by, stamps)
         for event in (event for event in facts.events if first <= event.at <= last):
             event.at, event.last = event.at + state.by, event.last + state.by
         for snapshot in (snapshot for snapshot in facts.snapshots if first <= snapshot.at <= last):

@@ -53,12 +53,12 @@ class Writer:
         # What was analysed may since have expired.
         self.last_arrival = max(self.last_arrival, int(get_meta(self.cursor, "spans_upto") or 0))
 
-    def commit(self, deliveries: list[IngestBatch]) -> Commit:
+    def commit(self, batches: list[IngestBatch]) -> Commit:
         self._check_room()
         # Analysis finds new rows by their arrival, so that must rise even if the clock does not.
         arrived = max(times.now(), self.last_arrival + 1)
         with transaction(self.cursor):
-            admitted = [(delivery, *self.registry.admit(delivery)) for delivery in deliveries if self._is_new(delivery)]
+            admitted = [(batch, *self.registry.admit(batch)) for batch in batches if self._is_new(batch)]
             for host, until in self.registry.readdressed.items():
                 records.name_cards(self.cursor, host.name, until)
             changed = self.registry.save(self.cursor)
@@ -66,14 +66,14 @@ class Writer:
             earliest = dict.fromkeys(changed, 0)
             retimed = {
                 host: at
-                for delivery, host, _ in admitted
-                if not delivery.imported and (at := self._clocks.correct(self.cursor, host, delivery, arrived))
+                for batch, host, _ in admitted
+                if not batch.imported and (at := self._clocks.correct(self.cursor, host, batch, arrived))
             }
             earliest, changed = retimed | earliest, changed | retimed.keys()
             incoming = _table(admitted)
             written = readings.write(self.cursor, incoming, self.registry.highest, arrived) if incoming else None
             events = self._write_events(admitted, arrived)
-            keyed = [(devices[s.gpu].key, s) for delivery, _, devices in admitted for s in delivery.facts.snapshots]
+            keyed = [(devices[s.gpu].key, s) for batch, _, devices in admitted for s in batch.facts.snapshots]
             snapshots = records.write_snapshots(self.cursor, keyed, arrived)
         self.registry.saved()
         self.registry.readdressed.clear()
@@ -85,13 +85,13 @@ class Writer:
             changed.update(self.registry.devices[key].host for key in written.late_keys)
         self._note_hosts(admitted)
         software = {host for one, host, _ in admitted if any(s.topic in _JUDGED_TOPICS for s in one.facts.snapshots)}
-        for delivery, host, _ in admitted:
-            earliest[host] = min(earliest.get(host, FOREVER), _earliest(delivery))
-        with_events = {host for delivery, host, _ in admitted if delivery.facts.events}
+        for batch, host, _ in admitted:
+            earliest[host] = min(earliest.get(host, FOREVER), _earliest(batch))
+        with_events = {host for batch, host, _ in admitted if batch.facts.events}
         return Commit(
             arrived,
             schemas.Imported(readings=written.new if written else 0, events=events, snapshots=snapshots),
-            read={host for delivery, host, _ in admitted if delivery.rows},
+            read={host for batch, host, _ in admitted if batch.rows},
             earliest=earliest,
             changed=changed | software | with_events,
             with_events=with_events if events else set(),
@@ -103,26 +103,26 @@ class Writer:
         if disk.free < min(RESERVE_BYTES, disk.total // 20):
             raise OSError(f"the disk of {self._folder} is nearly full ({disk.free >> 20} MiB are left)")
 
-    def _is_new(self, delivery: IngestBatch) -> bool:
+    def _is_new(self, batch: IngestBatch) -> bool:
         """False for readings that are already stored under other times."""
-        if not (delivery.fingerprint and delivery.rows):
+        if not (batch.fingerprint and batch.rows):
             return True
-        key, first = [delivery.facts.host, delivery.fingerprint], int(delivery.rows.times.min())
+        key, first = [batch.facts.host, batch.fingerprint], int(batch.rows.times.min())
         stored = scalar(
             self.cursor, "SELECT first_reading FROM import_fingerprint WHERE host = ? AND fingerprint = ?", key
         )
         if stored is None:
             self.cursor.execute("INSERT INTO import_fingerprint VALUES (?, ?, ?)", [*key, first])
-        elif stored != first and delivery.retime:
+        elif stored != first and batch.retime:
             raise FleetviewError(
-                f"its readings are already stored for {delivery.facts.host}, from {times.to_iso(stored)[:19]}Z on. "
+                f"its readings are already stored for {batch.facts.host}, from {times.to_iso(stored)[:19]}Z on. "
                 "To load them under other times, give another --host."
             )
         return stored in (None, first)
 
     def _write_events(self, admitted: list[_Admitted], arrived: Micros) -> int:
-        for delivery, _, devices in admitted:
-            for event in delivery.facts.events:
+        for batch, _, devices in admitted:
+            for event in batch.facts.events:
                 if event.gpu in devices:
                     event.gpu = devices[event.gpu].gpu.id
         return sum(
@@ -137,20 +137,20 @@ class Writer:
 
     def _note_hosts(self, admitted: list[_Admitted]) -> None:
         now = times.now()
-        for delivery, host, _ in admitted:
-            if delivery.rows and not delivery.imported:
-                host.note_reading(max(delivery.rows.times.tolist()), delivery.facts.interval, now)
-            for snapshot in delivery.facts.snapshots:
+        for batch, host, _ in admitted:
+            if batch.rows and not batch.imported:
+                host.note_reading(max(batch.rows.times.tolist()), batch.facts.interval, now)
+            for snapshot in batch.facts.snapshots:
                 if snapshot.topic == Topic.SOURCES:
                     self.registry.note_sources(host, snapshot)
                 host.config_revision += snapshot.topic == Topic.CONFIG
 
 
-def _earliest(delivery: IngestBatch) -> Micros:
-    if delivery.retime:
+def _earliest(batch: IngestBatch) -> Micros:
+    if batch.retime:
         return 0
-    moments = [fact.at for facts in (delivery.facts.events, delivery.facts.snapshots) for fact in facts]
-    return min([*moments, min(delivery.rows.times.tolist()) if delivery.rows else FOREVER])
+    moments = [fact.at for facts in (batch.facts.events, batch.facts.snapshots) for fact in facts]
+    return min([*moments, min(batch.rows.times.tolist()) if batch.rows else FOREVER])
 
 
 def _table(admitted: list[_Admitted]) -> Table | None:

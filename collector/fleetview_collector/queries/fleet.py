@@ -24,25 +24,25 @@ from fleetview_core.util.times import FOREVER, to_iso
 STATE_ORDER: dict[schemas.HostState, int] = {"critical": 0, "unknown": 1, "warning": 2, "maintenance": 3, "ok": 4}
 
 
-def status(standing: FleetState, logbook: AuditLog, cause: str | None, errors: list[str], role: str) -> schemas.Status:
-    live = [now for now in standing.hosts if now.host.live]
-    is_live = np.repeat([now.host.live for now in standing.hosts], [now.counts["total"] for now in standing.hosts])
-    states = standing.states[is_live.astype(bool)]
+def status(state: FleetState, audit_log: AuditLog, cause: str | None, errors: list[str], role: str) -> schemas.Status:
+    live = [now for now in state.hosts if now.host.live]
+    is_live = np.repeat([now.host.live for now in state.hosts], [now.counts["total"] for now in state.hosts])
+    states = state.states[is_live.astype(bool)]
     counts = gpu_counts(np.bincount(states, minlength=len(GPU_STATES)).tolist())
     hosts, blind = Counter(now.state for now in live), defaultdict(list)
     for now in (now for now in live if not now.maintenance):
-        for source in standing.blind_spots(now.host):
+        for source in state.blind_spots(now.host):
             blind[source].append(now.host.name)
-    newest = max((min(now.last_seen, FOREVER if standing.is_past else now.host.arrived) for now in live), default=0)
+    newest = max((min(now.last_seen, FOREVER if state.is_past else now.host.arrived) for now in live), default=0)
     remedies = Counter(now.remedy for now in live if now.incidents)
-    listed = {now.host.name for now in standing.hosts}
+    listed = {now.host.name for now in state.hosts}
     return schemas.Status(
-        time=to_iso(standing.at),
+        time=to_iso(state.at),
         headline=f"{counts['available']:,} of {counted(counts['total'], 'GPU')} usable",
         simulated=any(now.host.simulated for now in live),
         last_reading=to_iso(newest) if newest else None,
         gpus=counts,
-        cuda_not_checked=int(((standing.states == AVAILABLE) & np.isnan(standing.values("cuda_available"))).sum()),
+        cuda_not_checked=int(((state.states == AVAILABLE) & np.isnan(state.values("cuda_available"))).sum()),
         hosts=schemas.HostCounts(
             total=len(live),
             critical=hosts["critical"],
@@ -50,27 +50,27 @@ def status(standing: FleetState, logbook: AuditLog, cause: str | None, errors: l
             warning=hosts["warning"],
             maintenance=hosts["maintenance"],
             ok=hosts["ok"],
-            imported=len(standing.hosts) - len(live),
+            imported=len(state.hosts) - len(live),
         ),
-        problems=problems.of(standing.incidents, logbook, {now.host.name for now in live}, cause, standing.at),
+        problems=problems.of(state.incidents, audit_log, {now.host.name for now in live}, cause, state.at),
         hosts_to_drain=sum(count for remedy, count in remedies.items() if remedy.drains),
         remedies={remedy.value: remedies[remedy] for remedy in reversed(Remedy) if remedies[remedy] and remedy.rank},
         blind_spots=dict(blind),
         imported_incidents=sum(
-            one.episode.imported and not listed.isdisjoint(one.episode.hosts) for one in standing.incidents
+            one.incident.imported and not listed.isdisjoint(one.incident.hosts) for one in state.incidents
         ),
         collector_errors=errors,
-        past=standing.is_past,
+        past=state.is_past,
         role=role,
     )
 
 
 class HostList:
-    def __init__(self, standing: FleetState, logbook: AuditLog, configs: list[HostConfig]) -> None:
+    def __init__(self, state: FleetState, audit_log: AuditLog, configs: list[HostConfig]) -> None:
         """`configs` are in the order of the standing's hosts."""
-        self._standing, self._configs = standing, configs
-        self._silenced = {name for one in logbook.silences(standing.at) for name in one.hosts}
-        self.figures = {key: over_hosts(standing, key) for key in ("utilization", "temperature", "power")}
+        self._standing, self._configs = state, configs
+        self._silenced = {name for one in audit_log.silences(state.at) for name in one.hosts}
+        self.figures = {key: over_hosts(state, key) for key in ("utilization", "temperature", "power")}
 
     def page(
         self, selection: Selection, order: schemas.HostOrder, problems_only: bool
@@ -103,7 +103,7 @@ class HostList:
             driver=self._driver(number),
             silenced=now.host.name in self._silenced,
             gpu_counts=now.counts,
-            causes=list(dict.fromkeys(incident.episode.cause for incident in now.incidents)),
+            causes=list(dict.fromkeys(incident.incident.cause for incident in now.incidents)),
             remedy=now.remedy.value,
             codes=now.codes,
             blind_spots=self._standing.blind_spots(now.host),
@@ -123,7 +123,7 @@ class HostList:
 
     def _fields(self, number: int) -> dict[str, Collection[str | None]]:
         now = self._standing.hosts[number]
-        episodes = [incident.episode for incident in now.incidents]
+        found = [stored.incident for stored in now.incidents]
         return {
             "host": [now.host.name],
             "pool": [now.host.pool],
@@ -133,11 +133,11 @@ class HostList:
                 now.state if now.host.live else "recording",
                 "silenced" if now.host.name in self._silenced else None,
             ],
-            "cause": [episode.cause for episode in episodes],
-            "severity": [episode.severity for episode in episodes],
-            "owner": [episode.owner for episode in episodes],
+            "cause": [incident.cause for incident in found],
+            "severity": [incident.severity for incident in found],
+            "owner": [incident.owner for incident in found],
             "code": list(map(str, now.codes)),
-            "remedy": [now.remedy if episodes else None],
+            "remedy": [now.remedy if found else None],
         }
 
     def _sort_key(self, order: schemas.HostOrder) -> Callable[[int], Any]:
@@ -154,10 +154,10 @@ class HostList:
         return lambda number: keys[order](hosts[number])
 
 
-def over_hosts(standing: FleetState, key: str) -> Floats:
+def over_hosts(state: FleetState, key: str) -> Floats:
     """By host, in the column's unit: its GPUs' mean utilisation, highest temperature or total power."""
-    values, hosts = standing.values(key) / BY_KEY[key].unit.per_column, len(standing.hosts)
-    owner = np.repeat(np.arange(hosts), [now.counts["total"] for now in standing.hosts])[~np.isnan(values)]
+    values, hosts = state.values(key) / BY_KEY[key].unit.per_column, len(state.hosts)
+    owner = np.repeat(np.arange(hosts), [now.counts["total"] for now in state.hosts])[~np.isnan(values)]
     values, combined = values[~np.isnan(values)], np.full(hosts, np.nan)
     if key == "temperature":
         np.fmax.at(combined, owner, values)

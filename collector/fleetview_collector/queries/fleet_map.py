@@ -17,14 +17,14 @@ from fleetview_core.catalog.metrics import BY_KEY
 _LETTERS = "ocum"
 
 
-def of(standing: FleetState, cells: int, metric: schemas.MapMetric) -> schemas.FleetMap:
+def of(state: FleetState, cells: int, metric: schemas.MapMetric) -> schemas.FleetMap:
     """A cell for each GPU where they fit with a space after each host; else for each host, or for several."""
-    live = [(number, now) for number, now in enumerate(standing.hosts) if now.host.live]
+    live = [(number, now) for number, now in enumerate(state.hosts) if now.host.live]
     live.sort(key=lambda entry: (entry[1].host.pool or "", entry[1].host.name))
     per_gpu = sum(max(1, now.counts["total"]) + 1 for _, now in live) <= cells
     together = 1 if per_gpu else max(1, math.ceil(len(live) / cells))
     found = schemas.FleetMap(per_gpu=per_gpu, hosts_per_block=together, hosts=[], pools=[], states=[], values=[])
-    values = _values(standing, metric, per_gpu)
+    values = _values(state, metric, per_gpu)
     for pool, members in groupby(live, key=lambda entry: entry[1].host.pool):
         hosts = list(members)
         for start in range(0, len(hosts), together):
@@ -34,16 +34,16 @@ def of(standing: FleetState, cells: int, metric: schemas.MapMetric) -> schemas.F
             whole = not (per_gpu and now.counts["total"])
             found["hosts"].append(now.host.name)
             found["pools"].append(pool)
-            found["states"].append(now.state[0] if whole else _gpu_letters(standing, now))
+            found["states"].append(now.state[0] if whole else _gpu_letters(state, now))
             own = values[now.slots] if per_gpu else values[number : number + 1]
             found["values"].append([None if math.isnan(value) else round(value) for value in own.tolist()])
     return found
 
 
-def _values(standing: FleetState, metric: schemas.MapMetric, per_gpu: bool) -> Floats:
+def _values(state: FleetState, metric: schemas.MapMetric, per_gpu: bool) -> Floats:
     if metric == "state":
         return np.zeros(0)
-    return standing.values(metric) / BY_KEY[metric].unit.per_column if per_gpu else over_hosts(standing, metric)
+    return state.values(metric) / BY_KEY[metric].unit.per_column if per_gpu else over_hosts(state, metric)
 
 
 def _rank(now: HostStatus, metric: schemas.MapMetric, values: Floats, number: int, per_gpu: bool) -> float:
@@ -52,14 +52,14 @@ def _rank(now: HostStatus, metric: schemas.MapMetric, values: Floats, number: in
     return math.inf if math.isnan(values[number]) else -float(values[number])
 
 
-def _gpu_letters(standing: FleetState, now: HostStatus) -> str:
+def _gpu_letters(state: FleetState, now: HostStatus) -> str:
     """An available GPU shows the worst incident that is open on it."""
     worst: dict[str | None, str] = {}
-    for episode in (one.episode for one in reversed(now.incidents)):
-        if episode.severity != Severity.INFO and episode.owner != Owner.APPLICATION:
-            own = (hit.gpu for hit in episode.present_impacts if hit.host in (None, now.host.name))
-            worst.update(dict.fromkeys(own, episode.severity[0]))
+    for incident in (one.incident for one in reversed(now.incidents)):
+        if incident.severity != Severity.INFO and incident.owner != Owner.APPLICATION:
+            own = (hit.gpu for hit in incident.present_impacts if hit.host in (None, now.host.name))
+            worst.update(dict.fromkeys(own, incident.severity[0]))
     return "".join(
-        worst.get(gpu.id, worst.get(None, "o")) if state == AVAILABLE else _LETTERS[state]
-        for gpu, state in zip(standing.gpus[now.slots], standing.states[now.slots].tolist(), strict=True)
+        worst.get(gpu.id, worst.get(None, "o")) if name == AVAILABLE else _LETTERS[name]
+        for gpu, name in zip(state.gpus[now.slots], state.states[now.slots].tolist(), strict=True)
     )

@@ -49,12 +49,12 @@ class HostStatus:
     @property
     def remedy(self) -> Remedy:
         """A host in maintenance is out of service already, and a recording has no present."""
-        remedies = (one.episode.remedy for one in self.incidents if self.host.live and not self.maintenance)
+        remedies = (one.incident.remedy for one in self.incidents if self.host.live and not self.maintenance)
         return max(remedies, key=lambda remedy: remedy.rank, default=Remedy.NONE)
 
     @property
     def codes(self) -> list[int]:
-        return list(dict.fromkeys(code for one in self.incidents for code in one.episode.codes))
+        return list(dict.fromkeys(code for one in self.incidents for code in one.incident.codes))
 
 
 class FleetState:
@@ -86,13 +86,13 @@ class FleetState:
     ) -> "FleetState":
         """The present, with `at` None, comes from memory alone."""
         if at is None:
-            standing = cls(bench, now, bench.ledger.all_open(), None)
-            standing._fill([host for host in hosts if departed_too or not bench.analyst.verdict(host).has_left])
-            return standing
+            state = cls(bench, now, bench.ledger.all_open(), None)
+            state._fill([host for host in hosts if departed_too or not bench.analyst.verdict(host).has_left])
+            return state
         past = _Past(cursor, bench, hosts, at)
-        standing = cls(bench, at, incidents.open_at(cursor, at), past)
-        standing._fill([host for host in hosts if departed_too or host.name in past.states or past.last_seen(host)])
-        return standing
+        state = cls(bench, at, incidents.open_at(cursor, at), past)
+        state._fill([host for host in hosts if departed_too or host.name in past.states or past.last_seen(host)])
+        return state
 
     def values(self, key: str, slots: slice = slice(None), stale_too: bool = False) -> Floats:
         """In stored units, with NaN for no value."""
@@ -127,7 +127,7 @@ class FleetState:
         planned = {name for one in self._bench.logbook.silences(self.at) if one.maintenance for name in one.hosts}
         oldest_fresh = []
         for host in hosts:
-            first, own = len(keys), [one for one in by_host.get(host.name, ()) if one.episode.imported != host.live]
+            first, own = len(keys), [one for one in by_host.get(host.name, ()) if one.incident.imported != host.live]
             own_keys, own_gpus = self._expected(host)
             keys += own_keys
             self.gpus += own_gpus
@@ -139,7 +139,7 @@ class FleetState:
             blind |= not self._past and host.name in self._bench.analyst.failures
             oldest_fresh.append(FOREVER if blind else now.last_seen - longest_gap(host.interval))
             if own:
-                out = {hit.gpu for one in own for hit in one.episode.present_impacts if hit.critical}
+                out = {hit.gpu for one in own for hit in one.incident.present_impacts if hit.critical}
                 critical += [slot for slot in range(first, len(keys)) if self.gpus[slot].id in out]
         self.keys = np.array(keys, np.int64)
         owner = np.repeat(np.arange(len(hosts)), [now.slots.stop - now.slots.start for now in self.hosts])
@@ -162,26 +162,26 @@ class FleetState:
                 maintenance=now.maintenance,
                 observed=not now.stale and bool(sum(row) or now.incidents),
                 gpus=now.counts,
-                incidents=[(one.episode.severity, one.episode.owner) for one in now.incidents],
+                incidents=[(one.incident.severity, one.incident.owner) for one in now.incidents],
             )
 
     def _incidents_by_host(self) -> dict[str, list[StoredIncident]]:
         """A parent adds nothing to what its children say of a host."""
         found = defaultdict(list)
         for one in sorted(self.incidents, key=worst_first):
-            if one.episode.host != FLEET or not one.episode.children:
-                for name in one.episode.present_hosts:
+            if one.incident.host != FLEET or not one.incident.children:
+                for name in one.incident.present_hosts:
                     found[name].append(one)
         return found
 
     def _expected(self, host: Host) -> tuple[list[int], list[Gpu]]:
-        verdict = self._bench.analyst.verdict(host)
+        evaluation = self._bench.analyst.verdict(host)
         if self._past and host.live:
             held = self._past.states.get(host.name, {})
             devices = [device for device in host.gpus if device.gpu.id in held]
             unread: Collection[str] = sorted(held.keys() - host.devices.keys())
-        elif verdict.retired or verdict.unread:
-            devices, unread = [one for one in host.gpus if one.gpu.id not in verdict.retired], verdict.unread
+        elif evaluation.retired or evaluation.unread:
+            devices, unread = [one for one in host.gpus if one.gpu.id not in evaluation.retired], evaluation.unread
         else:
             return host.slots
         keys = [device.key for device in devices] + [UNREAD] * len(unread)
@@ -216,11 +216,11 @@ class _Past:
         seen = max((self.newest.item(device.key) for device in host.devices.values()), default=0)
         return seen if host.name in self.states or not (host.live and host.gpus) else 0
 
-    def correct(self, standing: FleetState) -> None:
+    def correct(self, state: FleetState) -> None:
         """The intervals know what a single reading cannot, such as that the next three were missed."""
-        for now in (now for now in standing.hosts if now.host.live):
+        for now in (now for now in state.hosts if now.host.live):
             held = self.states.get(now.host.name, {})
-            standing.states[now.slots] = [GPU_STATES.index(held[gpu.id]) for gpu in standing.gpus[now.slots]]
+            state.states[now.slots] = [GPU_STATES.index(held[gpu.id]) for gpu in state.gpus[now.slots]]
 
 
 def gpu_counts(by_state: list[int]) -> schemas.GpuCounts:

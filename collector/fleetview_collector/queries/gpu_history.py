@@ -68,8 +68,8 @@ def history(cursor: Cursor, bench: Workbench, places: list[Device], now: Micros)
         for incident in incidents.select(
             cursor, "WHERE state != 'retracted' AND list_has_any(hosts, ?::VARCHAR[]) ORDER BY opened, id", [names]
         )
-        if incident.episode.cause != AVAILABILITY_DROP.id
-        and any((hit.host or incident.episode.host, hit.gpu) in ids for hit in incident.episode.impacts)
+        if incident.incident.cause != AVAILABILITY_DROP.id
+        and any((hit.host or incident.incident.host, hit.gpu) in ids for hit in incident.incident.impacts)
     ]
     events = [
         event

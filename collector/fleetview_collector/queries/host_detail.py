@@ -22,37 +22,35 @@ from fleetview_core.util.times import FOREVER, to_iso
 
 
 class HostPage:
-    def __init__(self, cursor: Cursor, bench: Workbench, standing: FleetState) -> None:
+    def __init__(self, cursor: Cursor, bench: Workbench, state: FleetState) -> None:
         """`standing` is of the one host."""
-        self._cursor, self._bench, self._standing, (self._now,) = cursor, bench, standing, standing.hosts
+        self._cursor, self._bench, self._standing, (self._now,) = cursor, bench, state, state.hosts
         self._host = self._now.host
         keys = [device.key for device in self._host.devices.values()]
-        self._snapshots = records.current_snapshots(cursor, keys, standing.at if standing.is_past else FOREVER)
+        self._snapshots = records.current_snapshots(cursor, keys, state.at if state.is_past else FOREVER)
         self._probed = report_of(self._own(Topic.CUDA), CudaReport).results
 
     def detail(self) -> schemas.HostDetail:
-        bench, standing, host = self._bench, self._standing, self._host
-        parents = [one for one in standing.incidents if one.episode.children and host.name in one.episode.present_hosts]
+        bench, state, host = self._bench, self._standing, self._host
+        parents = [one for one in state.incidents if one.incident.children and host.name in one.incident.present_hosts]
         incidents = sorted([*parents, *self._now.incidents], key=worst_first)
         return {
-            **HostList(standing, bench.logbook, bench.configurations.of(self._cursor, [host])).summary(0),
-            "time": to_iso(standing.at),
+            **HostList(state, bench.logbook, bench.configurations.of(self._cursor, [host])).summary(0),
+            "time": to_iso(state.at),
             "gpus": self.gpus(),
             "config": self._own(Topic.CONFIG),
-            "sources": standing.sources(host),
+            "sources": state.sources(host),
             "containers": self._own(Topic.CONTAINERS).get("containers", []),
             "container_toolkit": {k: v for k, v in self._own(Topic.CONTAINERS).items() if k != "containers"},
             "environments": self._own(Topic.ENVIRONMENTS).get("environments", []),
-            "incidents": listings.incident_views(self._cursor, bench, incidents, standing.at),
-            "silences": [one.view() for one in bench.logbook.on_host(host.name, "silence") if one.holds(standing.at)],
+            "incidents": listings.incident_views(self._cursor, bench, incidents, state.at),
+            "silences": [one.view() for one in bench.logbook.on_host(host.name, "silence") if one.holds(state.at)],
         }
 
     def gpus(self) -> list[schemas.GpuDetail]:
-        standing = self._standing
-        slots = zip(
-            standing.gpus, standing.keys.tolist(), standing.fresh.tolist(), standing.states.tolist(), strict=True
-        )
-        found = [self._gpu(gpu, key, fresh, GPU_STATES[state]) for gpu, key, fresh, state in slots]
+        state = self._standing
+        slots = zip(state.gpus, state.keys.tolist(), state.fresh.tolist(), state.states.tolist(), strict=True)
+        found = [self._gpu(gpu, key, fresh, GPU_STATES[name]) for gpu, key, fresh, name in slots]
         return sorted(found, key=lambda one: (one["index"] is None, one["index"], one["pci"] or "", one["gpu"]))
 
     def removed_gpu(self, device: Device) -> schemas.GpuDetail:
@@ -74,10 +72,11 @@ class HostPage:
         if probed and probed.outcome in ("skipped", "inconclusive"):
             unchecked = probed.outcome
         on_it = (
-            one.episode.cause
+            one.incident.cause
             for one in self._now.incidents
             if any(
-                hit.gpu in (gpu.id, None) and hit.host in (None, self._host.name) for hit in one.episode.present_impacts
+                hit.gpu in (gpu.id, None) and hit.host in (None, self._host.name)
+                for hit in one.incident.present_impacts
             )
         )
         return schemas.GpuDetail(

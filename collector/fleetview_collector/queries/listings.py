@@ -108,7 +108,7 @@ def incident_page(
         CASE WHEN {is_open} THEN (severity != 'critical', severity = 'info', cause = 'application-bug', host != '')
         END, opened DESC, id"""
     found = incidents.select(cursor, f"{where} ORDER BY {order} {selection.page}", parameters)
-    found = found if at is None else [StoredIncident(one.id, one.episode.as_of(at)) for one in found]
+    found = found if at is None else [StoredIncident(one.id, one.incident.as_of(at)) for one in found]
     return {
         "items": incident_views(cursor, bench, found, at or times.now()),
         "total": scalar(cursor, f"SELECT count(*) FROM incident {where}", parameters),
@@ -118,20 +118,22 @@ def incident_page(
 def incident_detail(cursor: Cursor, bench: Lookups, start: str, at: Micros | None) -> schemas.IncidentDetail | None:
     """By its id, or the start of it."""
     found = incidents.select(cursor, "WHERE starts_with(id, ?) AND state != 'retracted' LIMIT 2", [start])
-    if len(found) != 1 or found[0].episode.opened > (at or FOREVER):
+    if len(found) != 1 or found[0].incident.opened > (at or FOREVER):
         return None
-    episode, at = found[0].episode.as_of(at or FOREVER), at or times.now()
-    (view,) = incident_views(cursor, bench, [StoredIncident(found[0].id, episode)], at)
+    incident, at = found[0].incident.as_of(at or FOREVER), at or times.now()
+    (view,) = incident_views(cursor, bench, [StoredIncident(found[0].id, incident)], at)
     actions = {one.id: one for key in (view["id"], view["parent"] or "") for one in bench.logbook.on_incident(key)}
-    for host in episode.hosts:
+    for host in incident.hosts:
         silences = bench.logbook.on_host(host, "silence")
         actions |= {
-            one.id: one for one in silences if (one.until or 0) > episode.opened and one.cause in (None, episode.cause)
+            one.id: one
+            for one in silences
+            if (one.until or 0) > incident.opened and one.cause in (None, incident.cause)
         }
-    done = [one.view() for one in actions.values() if one.ts <= min(at, episode.closed or FOREVER)]
-    devices = bench.registry.hosts[episode.host].devices if episode.host else {}
+    done = [one.view() for one in actions.values() if one.ts <= min(at, incident.closed or FOREVER)]
+    devices = bench.registry.hosts[incident.host].devices if incident.host else {}
     steps = timelines.of(
-        episode, view["changes"], done, lambda gpu: (devices[gpu].gpu if gpu in devices else Gpu(gpu)).name
+        incident, view["changes"], done, lambda gpu: (devices[gpu].gpu if gpu in devices else Gpu(gpu)).name
     )
     return {**view, "timeline": steps}
 
@@ -146,7 +148,7 @@ def incident_views(
         f"SELECT id, parent FROM ({schema.INCIDENTS_WITH_PARENT}) WHERE id IN (SELECT unnest(?::VARCHAR[]))",
         [[incident.id for incident in found]],
     )
-    parents, began = dict(cursor.fetchall()), [changes.onsets(incident.episode) for incident in found]
+    parents, began = dict(cursor.fetchall()), [changes.onsets(incident.incident) for incident in found]
     names = [name for name in {name for onsets in began for name in onsets} if name in bench.registry.hosts]
     configs = {one.host: one for one in bench.configurations.of(cursor, [bench.registry.hosts[name] for name in names])}
     moments = [at for onsets in began for at in onsets.values()]
@@ -158,31 +160,31 @@ def incident_views(
 
 
 def _view(
-    incident: StoredIncident, parent: str | None, changed: list[schemas.Change], logbook: AuditLog, at: Micros
+    stored: StoredIncident, parent: str | None, changed: list[schemas.Change], audit_log: AuditLog, at: Micros
 ) -> schemas.Incident:
-    episode = incident.episode
-    acknowledged = logbook.acknowledgement((incident.id, parent), episode, at)
-    silenced = logbook.silence_of(episode, episode.closed or at)
-    resolved = None if episode.closed is None else logbook.resolution(incident.id, at)
+    incident = stored.incident
+    acknowledged = audit_log.acknowledgement((stored.id, parent), incident, at)
+    silenced = audit_log.silence_of(incident, incident.closed or at)
+    resolved = None if incident.closed is None else audit_log.resolution(stored.id, at)
     return schemas.Incident(
-        id=incident.id,
-        state=incident.state,
+        id=stored.id,
+        state=stored.state,
         parent=parent,
-        opened=to_iso(episode.opened),
-        closed=None if episode.closed is None else to_iso(episode.closed),
-        imported=episode.imported,
-        **episode.finding(),  # type: ignore[typeddict-item]
-        children=episode.children,
+        opened=to_iso(incident.opened),
+        closed=None if incident.closed is None else to_iso(incident.closed),
+        imported=incident.imported,
+        **incident.finding(),  # type: ignore[typeddict-item]
+        children=incident.children,
         changes=changed,
         acknowledged=acknowledged.view() if acknowledged else None,
         silenced=silenced.view() if silenced else None,
-        resolved=resolved.view() if resolved and _closed_by(resolved, episode) else None,
+        resolved=resolved.view() if resolved and _closed_by(resolved, incident) else None,
     )
 
 
-def _closed_by(action: OperatorAction, episode: Incident) -> bool:
+def _closed_by(action: OperatorAction, incident: Incident) -> bool:
     """What a fast clock has stamped ahead of the operator's word closes at its own time."""
-    return action.ts == episode.closed or action.ts < min(episode.opened, episode.closed or 0)
+    return action.ts == incident.closed or action.ts < min(incident.opened, incident.closed or 0)
 
 
 def _fix(meaning: Meaning, gpu: str | None) -> str:

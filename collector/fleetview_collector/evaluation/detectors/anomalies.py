@@ -92,13 +92,13 @@ class AnomalyDetector:
             return
         hosts, imported = [source.host for source in sources], sources[0].imported
         ended = anomaly_state.ended_stretches(cursor, hosts, imported)
-        episodes = []
+        found = []
         for source in sources:
             gpus = {device.key: device.gpu for device in self._bench.registry.hosts[source.host].gpus}
             stretches = ended[source.host] + self._memories[source].open_stretches()
-            episodes += wording.episodes_of(source.host, stretches, gpus, imported)
-        stored = [one for one in incidents.of_job(cursor, self.name, hosts) if one.episode.imported == imported]
-        self._bench.ledger.update(cursor, self.name, stored, episodes)
+            found += wording.episodes_of(source.host, stretches, gpus, imported)
+        stored = [one for one in incidents.of_job(cursor, self.name, hosts) if one.incident.imported == imported]
+        self._bench.ledger.update(cursor, self.name, stored, found)
 
 
 def _crossed(source: Source, start: int, end: int, every: int) -> bool:

@@ -40,29 +40,29 @@ class OutageDetector:
         self._seen_revision, self._seen_arrival, self._members = revision, upto, members
 
     def _member(self, host: Host, now: Micros) -> FleetHost:
-        verdict, planned = self._bench.analyst.verdict(host), self._bench.logbook.maintenance(host.name)
+        evaluation, planned = self._bench.analyst.verdict(host), self._bench.logbook.maintenance(host.name)
         # What is still broken at its end counts only once that has come.
         maintenance = tuple((start, end if end <= now else FOREVER) for start, end in planned)
-        if verdict.has_left:
-            return FleetHost(host.pool, len(host.gpus), verdict.first_seen, host.newest, maintenance)
-        return FleetHost(host.pool, verdict.expected, verdict.first_seen, FOREVER, maintenance)
+        if evaluation.has_left:
+            return FleetHost(host.pool, len(host.gpus), evaluation.first_seen, host.newest, maintenance)
+        return FleetHost(host.pool, evaluation.expected, evaluation.first_seen, FOREVER, maintenance)
 
     def _find(self, cursor: Cursor, members: dict[str, FleetHost], since: Micros, latest: Micros) -> None:
         bench, (since, start, stored) = self._bench, incidents.undecided(cursor, self.name, since)
         children = {
-            one.id: one.episode
+            one.id: one.incident
             for one in incidents.of_job(cursor, hosts.JOB, since=start - USUAL_OVER)
-            if not one.retracted and not one.episode.imported
+            if not one.retracted and not one.incident.imported
         }
         census = FleetSizes(members, children)
-        episodes, contrasts = [], {}
+        found, contrasts = [], {}
         self._closes_at = FOREVER
         for drop in (drop for drop in correlated_outage.find(census) if drop.confirmed_closed >= since):
             began = outage_incidents.onsets(drop)
             key = frozenset(began.items())
             contrasts[key] = self._contrasts[key] if key in self._contrasts else bench.explain(cursor, began)
-            episodes.append(outage_incidents.describe(drop, census, children, contrasts[key], latest))
-            if episodes[-1].closed is None:
+            found.append(outage_incidents.describe(drop, census, children, contrasts[key], latest))
+            if found[-1].closed is None:
                 self._closes_at = min(self._closes_at, drop.confirmed_closed)
         self._contrasts = contrasts
-        bench.ledger.update(cursor, self.name, stored, [one for one in episodes if (one.closed or FOREVER) >= since])
+        bench.ledger.update(cursor, self.name, stored, [one for one in found if (one.closed or FOREVER) >= since])

@@ -96,18 +96,18 @@ class DriftDetector:
     def _store(self, cursor: Cursor, watch: DriftTracker, since: Micros, excusing: bool, now: Micros) -> None:
         floor = max(since, self._floor)
         stored = [
-            one for one in incidents.of_job(cursor, self.name, since=floor) if _EXCUSED not in one.episode.evidence
+            one for one in incidents.of_job(cursor, self.name, since=floor) if _EXCUSED not in one.incident.evidence
         ]
         still_open = [one for one in stored if one.state == "open"]
-        starts = {(one.episode.host, one.episode.topic, one.episode.opened) for one in still_open}
-        episodes = [
+        starts = {(one.incident.host, one.incident.topic, one.incident.opened) for one in still_open}
+        found = [
             one
             for one in watch.episodes(since)
             if (one.closed or FOREVER) >= floor or (one.host, one.topic, one.opened) in starts
         ]
         if excusing:
-            episodes += _excused(still_open, episodes, now)
-        self._bench.ledger.update(cursor, self.name, stored, episodes)
+            found += _excused(still_open, found, now)
+        self._bench.ledger.update(cursor, self.name, stored, found)
 
     def _counted(self, cursor: Cursor, hosts: list[str] | None, now: Micros) -> list[ComparedHost]:
         members, named = self._current_members(cursor, now), set(hosts or ())
@@ -192,14 +192,14 @@ def _given_baseline(text: str, members: list[ComparedHost]) -> Baseline:
         raise FleetviewError(f"The baseline: {error}") from None
 
 
-def _excused(still_open: list[StoredIncident], episodes: list[Incident], now: Micros) -> list[Incident]:
+def _excused(still_open: list[StoredIncident], found: list[Incident], now: Micros) -> list[Incident]:
     """Drift that is mended by declaring it, or by moving the host, was real while it lasted. So it closes."""
     ends: dict[tuple[str, str], Micros] = {}
-    for episode in episodes:
-        for host in episode.hosts:
-            ends[host, episode.topic] = max(episode.closed or FOREVER, ends.get((host, episode.topic), 0))
+    for incident in found:
+        for host in incident.hosts:
+            ends[host, incident.topic] = max(incident.closed or FOREVER, ends.get((host, incident.topic), 0))
     closed = []
-    for old in (incident.episode for incident in still_open):
+    for old in (stored.incident for stored in still_open):
         if all(ends.get((host, old.topic), -1) < old.opened for host in old.hosts):
             at = max(now, old.opened)
             impacts = [replace(impact, until=impact.until or at) for impact in old.impacts]

@@ -34,10 +34,10 @@ class RecurringFaultDetector:
             for name, _, opened in incidents.changed_since(cursor, job, seen):
                 if name in bench.registry.hosts:
                     news[name] = min(opened, news.get(name, FOREVER))
-        for episode in (one.episode for one in bench.ledger.all_open() if one.episode.cause == REPEAT_OFFENDER.id):
-            host = bench.registry.hosts[episode.host]
+        for incident in (one.incident for one in bench.ledger.all_open() if one.incident.cause == REPEAT_OFFENDER.id):
+            host = bench.registry.hosts[incident.host]
             looked, retired = self._watched.get(host.name, (0, frozenset()))
-            if not episode.imported and (
+            if not incident.imported and (
                 host.newest - looked >= HOUR or retired != bench.analyst.verdict(host).retired
             ):
                 news.setdefault(host.name, host.newest)
@@ -52,10 +52,10 @@ class RecurringFaultDetector:
     def _judge(self, cursor: Cursor, hosts: list[Host], since: Micros) -> None:
         since, start, stored = incidents.undecided(cursor, self.name, since, [host.name for host in hosts])
         found = [
-            episode
+            incident
             for record in self._records(cursor, hosts, start - recurring_faults.RETURNS_WITHIN - recurring_faults.QUIET)
-            for episode in recurring_faults.find(record)
-            if (episode.closed or FOREVER) >= since
+            for incident in recurring_faults.find(record)
+            if (incident.closed or FOREVER) >= since
         ]
         self._bench.ledger.update(cursor, self.name, stored, found)
         for host in hosts:
@@ -67,10 +67,10 @@ class RecurringFaultDetector:
         own: defaultdict[tuple[str, bool], list[Incident]] = defaultdict(list)
         for one in incidents.of_job(cursor, analyst.JOB, names, since):
             planned = any(
-                start <= one.episode.opened < end for start, end in bench.logbook.maintenance(one.episode.host)
+                start <= one.incident.opened < end for start, end in bench.logbook.maintenance(one.incident.host)
             )
             if not (one.retracted or planned or one.id in in_drops):
-                own[one.episode.host, one.episode.imported].append(one.episode)
+                own[one.incident.host, one.incident.imported].append(one.incident)
         hits = [
             hit
             for hit in xid_hits.read(cursor, names, since)
@@ -104,4 +104,4 @@ class RecurringFaultDetector:
 
 
 def _children(incident: incidents.StoredIncident) -> list[str]:
-    return [] if incident.retracted else incident.episode.children
+    return [] if incident.retracted else incident.incident.children

@@ -38,7 +38,7 @@ class XidDetector:
         if self._seen_revision:
             changed = incidents.changed_since(cursor, hosts.JOB, self._seen_revision)
             since += [opened for _, imported, opened in changed if not imported]
-        has_open = any(one.episode.cause in (APPLICATION_BUG.id, XID_RISE.id) for one in bench.ledger.open_on(FLEET))
+        has_open = any(one.incident.cause in (APPLICATION_BUG.id, XID_RISE.id) for one in bench.ledger.open_on(FLEET))
         if since or (has_open and latest > self._looked):
             self._find(cursor, min([*since, latest]) - APPLICATION_QUIET, latest)
         self._seen_revision, self._looked, self._first_seen = revision, latest, first_seen
@@ -49,12 +49,12 @@ class XidDetector:
         bench, (since, start, stored) = self._bench, incidents.undecided(cursor, self.name, since)
         start -= xid_spread.RISE
         # A drop already speaks for its hosts.
-        drops = [one.episode for one in incidents.of_job(cursor, "drops", since=start) if not one.retracted]
+        drops = [one.incident for one in incidents.of_job(cursor, "drops", since=start) if not one.retracted]
         taken = {child for drop in drops for child in drop.children}
         by_host: defaultdict[str, dict[str, Incident]] = defaultdict(dict)
         for one in incidents.of_job(cursor, hosts.JOB, since=start):
-            if not (one.retracted or one.episode.imported or one.id in taken):
-                by_host[one.episode.host][one.id] = one.episode
+            if not (one.retracted or one.incident.imported or one.id in taken):
+                by_host[one.incident.host][one.id] = one.incident
         hits = [hit for hit in xid_hits.read(cursor, None, start) if not hit.imported]
         found = xid_spread.find(hits, bench.xids, lambda began: bench.explain(cursor, began), by_host, latest)
         current = [one for one in found if one.children and (one.closed or FOREVER) >= since]

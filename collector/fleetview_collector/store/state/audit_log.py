@@ -52,11 +52,11 @@ class OperatorAction(Struct, frozen=True, dict=True):
     def _named(self) -> frozenset[str]:
         return frozenset(self.hosts)
 
-    def covers(self, episode: Incident) -> bool:
+    def covers(self, incident: Incident) -> bool:
         hosts, gpus = self._named, self.detail.gpus
-        since_then = (hit for hit in episode.present_impacts if hit.until is None or hit.until > self.ts)
-        return (self.detail.severity or episode.severity).rank >= episode.severity.rank and all(
-            (hit.host or episode.host) in hosts and (gpus is None or hit.gpu in gpus or None in gpus or not hit.gpu)
+        since_then = (hit for hit in incident.present_impacts if hit.until is None or hit.until > self.ts)
+        return (self.detail.severity or incident.severity).rank >= incident.severity.rank and all(
+            (hit.host or incident.host) in hosts and (gpus is None or hit.gpu in gpus or None in gpus or not hit.gpu)
             for hit in since_then
         )
 
@@ -114,9 +114,9 @@ class AuditLog:
     def maintenance(self, host: str) -> tuple[Period, ...]:
         return tuple((one.ts, one.until or FOREVER) for one in self.on_host(host, "silence") if one.maintenance)
 
-    def acknowledgement(self, incidents: Iterable[str | None], episode: Incident, at: Micros) -> OperatorAction | None:
+    def acknowledgement(self, incidents: Iterable[str | None], incident: Incident, at: Micros) -> OperatorAction | None:
         """Given to the incident or to a parent. One lapses when the incident gets worse or spreads."""
-        return next((one for one in self.acknowledgements(incidents, at) if one.covers(episode)), None)
+        return next((one for one in self.acknowledgements(incidents, at) if one.covers(incident)), None)
 
     def acknowledgements(self, incidents: Iterable[str | None], at: Micros) -> list[OperatorAction]:
         """Each incident's, latest first."""
@@ -128,12 +128,14 @@ class AuditLog:
             (one for one in reversed(self.on_incident(incident)) if one.kind == "resolve" and one.ts <= at), None
         )
 
-    def silence_of(self, episode: Incident, at: Micros) -> OperatorAction | None:
+    def silence_of(self, incident: Incident, at: Micros) -> OperatorAction | None:
         """An incident is silenced when all its hosts are."""
         found = None
-        for host in episode.present_hosts if self._silences else ():
+        for host in incident.present_hosts if self._silences else ():
             fitting = (
-                one for one in self.on_host(host, "silence") if one.cause in (None, episode.cause, episode.common_cause)
+                one
+                for one in self.on_host(host, "silence")
+                if one.cause in (None, incident.cause, incident.common_cause)
             )
             if (found := next((one for one in fitting if one.holds(at)), None)) is None:
                 return None

@@ -21,19 +21,19 @@ _DECODER = msgspec.json.Decoder(Incident)
 @dataclass(frozen=True)
 class StoredIncident:
     id: str
-    episode: Incident
+    incident: Incident
     retracted: bool = False
 
     @property
     def state(self) -> str:
-        return "retracted" if self.retracted else "open" if self.episode.closed is None else "closed"
+        return "retracted" if self.retracted else "open" if self.incident.closed is None else "closed"
 
 
 class IncidentStore:
     """Each job writes only its own incidents. Any thread may read the open ones, which are also kept in memory."""
 
-    def __init__(self, cursor: Cursor, logbook: AuditLog) -> None:
-        self._lock, self._logbook = threading.RLock(), logbook
+    def __init__(self, cursor: Cursor, audit_log: AuditLog) -> None:
+        self._lock, self._logbook = threading.RLock(), audit_log
         # By host (or FLEET), then id. The inner ones are replaced, never changed.
         self._open: dict[str, dict[str, StoredIncident]] = {}
         # Rises with every write, and is stored with each incident that the write changed.
@@ -47,13 +47,13 @@ class IncidentStore:
         return [incident for found in list(self._open.values()) for incident in found.values()]
 
     def update(
-        self, cursor: Cursor, job: str, stored: Iterable[StoredIncident], episodes: Iterable[Incident]
+        self, cursor: Cursor, job: str, stored: Iterable[StoredIncident], found: Iterable[Incident]
     ) -> list[StoredIncident]:
         """`episodes` replace `stored`, of which any that none continues is retracted. Returns them all."""
         by_host: defaultdict[str, tuple[list[StoredIncident], list[Incident]]] = defaultdict(lambda: ([], []))
         for incident in stored:
-            by_host[incident.episode.host][0].append(incident)
-        for episode in episodes:
+            by_host[incident.incident.host][0].append(incident)
+        for episode in found:
             by_host[episode.host][1].append(episode)
         before = {incident.id: incident for old, _ in by_host.values() for incident in old}
         matched = [incident for old, new in by_host.values() for incident in reconcile(old, new)]
@@ -72,22 +72,22 @@ class IncidentStore:
             chosen = "WHERE state = 'open' AND list_contains($ids, id)"
             for (job,) in cursor.execute(f"SELECT DISTINCT job FROM incident {chosen}", {"ids": ids}).fetchall():
                 stored = select(cursor, f"{chosen} AND job = $job", {"ids": ids, "job": job})
-                self.update(cursor, job, stored, [incident.episode for incident in stored])
+                self.update(cursor, job, stored, [incident.incident for incident in stored])
 
-    def _as_resolved(self, incident: StoredIncident) -> StoredIncident:
+    def _as_resolved(self, stored: StoredIncident) -> StoredIncident:
         """Evidence from after the operator's word opens it again."""
-        said, episode = self._logbook.resolution(incident.id), incident.episode
-        if said and (said.detail.outright or episode.imported or (episode.last_evidence or FOREVER) <= said.ts):
-            return StoredIncident(incident.id, episode.ended(said.ts), incident.retracted)
-        return incident
+        said, incident = self._logbook.resolution(stored.id), stored.incident
+        if said and (said.detail.outright or incident.imported or (incident.last_evidence or FOREVER) <= said.ts):
+            return StoredIncident(stored.id, incident.ended(said.ts), stored.retracted)
+        return stored
 
     def _remember(self, incidents: list[StoredIncident]) -> None:
-        touched = {one.episode.host: dict(self._open.get(one.episode.host, {})) for one in incidents}
+        touched = {one.incident.host: dict(self._open.get(one.incident.host, {})) for one in incidents}
         for incident in incidents:
             if incident.state == "open":
-                touched[incident.episode.host][incident.id] = incident
+                touched[incident.incident.host][incident.id] = incident
             else:
-                touched[incident.episode.host].pop(incident.id, None)
+                touched[incident.incident.host].pop(incident.id, None)
         self._open.update(touched)
 
 
@@ -96,8 +96,8 @@ def select(cursor: Cursor, clauses: str, parameters: object = None) -> list[Stor
     return [decoded(*row) for row in rows]
 
 
-def decoded(incident_id: str, episode: str, state: str) -> StoredIncident:
-    return StoredIncident(incident_id, _DECODER.decode(episode), state == "retracted")
+def decoded(incident_id: str, incident: str, state: str) -> StoredIncident:
+    return StoredIncident(incident_id, _DECODER.decode(incident), state == "retracted")
 
 
 def of_job(cursor: Cursor, job: str, hosts: list[str] | None = None, since: Micros = 0) -> list[StoredIncident]:
@@ -116,38 +116,36 @@ def from_horizons(cursor: Cursor, job: str, horizons: dict[str, Micros]) -> list
     return select(cursor, clauses, {**parameters, "job": job})
 
 
-def reconcile(stored: list[StoredIncident], episodes: list[Incident]) -> list[StoredIncident]:
+def reconcile(stored: list[StoredIncident], found: list[Incident]) -> list[StoredIncident]:
     """One host's incidents as they now stand. A stored one that no episode continues is retracted."""
     unclaimed = {incident.id: incident for incident in stored}
-    by_start = {_start(incident.episode): incident for incident in sorted(stored, key=lambda i: not i.retracted)}
-    exact = [
-        unclaimed.pop(match.id, None) if (match := by_start.get(_start(episode))) else None for episode in episodes
-    ]
+    by_start = {_start(incident.incident): incident for incident in sorted(stored, key=lambda i: not i.retracted)}
+    exact = [unclaimed.pop(match.id, None) if (match := by_start.get(_start(episode))) else None for episode in found]
     taken = {incident.id for incident in stored}
     current = []
-    for episode, match in zip(episodes, exact, strict=True):
+    for episode, match in zip(found, exact, strict=True):
         overlapping = (
-            other for other in unclaimed.values() if not other.retracted and _continues(other.episode, episode)
+            other for other in unclaimed.values() if not other.retracted and _continues(other.incident, episode)
         )
         if match := match or next(overlapping, None):
             unclaimed.pop(match.id, None)
         current.append(StoredIncident(match.id if match else _new_id(episode, taken), episode))
-    return current + [StoredIncident(incident.id, incident.episode, retracted=True) for incident in unclaimed.values()]
+    return current + [StoredIncident(incident.id, incident.incident, retracted=True) for incident in unclaimed.values()]
 
 
-def _row(incident: StoredIncident, job: str, revision: int) -> dict[str, object]:
-    episode = incident.episode
+def _row(stored: StoredIncident, job: str, revision: int) -> dict[str, object]:
+    incident = stored.incident
     return (
-        {"id": incident.id, "job": job, "host": episode.host, "hosts": episode.hosts, "cause": episode.cause}
-        | {"severity": episode.severity, "state": incident.state, "opened": episode.opened, "closed": episode.closed}
-        | {"imported": episode.imported, "children": episode.children, "revision": revision}
-        | {"episode": msgspec.json.encode(episode).decode()}
+        {"id": stored.id, "job": job, "host": incident.host, "hosts": incident.hosts, "cause": incident.cause}
+        | {"severity": incident.severity, "state": stored.state, "opened": incident.opened, "closed": incident.closed}
+        | {"imported": incident.imported, "children": incident.children, "revision": revision}
+        | {"episode": msgspec.json.encode(incident).decode()}
     )
 
 
-def _start(episode: Incident) -> tuple[object, ...]:
-    first = episode.impacts[0]
-    return episode.cause, episode.topic, episode.imported, episode.opened, first.host, first.gpu
+def _start(incident: Incident) -> tuple[object, ...]:
+    first = incident.impacts[0]
+    return incident.cause, incident.topic, incident.imported, incident.opened, first.host, first.gpu
 
 
 def _continues(old: Incident, new: Incident) -> bool:
@@ -164,8 +162,8 @@ def _continues(old: Incident, new: Incident) -> bool:
     )
 
 
-def _new_id(episode: Incident, taken: set[str]) -> str:
-    candidates = (stable_id(episode.host, *_start(episode), attempt)[:12] for attempt in range(len(taken) + 1))
+def _new_id(incident: Incident, taken: set[str]) -> str:
+    candidates = (stable_id(incident.host, *_start(incident), attempt)[:12] for attempt in range(len(taken) + 1))
     fresh = next(candidate for candidate in candidates if candidate not in taken)
     taken.add(fresh)
     return fresh
@@ -194,11 +192,11 @@ def undecided(cursor: Cursor, job: str, news_from: Micros, hosts: list[str] | No
     earliest = f"SELECT min(opened) FROM incident WHERE job = $job AND state = 'open' AND {OF_HOSTS}"
     since = min(news_from, scalar(cursor, earliest, {"job": job, "hosts": hosts}) or FOREVER)
     stored = of_job(cursor, job, hosts, since)
-    return ReplayWindow(since, min([since, *(one.episode.opened for one in stored if not one.retracted)]), stored)
+    return ReplayWindow(since, min([since, *(one.incident.opened for one in stored if not one.retracted)]), stored)
 
 
 def open_at(cursor: Cursor, at: Micros) -> list[StoredIncident]:
     found = select(
         cursor, f"WHERE state != 'retracted' AND opened <= $at AND coalesce(closed, {FOREVER}) > $at", {"at": at}
     )
-    return [StoredIncident(one.id, one.episode.as_of(at)) for one in found]
+    return [StoredIncident(one.id, one.incident.as_of(at)) for one in found]

@@ -35,7 +35,7 @@ def successors(registry: Registry, hosts: Iterable[Host]) -> set[Host]:
 
 
 def carried(
-    cursor: Cursor, registry: Registry, logbook: AuditLog, horizons: dict[Host, Micros]
+    cursor: Cursor, registry: Registry, audit_log: AuditLog, horizons: dict[Host, Micros]
 ) -> dict[Host, list[Carried]]:
     """By host: the lines behind the faults that its cards brought with them, from its horizon on."""
     before = {
@@ -50,7 +50,7 @@ def carried(
     for device, other in before.items():
         if arrivals.get(device.key, -1) < horizons[device.host]:
             continue
-        if codes := set(_open_codes(cursor, logbook, other, left[device.key])):
+        if codes := set(_open_codes(cursor, audit_log, other, left[device.key])):
             names = [one.host.name for one in registry.places[device.gpu.id] if one.host.live]
             for host, event in records.latest_of_card(cursor, names, device.gpu.id, codes, arrivals[device.key]):
                 # Such a sender could otherwise backdate a fault to take another host's card out of service.
@@ -78,12 +78,12 @@ def _follows(registry: Registry, later: Device, earlier: Device) -> bool:
     return host.live and later.host.live and has_left and 0 < last < registry.newest.item(later.key)
 
 
-def _open_codes(cursor: Cursor, logbook: AuditLog, device: Device, left: Micros) -> Iterator[int]:
+def _open_codes(cursor: Cursor, audit_log: AuditLog, device: Device, left: Micros) -> Iterator[int]:
     """Of its faults that nothing but its leaving has ended. A card that answers is no longer lost."""
     for one in incidents.of_job(cursor, "host", [device.host.name], since=left):
-        episode, resolution = one.episode, logbook.resolution(one.id)
-        if one.retracted or episode.imported or episode.owner != Owner.HARDWARE or episode.cause == GPU_LOST.id:
+        incident, resolution = one.incident, audit_log.resolution(one.id)
+        if one.retracted or incident.imported or incident.owner != Owner.HARDWARE or incident.cause == GPU_LOST.id:
             continue
-        was_open = any(hit.gpu == device.gpu.id and (hit.until or FOREVER) >= left for hit in episode.impacts)
+        was_open = any(hit.gpu == device.gpu.id and (hit.until or FOREVER) >= left for hit in incident.impacts)
         if was_open and not (resolution and resolution.detail.mended):
-            yield from episode.codes
+            yield from incident.codes

@@ -125,28 +125,28 @@ class Registry:
         """Beside live hosts, only where hosts are named. One ticket must not change a fleet's figures."""
         return bool(named) or not any(host.live for host in list(self.hosts.values()))
 
-    def admit(self, delivery: IngestBatch) -> tuple[Host, dict[str, Device]]:
+    def admit(self, batch: IngestBatch) -> tuple[Host, dict[str, Device]]:
         """The delivery's host, and the device for each GPU id that it uses."""
-        facts = delivery.facts
+        facts = batch.facts
         host = self.hosts.get(facts.host)
         if host is None:
             host = self.hosts[facts.host] = Host(facts.host)
             self._unsaved.add(host)
         described = (self._pools.get(host.name) or facts.pool or host.pool, facts.machine_id or host.machine_id)
-        status = (host.live or not delivery.imported, host.simulated or facts.simulated)
+        status = (host.live or not batch.imported, host.simulated or facts.simulated)
         if (*described, *status) != (host.pool, host.machine_id, host.live, host.simulated):
             if host.machine_id not in (None, described[1]):
                 host.machine_changed = times.now(), host.machine_changed[0]
             host.pool, host.machine_id, host.live, host.simulated = *described, *status
             self._unsaved.add(host)
-        if delivery.own_token and not host.own_token:
+        if batch.own_token and not host.own_token:
             host.own_token = True
             self._unsaved.add(host)
-        if delivery.rows and not (delivery.imported or host.first_sent or host.newest):
-            host.first_sent = int(delivery.rows.times.min())
+        if batch.rows and not (batch.imported or host.first_sent or host.newest):
+            host.first_sent = int(batch.rows.times.min())
             self._unsaved.add(host)
-        devices = {gpu.id: self._described(host, gpu, delivery.imported) for gpu in facts.gpus}
-        for gpu in (*(delivery.rows.gpus if delivery.rows else ()), *(snapshot.gpu for snapshot in facts.snapshots)):
+        devices = {gpu.id: self._described(host, gpu, batch.imported) for gpu in facts.gpus}
+        for gpu in (*(batch.rows.gpus if batch.rows else ()), *(snapshot.gpu for snapshot in facts.snapshots)):
             if gpu not in devices:
                 devices[gpu] = host.devices.get(gpu) or self._add(host, Gpu(gpu))
         return host, devices
