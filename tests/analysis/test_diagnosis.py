@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from fleetview_analysis.diagnosis.diagnose import diagnose
 from fleetview_analysis.model import periods
-from fleetview_analysis.model.history import History
+from fleetview_analysis.model.history import History, Origin
 from fleetview_core.catalog.nvml_codes import DriverState
 from fleetview_core.catalog.xids import XidTable
 from fleetview_core.model.facts import HostFacts
@@ -16,10 +16,8 @@ DAY = 86_400
 DRIVER_LOAD = "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  550.90.07"
 
 
-def run(values=(), events=(), cards=None, imported=False, watched=(), quiet_until=None):
-    history = History.of(
-        HostFacts("h", gpus=cards or gpus(4), readings=list(values), events=list(events)), imported=imported
-    )
+def run(values=(), events=(), cards=None, origin=Origin.LIVE, watched=(), quiet_until=None):
+    history = History.of(HostFacts("h", gpus=cards or gpus(4), readings=list(values), events=list(events)), origin)
     history.watched = [(START + first * SECOND, START + last * SECOND) for first, last in watched]
     history.quiet_until = quiet_until and START + quiet_until * SECOND
     return diagnose(history, XidTable())
@@ -228,7 +226,7 @@ def test_application_xids_never_take_a_gpu_out_and_clear_when_quiet():
     ],
 )
 def test_what_a_log_alone_gives(events, expected):
-    assert [entry[:2] for entry in timeline(events=events, imported=True)] == expected
+    assert [entry[:2] for entry in timeline(events=events, origin=Origin.RECORDING)] == expected
 
 
 def test_the_drivers_verdict_outranks_the_table():
@@ -295,8 +293,8 @@ def test_a_driver_may_load_a_little_after_boot():
 
 
 def test_a_recording_misses_a_gpu_only_within_one_file():
-    assert timeline(readings([0, 1], 0, 100) + readings(0, 900, 1500), imported=True) == []
-    assert timeline(readings([0, 1], 0, 100) + readings(0, 100, 300), imported=True) == [
+    assert timeline(readings([0, 1], 0, 100) + readings(0, 900, 1500), origin=Origin.RECORDING) == []
+    assert timeline(readings([0, 1], 0, 100) + readings(0, 100, 300), origin=Origin.RECORDING) == [
         ("gpu-lost", "critical", 100, None)
     ]
 

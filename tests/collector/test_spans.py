@@ -7,7 +7,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from fleetview_analysis.model.history import state_runs_of
+from fleetview_analysis.model.history import Origin, state_runs_of
 from fleetview_collector.ingest.writer import Writer
 from fleetview_collector.model import batch as delivery
 from fleetview_collector.store.db.database import Database
@@ -49,11 +49,13 @@ def test_spans_do_not_depend_on_the_order_of_arrival(tmp_path, seed):
     for batch in rounds:
         commit = writer.commit([delivery.from_import(HostFacts("h", readings=batch), None, False, now())])
         state_runs.update(cursor, commit.arrived)
-    stored = state_runs.by_host(cursor, writer.registry, dict.fromkeys(writer.registry.devices, 0))["h"]
+    stored = state_runs.by_host(cursor, writer.registry, dict.fromkeys(writer.registry.devices, 0))[
+        "h", Origin.RECORDING
+    ]
     stored = [dataclasses.replace(span, best_before=None) for span in stored]
     database.close()
 
     def order(span):
-        return span.gpu, span.first
+        return span.component, span.first
 
-    assert sorted(stored, key=order) == sorted(state_runs_of(whole, DEFAULT_INTERVAL, imported=True), key=order)
+    assert sorted(stored, key=order) == sorted(state_runs_of(whole, DEFAULT_INTERVAL), key=order)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
+from fleetview_analysis.availability.states import OTHERWISE, STATES, Condition
 from fleetview_analysis.model import periods
 from fleetview_analysis.model.history import History, StateRun
 from fleetview_analysis.model.incidents import Incident
@@ -33,8 +34,8 @@ class Interval(NamedTuple):
     repaired: Micros | None = None
 
 
-# A state, its cause, and when it applies.
-_Layer = tuple[GpuState, str | None, list[Period]]
+# A cause, and when it applies.
+_Layer = tuple[str | None, list[Period]]
 
 
 def of_host(
@@ -45,7 +46,7 @@ def of_host(
     for episode in episodes:
         for impact in episode.impacts:
             if impact.critical:
-                faulty[impact.gpu].append(("unavailable", episode.cause, [(impact.since, impact.until or FOREVER)]))
+                faulty[impact.gpu].append((episode.cause, [(impact.since, impact.until or FOREVER)]))
     maintenance, dark = (
         periods.union([*history.declared.maintenance, *history.paused]),
         list(_dark(history, episodes, gaps)),
@@ -55,20 +56,15 @@ def of_host(
     for gpu, tenure in tenures.items():
         covered = list(_covered(history, history.spans_by_gpu.get(gpu, []), reports))
         failing = (period for span, period in covered if span.answered and span.signals.get("cuda_available") == 0)
-        layers: list[_Layer] = [
-            ("maintenance", None, maintenance),
-            *dark,
-            *faulty[gpu],
-            ("unavailable", causes.CUDA_UNAVAILABLE.id, periods.union(failing)),
-            (
-                "unknown",
-                CUDA_UNKNOWN,
-                periods.union(period for span, period in covered if span.signals.get("cuda_unknown")),
-            ),
-            ("available", None, periods.union(period for span, period in covered if span.answered)),
-            ("unknown", NOT_READ, tenure),
-        ]
-        found += _with_outages(list(_by_driver(_painted(gpu, tenure, layers), history)), arrivals)
+        unknown = (period for span, period in covered if span.signals.get("cuda_unknown"))
+        holds: dict[Condition, list[_Layer]] = {
+            Condition.IN_MAINTENANCE: [(None, maintenance)],
+            Condition.NOT_REPORTING: dark,
+            Condition.FAULTY: [*faulty[gpu], (causes.CUDA_UNAVAILABLE.id, periods.union(failing))],
+            Condition.CUDA_UNKNOWN: [(CUDA_UNKNOWN, periods.union(unknown))],
+            Condition.ANSWERS: [(None, periods.union(period for span, period in covered if span.answered))],
+        }
+        found += _with_outages(list(_by_driver(_painted(gpu, tenure, holds), history)), arrivals)
     return found
 
 
@@ -99,9 +95,9 @@ def _dark(history: History, episodes: list[Incident], gaps: list[Gap]) -> Iterat
         if episode.cause == causes.HOST_SILENT.id
         for impact in episode.impacts
     )
-    yield "unknown", COLLECTOR_DOWN, unnoticed
-    yield "unknown", causes.HOST_SILENT.id, periods.split(noticed, silent)[0]
-    yield "unknown", NOT_READ, noticed
+    yield COLLECTOR_DOWN, unnoticed
+    yield causes.HOST_SILENT.id, periods.split(noticed, silent)[0]
+    yield NOT_READ, noticed
 
 
 def _covered(history: History, spans: list[StateRun], host_reports: bool) -> Iterator[tuple[StateRun, Period]]:
@@ -117,10 +113,11 @@ def _covered(history: History, spans: list[StateRun], host_reports: bool) -> Ite
         yield span, (span.first, FOREVER if current else span.last + span.interval)
 
 
-def _painted(gpu: str, tenure: list[Period], layers: list[_Layer]) -> list[Interval]:
+def _painted(gpu: str, tenure: list[Period], holds: dict[Condition, list[_Layer]]) -> list[Interval]:
     """Each moment takes the first layer that covers it."""
+    layers = [(state, *layer) for condition, state in STATES.items() for layer in holds[condition]]
     pieces, rest = [], tenure
-    for state, cause, when in layers:
+    for state, cause, when in [*layers, (OTHERWISE, NOT_READ, tenure)]:
         if when and rest:
             taken, rest = periods.split(rest, when)
             pieces += [Interval(gpu, start, end, state, cause) for start, end in taken]

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from fleetview_analysis.availability.states import OTHERWISE, STATES, Condition
 from fleetview_core.catalog.causes import Owner, Severity
 from fleetview_core.schemas import GpuCounts, GpuState, HostState
 
@@ -17,9 +18,16 @@ Flags = NDArray[np.bool_]
 def gpu_states(
     *, maintenance: Flags, host_reports: Flags, answers: Flags, cuda_fails: Flags, critical_incident: Flags
 ) -> NDArray[np.int64]:
-    """What cannot be observed is unknown: never available, and never broken."""
-    conditions = [maintenance, ~host_reports, critical_incident | (answers & cuda_fails), answers]
-    return np.select(conditions, [MAINTENANCE, UNKNOWN, UNAVAILABLE, AVAILABLE], UNKNOWN)
+    """As positions in `GPU_STATES`. A GPU whose CUDA check could not tell does not count among `answers`."""
+    holds = {
+        Condition.IN_MAINTENANCE: maintenance,
+        Condition.NOT_REPORTING: ~host_reports,
+        Condition.FAULTY: critical_incident | (answers & cuda_fails),
+        Condition.ANSWERS: answers,
+    }
+    ordered = [condition for condition in STATES if condition in holds]
+    states = [GPU_STATES.index(STATES[condition]) for condition in ordered]
+    return np.select([holds[condition] for condition in ordered], states, GPU_STATES.index(OTHERWISE))
 
 
 def host_state(

@@ -18,6 +18,8 @@ class Fit:
     runs: bool | None
     reason: str = ""
     cause: Cause | None = None
+    # It runs, but `reason` tells of a cost or a risk of compiling its kernels on the host.
+    compiles_at_run_time: bool = False
 
 
 def fit(build: Build, card: GpuInfo, driver: str | None, compat_library: str | None = None) -> Fit:
@@ -52,9 +54,8 @@ def kernel_fit(build: Build, capability: Version) -> Fit:
     if listed and not any(_serves(name, capability) for name in listed):
         return Fit(False, f"it has kernels for {' '.join(listed)}, and none runs on {gpu}", causes.ARCH_UNSUPPORTED)
     if not cuda:
-        return Fit(
-            True if listed else None, "its kernels are compiled from PTX" if listed else "its CUDA version is not known"
-        )
+        from_ptx = Fit(True, "its kernels are compiled from PTX", compiles_at_run_time=True)
+        return from_ptx if listed else Fit(None, "its CUDA version is not known")
     if capability < toolkits.OLDEST_CAPABILITY.get(cuda[0], ()):
         return Fit(False, f"CUDA {cuda[0]} has dropped {gpu}", causes.ARCH_UNSUPPORTED)
     first = toolkits.FIRST_TOOLKIT.get(capability[0], ())
@@ -63,7 +64,7 @@ def kernel_fit(build: Build, capability: Version) -> Fit:
         # From CUDA 11 on, cuBLAS and the rest carry PTX that a newer GPU may be able to use.
         return Fit(False, reason, causes.ARCH_UNSUPPORTED) if cuda < (11,) else Fit(None, reason)
     if listed:
-        return Fit(True, "its kernels are compiled from PTX at first use, which is slow")
+        return Fit(True, "its kernels are compiled from PTX at first use, which is slow", compiles_at_run_time=True)
     if build.framework == "torch":
         return Fit(None, "its architectures are not in fleetview's tables; give its wheel or environment")
     return (
@@ -85,7 +86,7 @@ def driver_fit(cuda: Version, driver: str | None, needs_jit: bool = False) -> Fi
         what = "its PTX" if needs_jit and needed == shipped else f"CUDA {spelled(cuda)}"
         return Fit(False, f"{what} needs driver {needed} or later, and the host has {driver}", causes.DRIVER_TOO_OLD)
     if shipped and have < version(shipped)[: len(have)]:
-        return Fit(True, f"code that it compiles at run time may need driver {shipped}")
+        return Fit(True, f"code that it compiles at run time may need driver {shipped}", compiles_at_run_time=True)
     return Fit(True)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from fleetview_analysis.model.faults import Fault, FaultRole
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.causes import Owner, Severity, Trait
+from fleetview_core.catalog.components import THE_HOST, Component
 from fleetview_core.util.times import MINUTE, SECOND, Micros
 
 # Faults further apart than this are not taken for one event.
@@ -34,11 +35,13 @@ class FaultGroup:
         return any(fault.severity == Severity.CRITICAL for fault in self.faults)
 
     def open_on(self, other: Fault, slack: int = 0) -> bool:
-        """Whether it is open on the other's GPU when that starts."""
-        return any(fault.gpu == other.gpu and fault.opened - slack <= other.opened < fault.end for fault in self.faults)
+        """Whether it is open on the other's subject when that starts."""
+        return any(
+            fault.subject == other.subject and fault.opened - slack <= other.opened < fault.end for fault in self.faults
+        )
 
     def active_near(self, other: Fault, before: int, after: int) -> bool:
-        """Whether the other starts around the time that this began or was last logged, on any GPU."""
+        """Whether the other starts around the time that this began or was last logged, on any component."""
         return any(
             fault.opened - before <= other.opened <= fault.latest + after and other.opened < fault.end
             for fault in self.faults
@@ -64,13 +67,13 @@ def fold(faults: list[Fault]) -> list[FaultGroup]:
 def join_flaps(groups: list[FaultGroup], resets: list[Micros]) -> list[FaultGroup]:
     """What returns after a reset is a new incident, so that a repeat offender shows."""
     joined: list[FaultGroup] = []
-    latest: dict[tuple[str, str | None], tuple[FaultGroup, Micros]] = {}
+    latest: dict[tuple[str, Component], tuple[FaultGroup, Micros]] = {}
     for group in sorted(groups, key=lambda group: group.first.opened):
         first = group.first
         if first.about or any(fault.role == FaultRole.LOGGED for fault in group.faults):
             joined.append(group)
             continue
-        keys = [(first.cause.id, fault.gpu) for fault in group.faults]
+        keys = [(first.cause.id, fault.subject) for fault in group.faults]
         earlier, ended = next((latest[key] for key in keys if key in latest), (group, 0))
         was_reset = first.cause.owner == Owner.HARDWARE and any(ended - FLAPPING <= at <= first.opened for at in resets)
         if earlier is not group and first.opened - ended <= FLAPPING and not was_reset:
@@ -104,20 +107,21 @@ def _place(fault: Fault, groups: list[FaultGroup]) -> bool:
 
 
 def _is_fallout(fault: Fault, group: FaultGroup) -> bool:
-    same_gpu = group.open_on(fault, SECOND)
+    same_subject = group.open_on(fault, SECOND)
     if fault.role == FaultRole.FOLLOW_ON:
         return (
-            group.active_near(fault, KNOCK_ON if same_gpu else 0, KNOCK_ON) and group.first.cause != causes.HOST_SILENT
+            group.active_near(fault, KNOCK_ON if same_subject else 0, KNOCK_ON)
+            and group.first.cause != causes.HOST_SILENT
         )
     if fault.role != FaultRole.LOGGED or fault.cause in (group.first.cause, causes.GPU_LOST):
         return False
     if Trait.BREAKS_GPU not in group.first.cause.traits or not group.is_critical:
         return False
     if fault.owner == Owner.APPLICATION:
-        return group.active_near(fault, SECOND, SAME_EVENT if same_gpu else KNOCK_ON)
+        return group.active_near(fault, SECOND, SAME_EVENT if same_subject else KNOCK_ON)
     if group.first.cause != causes.GPU_LOST:
         return False
-    return same_gpu or (fault.cause == causes.NVLINK_FAULT and group.active_near(fault, 0, KNOCK_ON))
+    return same_subject or (fault.cause == causes.NVLINK_FAULT and group.active_near(fault, 0, KNOCK_ON))
 
 
 def _is_part(fault: Fault, group: FaultGroup) -> bool:
@@ -137,7 +141,9 @@ def _is_part(fault: Fault, group: FaultGroup) -> bool:
     if fault.role == FaultRole.SYMPTOM and fault.cause == causes.CUDA_UNAVAILABLE and fault.cause != cause:
         # One lost GPU keeps CUDA from starting on the others too.
         on_it = (
-            group.open_on(fault, SAME_EVENT) or cause == causes.GPU_LOST or any(one.gpu is None for one in group.faults)
+            group.open_on(fault, SAME_EVENT)
+            or cause == causes.GPU_LOST
+            or any(one.subject == THE_HOST for one in group.faults)
         )
         return group.is_critical and on_it and cause != causes.HW_SLOWDOWN and not group.first.about
     if Trait.BREAKS_GPU not in cause.traits:

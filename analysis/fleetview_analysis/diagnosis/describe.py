@@ -4,15 +4,18 @@ from collections.abc import Callable
 
 from fleetview_analysis.diagnosis.correlation import FaultGroup
 from fleetview_analysis.model.faults import Fault, FaultRole
-from fleetview_analysis.model.history import History
+from fleetview_analysis.model.history import History, Origin
 from fleetview_analysis.model.incidents import Impact, Incident
 from fleetview_analysis.rules.gpu.driver_events import UNNAMED_GPU
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.causes import Confidence, Owner, Remedy, Severity
+from fleetview_core.catalog.components import GPU, THE_HOST
 from fleetview_core.util import pci
 from fleetview_core.util.text import counted
 
 MAX_EVIDENCE_LINES = 20
+
+_NAMELESS = (THE_HOST, GPU(UNNAMED_GPU))
 
 
 def describe(group: FaultGroup, history: History, expected: Callable[[Fault], list[str]]) -> Incident:
@@ -42,7 +45,7 @@ def describe(group: FaultGroup, history: History, expected: Callable[[Fault], li
         evidence=_evidence(group, history),
         fix=causes.fill_fix(fix, gpus),
         fix_template=fix if gpus else None,
-        imported=history.imported,
+        imported=history.origin == Origin.RECORDING,
         codes=list(dict.fromkeys(code for fault in (*group.faults, *group.fallout) for code in fault.codes)),
         remedy_given=advice.action or advice.cause.remedy,
         only_logged=all(fault.repeated for fault in still_open),
@@ -51,13 +54,20 @@ def describe(group: FaultGroup, history: History, expected: Callable[[Fault], li
 
 def _impacts(fault: Fault, history: History, expected: Callable[[Fault], list[str]]) -> list[Impact]:
     critical = fault.severity == Severity.CRITICAL and fault.owner in (Owner.HOST, Owner.HARDWARE)
-    gpus = [fault.gpu] if fault.gpu else expected(fault) if critical and not fault.about else []
-    impacts = [
-        Impact(gpu, history.gpu(gpu).pci or _logged_address(gpu, history), fault.opened, fault.closed, critical)
-        for gpu in gpus
-        if gpu != UNNAMED_GPU
+    if fault.gpu:
+        gpus = [] if fault.gpu == UNNAMED_GPU else [fault.gpu]
+    elif critical and not fault.about:
+        gpus = expected(fault) if fault.subject == THE_HOST else list(fault.affects)
+    else:
+        gpus = []
+    places: list[tuple[str | None, str | None]] = [
+        (gpu, history.gpu(gpu).pci or _logged_address(gpu, history)) for gpu in gpus
     ]
-    return impacts or [Impact(None, None, fault.opened, fault.closed, critical)]
+    component = None if fault.gpu or (fault.subject == THE_HOST and not gpus) else fault.subject
+    return [
+        Impact(gpu, address, fault.opened, fault.closed, critical, component=component)
+        for gpu, address in places or [(None, None)]
+    ]
 
 
 def _logged_address(gpu: str, history: History) -> str | None:
@@ -78,16 +88,21 @@ def _summary(lead: Fault, named: list[Fault], what: str, history: History) -> st
         indexes = sorted(gpu.index for gpu in gpus if gpu.index is not None)
         which = f"GPUs {', '.join(map(str, indexes))}" if len(indexes) == len(gpus) <= 4 else f"{len(gpus)} GPUs"
         return f"{which}: {what}"
-    return f"{gpus[0].name}: {what}" if gpus else what[0].upper() + what[1:]
+    names = dict.fromkeys(_name(fault, history) for fault in named if fault.subject not in _NAMELESS)
+    return f"{', '.join(names)}: {what}" if names else what[0].upper() + what[1:]
+
+
+def _name(fault: Fault, history: History) -> str:
+    return history.gpu(fault.gpu).name if fault.gpu else fault.subject.name
 
 
 def _evidence(group: FaultGroup, history: History) -> list[str]:
     faults = sorted([*group.faults, *group.fallout], key=lambda fault: (fault is not group.first, fault.opened))
-    several = len({fault.gpu for fault in faults}) > 1
+    several = len({fault.subject for fault in faults}) > 1
     lines = list(
         dict.fromkeys(
-            f"{history.gpu(fault.gpu).name}: {line}"
-            if several and fault.gpu and not (fault.repeated or fault.about)
+            f"{_name(fault, history)}: {line}"
+            if several and fault.subject != THE_HOST and not (fault.repeated or fault.about)
             else line
             for fault in faults
             for line in fault.evidence

@@ -4,22 +4,20 @@ from dataclasses import dataclass
 
 from fleetview_analysis.availability import intervals
 from fleetview_analysis.availability.intervals import Interval
-from fleetview_analysis.diagnosis import correlation
-from fleetview_analysis.diagnosis import describe as episodes
+from fleetview_analysis.diagnosis import correlation, describe
 from fleetview_analysis.model import periods
 from fleetview_analysis.model.faults import Fault
-from fleetview_analysis.model.history import History
+from fleetview_analysis.model.history import History, Origin
 from fleetview_analysis.model.incidents import Incident
 from fleetview_analysis.model.periods import Period
-from fleetview_analysis.rules.gpu import device, driver_events, links, memory
+from fleetview_analysis.rules.gpu import driver_events
 from fleetview_analysis.rules.host import driver, liveness, software
-from fleetview_analysis.rules.host.inventory import ExpectedInventory, unseen_gpu
+from fleetview_analysis.rules.host.inventory import ExpectedInventory, RecordedInventory, unseen_gpu
+from fleetview_analysis.rules.registry import RULES
 from fleetview_core.catalog.causes import GPU_LOST
 from fleetview_core.catalog.events import RESTARTS
 from fleetview_core.catalog.xids import XidTable
 from fleetview_core.util.times import FOREVER, Micros
-
-_GPU_RULES = (device.faults, memory.faults, links.faults)
 
 
 @dataclass
@@ -35,9 +33,11 @@ class Diagnosis:
 
 
 def diagnose(history: History, table: XidTable) -> Diagnosis:
-    gaps = liveness.gaps(history)
+    # A recording has no gaps in reporting, and no availability.
+    is_live = history.origin == Origin.LIVE
+    gaps = liveness.gaps(history) if is_live else []
     absences = liveness.absences(history, gaps)
-    roster = ExpectedInventory(history, absences)
+    roster = (ExpectedInventory if is_live else RecordedInventory)(history, absences)
     faults = [
         *liveness.faults(history, gaps, periods.union(absences + history.paused)),
         *_faults(history, table, roster),
@@ -45,23 +45,22 @@ def diagnose(history: History, table: XidTable) -> Diagnosis:
     for fault in faults:
         # A card's faults leave with it, and a host's with the host.
         ends = [start for start, end in absences if end > fault.opened]
-        ends += filter(None, [roster.replaced_at(fault.gpu or "", fault.opened)])
+        if fault.gpu and (replaced := roster.replaced_at(fault.gpu, fault.opened)):
+            ends.append(replaced)
         if ends:
             fault.closed = max(fault.opened, min(fault.end, *ends))
-    # Without a driver, a host's GPUs are known from the PCI bus alone.
-    unread = [gpu.id for gpu in history.gpus if gpu.id not in history.spans_by_gpu]
-    unread = unread if history.imported or not roster.tenures else []
+    unread = roster.unread()
     resets = [event.at for event in history.events if event.kind in RESTARTS]
     resets += [span.first for span in history.spans if span.restarted]
     found = [
-        episodes.describe(group, history, lambda fault: roster.during(fault.opened, fault.end) + unread)
+        describe.describe(group, history, lambda fault: roster.during(fault.opened, fault.end) + unread)
         for group in correlation.join_flaps(correlation.fold(faults), resets)
     ]
     found.sort(key=lambda episode: episode.opened)
     tenures = _tenures(history, roster, unread, faults, gaps, absences)
     # An inventory alone says which GPUs to expect, but not since when.
     timed = {gpu: times for gpu, times in tenures.items() if history.spans or (gaps and gpu not in unread)}
-    stretches = [] if history.imported else intervals.of_host(history, timed, found, gaps)
+    stretches = intervals.of_host(history, timed, found, gaps) if is_live else []
     expected = [gpu for gpu, times in tenures.items() if times[-1][1] == FOREVER]
     has_left = bool(absences) and absences[-1][1] == FOREVER
     return Diagnosis(found, expected, stretches, history.look_again_at, gaps, has_left)
@@ -75,9 +74,9 @@ def _faults(history: History, table: XidTable, roster: ExpectedInventory) -> lis
         *software.faults(history),
         *(
             fault
-            for gpu, spans in history.spans_by_gpu.items()
-            for rule in _GPU_RULES
-            for fault in rule(history, gpu, spans)
+            for component, spans in history.spans_by_component.items()
+            for rule in RULES.get(component.kind, ())
+            for fault in rule(history, component.id, spans)
         ),
     ]
     named = {fault.gpu for fault in faults if _is_lost_unread(fault, history) and fault.closed is None}

@@ -37,7 +37,7 @@ def _comings_and_goings(episode: Incident, name_of: Callable[[str], str]) -> Ite
     """What happens within one minute is one step."""
     moves: defaultdict[tuple[int, str], dict[str, Micros]] = defaultdict(dict)
     for hit in episode.impacts:
-        who = hit.host or (name_of(hit.gpu) if hit.gpu else "The host")
+        who = hit.host or (name_of(hit.gpu) if hit.gpu else hit.subject.name)
         if hit.since > episode.opened + MINUTE or (hit.host and len(episode.hosts) > 1):
             moves[hit.since // MINUTE, "hit"][who] = hit.since
         if hit.until and hit.until != episode.closed:

@@ -11,6 +11,7 @@ from fleetview_analysis.drift.intervals import DriftInterval
 from fleetview_analysis.drift.members import ComparedHost, KeyTimeline, PeerGroup, Terms, terms_by_host
 from fleetview_analysis.model.incidents import Incident
 from fleetview_core.catalog import causes
+from fleetview_core.catalog.components import THE_HOST, Component
 from fleetview_core.config.baseline import Baseline
 from fleetview_core.util.times import FOREVER, Micros
 
@@ -173,8 +174,8 @@ def _is_same_machine(old: ComparedHost, new: ComparedHost) -> bool:
     return kept and (old.group, old.config.imported) == (new.group, new.config.imported)
 
 
-def _warning_inputs(member: ComparedHost, key: str) -> set[tuple[Micros, str, str, str]]:
-    timelines = member.config.timelines
-    places = [(gpu, name) for gpu in pending.subjects(member.config, key) for name in (key, pending.RULES[key].other)]
+def _warning_inputs(member: ComparedHost, key: str) -> set[tuple[Micros, str, Component, str]]:
+    timelines = member.config.settings
+    places = [(one, name) for one in pending.subjects(member.config, key) for name in (key, pending.RULES[key].other)]
     found = {(at, value, *place) for place in places for at, value in timelines.get(place, [])}
-    return found | {(member.left, "", "", "")} if member.left else found
+    return found | {(member.left, "", THE_HOST, "")} if member.left else found

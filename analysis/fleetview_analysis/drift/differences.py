@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from fleetview_analysis.drift import keys
 from fleetview_analysis.drift.members import UNKNOWN
 from fleetview_analysis.model.configuration import HostConfig, Setting
-from fleetview_core.catalog.metrics import HOST
 from fleetview_core.schemas.drift import Difference
 from fleetview_core.util.text import counted
 from fleetview_core.util.times import FOREVER, Micros, to_iso
@@ -26,10 +25,10 @@ def over_time(config: HostConfig, since: Micros) -> list[Difference]:
 
 def _settings(config: HostConfig, at: Micros) -> dict[str, Setting]:
     """By key, with the GPUs' values put together."""
-    present, by_key = {HOST, *(gpu.id for gpu in config.gpus)}, defaultdict(list)
-    for (gpu, key), timeline in config.timelines.items():
-        setting = config.setting(key, at, gpu) or timeline[0]
-        if gpu in present and setting.value != UNKNOWN:
+    present, by_key = config.components, defaultdict(list)
+    for (component, key), timeline in config.settings.items():
+        setting = config.setting(key, at, component) or timeline[0]
+        if component in present and setting.value != UNKNOWN:
             by_key[key].append(setting)
     return {key: Setting(max(one.since for one in found), _spelled(found)) for key, found in by_key.items()}
 

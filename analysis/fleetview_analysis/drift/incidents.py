@@ -10,7 +10,7 @@ from fleetview_analysis.drift.intervals import DriftInterval
 from fleetview_analysis.drift.members import ComparedHost
 from fleetview_analysis.model.incidents import FLEET, Impact, Incident
 from fleetview_core.catalog.causes import CONFIG_DRIFT, Confidence
-from fleetview_core.catalog.metrics import HOST
+from fleetview_core.catalog.components import THE_HOST
 from fleetview_core.util import hostlists
 from fleetview_core.util.times import FOREVER, Micros
 
@@ -89,7 +89,7 @@ def _odd_gpus(spell: DriftInterval, member: ComparedHost) -> tuple[list[str], in
     if not spell.track.key.startswith("gpu."):
         return [], 0
     settings = member.settings(spell.track, spell.until - 1)
-    odd = [gpu for gpu, setting in settings.items() if gpu != HOST and setting.value in spell.found.actual]
+    odd = [one.id for one, setting in settings.items() if one != THE_HOST and setting.value in spell.found.actual]
     return odd if len(odd) < len(settings) else [], len(settings)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fleetview_analysis.drift import keys
 from fleetview_analysis.model.configuration import HostConfig, Setting
-from fleetview_core.catalog.metrics import HOST
+from fleetview_core.catalog.components import GPU, THE_HOST, Component
 from fleetview_core.config.baseline import Baseline, Expectation
 from fleetview_core.util.times import Micros
 
@@ -49,25 +49,24 @@ class ComparedHost:
         self.config, self.left, self.host = config, left, config.host
         self.group = PeerGroup(config.pool, config.model)
         mixed = len({gpu.model for gpu in config.gpus if gpu.model}) > 1
-        models = {HOST: ""} | {gpu.id: (gpu.model or "") if mixed else "" for gpu in config.gpus}
-        self._timelines: defaultdict[KeyTimeline, dict[str, list[Setting]]] = defaultdict(dict)
-        for (gpu, key), timeline in config.timelines.items():
-            if gpu in models:
+        models = {THE_HOST: ""} | {GPU(gpu.id): (gpu.model or "") if mixed else "" for gpu in config.gpus}
+        self._timelines: defaultdict[KeyTimeline, dict[Component, list[Setting]]] = defaultdict(dict)
+        for (component, key), timeline in config.settings.items():
+            if component in models:
                 # A driver is unloaded for a moment at every boot; one that stays so is `driver-not-loaded`.
                 loaded = [one for one in timeline if one.value != "none"] if key == keys.DRIVER else timeline
-                self._timelines[KeyTimeline(key, models[gpu])][gpu] = loaded
+                self._timelines[KeyTimeline(key, models[component])][component] = loaded
         self.tracks = {track: self._steps(timelines) for track, timelines in self._timelines.items()}
 
-    def settings(self, track: KeyTimeline, at: Micros) -> dict[str, Setting]:
-        """By GPU id, or HOST."""
+    def settings(self, track: KeyTimeline, at: Micros) -> dict[Component, Setting]:
         found = {}
-        for gpu, timeline in self._timelines.get(track, {}).items():
+        for component, timeline in self._timelines.get(track, {}).items():
             position = bisect_right(timeline, at, key=lambda setting: setting.since)
             if position and timeline[position - 1].value != UNKNOWN:
-                found[gpu] = timeline[position - 1]
+                found[component] = timeline[position - 1]
         return found
 
-    def _steps(self, timelines: dict[str, list[Setting]]) -> list[KeyValue]:
+    def _steps(self, timelines: dict[Component, list[Setting]]) -> list[KeyValue]:
         first, *others = timelines.values()
         moments: Iterable[tuple[Micros, Values]]
         if all(other == first for other in others):
@@ -85,11 +84,13 @@ class ComparedHost:
         return [*steps, KeyValue(self.left, ())] if self.left and steps and steps[-1].since < self.left else steps
 
 
-def _merged(timelines: dict[str, list[Setting]]) -> Iterable[tuple[Micros, Values]]:
-    held: dict[str, str] = {}
-    changes = [(setting.since, gpu, setting.value) for gpu, timeline in timelines.items() for setting in timeline]
+def _merged(timelines: dict[Component, list[Setting]]) -> Iterable[tuple[Micros, Values]]:
+    held: dict[Component, str] = {}
+    changes = [
+        (setting.since, component, setting.value) for component, timeline in timelines.items() for setting in timeline
+    ]
     for at, together in groupby(sorted(changes, key=lambda change: change[0]), key=lambda change: change[0]):
-        held.update((gpu, value) for _, gpu, value in together)
+        held.update((component, value) for _, component, value in together)
         counts = Counter(value for value in held.values() if value != UNKNOWN)
         yield at, tuple(sorted(counts.items(), key=lambda pair: (-pair[1], pair[0])))
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fleetview_analysis.drift import keys
 from fleetview_analysis.drift.members import UNKNOWN, ComparedHost
 from fleetview_analysis.model.configuration import HostConfig
-from fleetview_core.catalog.metrics import HOST
+from fleetview_core.catalog.components import GPU, THE_HOST, Component
 from fleetview_core.util import versions
 from fleetview_core.util.times import Micros
 
@@ -75,24 +75,24 @@ def omen(member: ComparedHost, key: str, at: Micros) -> PendingChange | None:
     if member.left and at >= member.left:
         return None
     rule, found = RULES[key], []
-    for gpu in subjects(member.config, key):
-        own, other = member.config.setting(key, at, gpu), member.config.setting(rule.other, at, gpu)
+    for subject in subjects(member.config, key):
+        own, other = member.config.setting(key, at, subject), member.config.setting(rule.other, at, subject)
         known = own and other and own.value != other.value and UNKNOWN not in (own.value, other.value)
         if own and other and known and (wanted := rule.wanted(own.value, other.value)):
-            found.append((max(own.since, other.since), wanted, own.value, other.value, gpu))
+            found.append((max(own.since, other.since), wanted, own.value, other.value, subject))
     if not found:
         return None
     since, wanted, value, against, _ = min(found)
-    gpus = tuple(gpu for *_, gpu in found if gpu != HOST)
+    gpus = tuple(subject.id for *_, subject in found if subject != THE_HOST)
     texts = (text.format(value=value, other=against) for text in (rule.summary, rule.fix))
     return PendingChange(since, wanted, value, gpus, *texts)
 
 
 def moments(member: ComparedHost, key: str, since: Micros) -> Iterator[Micros]:
     """When the answer of `omen` can change."""
-    for gpu in subjects(member.config, key):
+    for subject in subjects(member.config, key):
         for name in (key, RULES[key].other):
-            for setting in reversed(member.config.timelines.get((gpu, name), [])):
+            for setting in reversed(member.config.settings.get((subject, name), [])):
                 if setting.since < since:
                     break
                 yield setting.since
@@ -100,5 +100,5 @@ def moments(member: ComparedHost, key: str, since: Micros) -> Iterator[Micros]:
         yield member.left
 
 
-def subjects(config: HostConfig, key: str) -> list[str]:
-    return [gpu.id for gpu in config.gpus] if key.startswith("gpu.") else [HOST]
+def subjects(config: HostConfig, key: str) -> list[Component]:
+    return [GPU(gpu.id) for gpu in config.gpus] if key.startswith("gpu.") else [THE_HOST]

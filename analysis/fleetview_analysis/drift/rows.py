@@ -14,7 +14,7 @@ from fleetview_analysis.drift.members import (
     step_at,
     terms_by_host,
 )
-from fleetview_core.catalog.metrics import HOST
+from fleetview_core.catalog.components import THE_HOST
 from fleetview_core.config.baseline import Baseline, Expectation
 from fleetview_core.schemas.drift import KINDS, Drift, DriftCoverage, is_drift
 from fleetview_core.util.times import DAY, Micros, to_iso
@@ -111,11 +111,11 @@ def _described(
     compared: int = 0,
 ) -> Drift:
     settings = member.settings(track, at)
-    odd = {gpu: setting for gpu, setting in settings.items() if setting.value in found.actual}
-    since, first = min((setting.since, gpu) for gpu, setting in odd.items())
+    odd = {component: setting for component, setting in settings.items() if setting.value in found.actual}
+    since, first = min((setting.since, component) for component, setting in odd.items())
     # A boot's moment without a driver is not when the host took on this version.
-    since = step.since if first == HOST else since
-    row = _row(member, track.key, found, since, [gpu for gpu in odd if gpu != HOST])
+    since = step.since if first == THE_HOST else since
+    row = _row(member, track.key, found, since, [one.id for one in odd if one != THE_HOST])
     before = member.settings(track, since - 1).get(first)
     share = "" if len(odd) == len(settings) else f" on {len(odd)} of {len(settings)} GPUs"
     row.update({"previous": before.value if before else None, "agreeing": agreeing, "compared": compared})

@@ -127,7 +127,7 @@ def _without_verdicts(hits: list[tuple[Hit, str | None]], table: XidTable) -> li
 
 def group_of(hit: Hit, config: HostConfig, site: str | None, by: schemas.XidGrouping) -> str | None:
     if by == "driver":
-        known = [one for one in config.timelines.get(("", "driver.version"), []) if one.value != "none"]
+        known = [one for one in config.drivers if one.value != "none"]
         return next((one.value for one in reversed(known) if one.since <= hit.at), known[0].value if known else None)
     if by == "model":
         return next((gpu.model for gpu in config.gpus if gpu.id == hit.gpu and gpu.model), config.model)

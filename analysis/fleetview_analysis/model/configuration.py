@@ -8,8 +8,8 @@ from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
-from fleetview_core.catalog.metrics import HOST
-from fleetview_core.model.facts import Gpu
+from fleetview_core.catalog.components import GPU, THE_HOST, Component, gpu_or_host
+from fleetview_core.model.facts import NO_GPU, Gpu
 from fleetview_core.util.times import FOREVER, Micros
 
 
@@ -20,7 +20,7 @@ class Setting(NamedTuple):
 
 class Change(NamedTuple):
     at: Micros
-    # HOST for the host's own keys.
+    # As stored: NO_GPU for the host's own keys.
     gpu: str
     key: str
     before: str
@@ -34,33 +34,48 @@ class HostConfig:
     imported: bool = False
     # Those that it has now.
     gpus: list[Gpu] = field(default_factory=list)
-    # By GPU id (HOST for the host's own) and key: each value that it has had, oldest first.
-    timelines: dict[tuple[str, str], list[Setting]] = field(default_factory=dict)
+    # By component and key: each value that it has had, oldest first.
+    settings: dict[tuple[Component, str], list[Setting]] = field(default_factory=dict)
 
     @property
     def model(self) -> str | None:
         return " + ".join(sorted({gpu.model for gpu in self.gpus if gpu.model})) or None
 
+    @property
+    def components(self) -> set[Component]:
+        return {THE_HOST, *(GPU(gpu.id) for gpu in self.gpus)}
+
+    @property
+    def drivers(self) -> list[Setting]:
+        return self.settings.get((THE_HOST, "driver.version"), [])
+
+    @property
+    def timelines(self) -> dict[tuple[str, str], list[Setting]]:
+        """Use `settings` or `drivers`."""
+        return {("", "driver.version"): self.drivers} if self.settings else {}
+
     def note(self, gpu: str, at: Micros, values: dict[str, str]) -> None:
         """Takes snapshots oldest first. A key keeps its value through one that could not read it."""
         for key, value in values.items():
-            timeline = self.timelines.setdefault((gpu, key), [])
+            timeline = self.settings.setdefault((gpu_or_host(gpu), key), [])
             if not timeline or timeline[-1].value != value:
                 timeline.append(Setting(at, value))
 
-    def setting(self, key: str, at: Micros = FOREVER, gpu: str = HOST) -> Setting | None:
-        timeline = self.timelines.get((gpu, key), [])
+    def setting(self, key: str, at: Micros = FOREVER, component: Component = THE_HOST) -> Setting | None:
+        timeline = self.settings.get((component, key), [])
         position = bisect_right(timeline, at, key=lambda setting: setting.since)
         return timeline[position - 1] if position else None
 
     def changes(self, since: Micros = 0, until: Micros = FOREVER) -> Iterator[Change]:
         """A key's first value is no change."""
-        for (gpu, key), timeline in self.timelines.items():
+        for (component, key), timeline in self.settings.items():
             for position in range(max(1, bisect_right(timeline, since - 1, key=lambda s: s.since)), len(timeline)):
                 before, after = timeline[position - 1 : position + 1]
                 if after.since > until:
                     break
-                yield Change(after.since, gpu, key, before.value, after.value)
+                yield Change(
+                    after.since, NO_GPU if component == THE_HOST else component.id, key, before.value, after.value
+                )
 
     def summary(self, at: Micros) -> dict[str, tuple[str, Micros | None]]:
         """By key: its values over the host and its GPUs, and when they last changed."""
@@ -68,7 +83,7 @@ class HostConfig:
 
     @cached_property
     def _last_noted(self) -> Micros:
-        return max((timeline[-1].since for timeline in self.timelines.values()), default=0)
+        return max((timeline[-1].since for timeline in self.settings.values()), default=0)
 
     @cached_property
     def _latest_summary(self) -> dict[str, tuple[str, Micros | None]]:
@@ -76,11 +91,11 @@ class HostConfig:
 
     def _summary(self, at: Micros) -> dict[str, tuple[str, Micros | None]]:
         values: defaultdict[str, dict[str, Micros | None]] = defaultdict(dict)
-        present = {HOST, *(gpu.id for gpu in self.gpus)}
-        for (gpu, key), timeline in self.timelines.items():
+        present = self.components
+        for (component, key), timeline in self.settings.items():
             # An unloaded driver or a missing GPU is a fault, and says nothing of how the host is set up.
             known = [one for one in timeline if one.since <= at and (key, one.value) != ("driver.version", "none")]
-            if known and gpu in present and key != "gpu.count":
+            if known and component in present and key != "gpu.count":
                 changed = (after.since for before, after in pairwise(known) if before.value != after.value)
                 values[key][known[-1].value] = max(changed, default=None)
         return {

@@ -1,9 +1,10 @@
-"""What a rule finds, before related faults are folded into one incident."""
+"""What a rule finds, before related faults are correlated into one incident."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from fleetview_core.catalog.causes import Cause, Confidence, Owner, Remedy, Severity
+from fleetview_core.catalog.components import GPU, Component
 from fleetview_core.util.times import FOREVER, Micros
 
 
@@ -23,8 +24,7 @@ class FaultRole(Enum):
 @dataclass(eq=False)
 class Fault:
     cause: Cause
-    # None: the whole host.
-    gpu: str | None
+    subject: Component
     opened: Micros
     closed: Micros | None
     summary: str
@@ -43,6 +43,13 @@ class Fault:
     # When the collector last heard of that, and the Xids and SXids among its lines.
     heard: Micros = 0
     codes: list[int] = field(default_factory=list)
+    # The GPUs that depend on a subject which is neither a GPU nor the host. A critical fault makes them unusable.
+    affects: tuple[str, ...] = ()
+
+    @property
+    def gpu(self) -> str | None:
+        """The subject's id, if it is a GPU."""
+        return self.subject.id if self.subject.kind == GPU.name else None
 
     @property
     def severity(self) -> Severity:

@@ -3,37 +3,53 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
 
 from fleetview_analysis.model.configuration import Setting
 from fleetview_analysis.model.periods import Period
-from fleetview_core.catalog.metrics import HOST, METRICS, Use, keys_for
-from fleetview_core.catalog.nvml_codes import HW_SLOWDOWN_BITS, POWER_SAVING_STATE, DriverState
-from fleetview_core.model.facts import DriverEvent, Gpu, HostFacts, Reading, Snapshot, Topic, longest_gap
+from fleetview_core.catalog.components import GPU, KINDS, THE_HOST, Component, gpu_or_host
+from fleetview_core.catalog.metrics import Use, keys_for
+from fleetview_core.catalog.nvml_codes import POWER_SAVING_STATE, DriverState
+from fleetview_core.model.facts import (
+    ComponentReading,
+    DriverEvent,
+    Gpu,
+    HostFacts,
+    Reading,
+    Snapshot,
+    Topic,
+    longest_gap,
+)
 from fleetview_core.model.software import CudaReport, report_of
 from fleetview_core.util.times import FOREVER, Micros
 
-SIGNALS = keys_for(Use.SIGNAL, METRICS)
-HIGH_WATER_SIGNALS = keys_for(Use.HIGH_WATER, METRICS)
-AT_FIRST = keys_for(Use.EVIDENCE, METRICS)
+HIGH_WATER_SIGNALS = keys_for(Use.HIGH_WATER, GPU.metrics)
+
+
+class Origin(Enum):
+    # Readings come at every interval, so a missing one is evidence, and a doubtful state can be waited for.
+    LIVE = auto()
+    # Files, pasted text, or one look at a host. What it leaves out means nothing, and no more will come.
+    RECORDING = auto()
 
 
 @dataclass(slots=True)
 class StateRun:
-    """Consecutive readings of one GPU, or of the host's heartbeat, whose signals are all equal."""
+    """Consecutive readings of one component whose signals are all equal."""
 
-    gpu: str
+    component: Component
     first: Micros
     last: Micros
     interval: Micros
     signals: Mapping[str, int]
-    # The energy counter fell back before it: the GPU was reset or the driver reloaded.
+    # The component was reset just before it. For a GPU, a driver reload counts too.
     restarted: bool = False
-    imported: bool = False
-    # The highest signals of the GPU's earlier spans, where those are left out of the history.
+    # The highest signals of the component's earlier spans, where those are left out of the history.
     best_before: Mapping[str, int] | None = None
     at_first: Mapping[str, int] = field(default_factory=dict)
+    serves: tuple[str, ...] = ()
 
     @property
     def answered(self) -> bool:
@@ -45,9 +61,14 @@ class ManualResolution(NamedTuple):
 
     at: Micros
     cause: str
+    # As stored: None is the host.
     gpus: frozenset[str | None]
     # When its first and its last fault began.
     began: Period
+
+    def covers(self, subject: Component) -> bool:
+        subjects = set(map(gpu_or_host, self.gpus))
+        return subject in subjects or THE_HOST in {subject, *subjects}
 
 
 @dataclass(frozen=True)
@@ -60,9 +81,14 @@ class Declared:
     # In an autoscaled pool: silent for this long, it has left.
     expires_after: Micros | None = None
     maintenance: tuple[Period, ...] = ()
-    mended: tuple[ManualResolution, ...] = ()
-    # When a GPU, or with None the whole host, was said to be gone. Its next reading brings it back.
+    resolutions: tuple[ManualResolution, ...] = ()
+    # As the audit log has them: None is the host.
     forgotten: tuple[tuple[Micros, str | None], ...] = ()
+
+    @property
+    def departures(self) -> list[tuple[Micros, Component]]:
+        """When each was said to be gone. Its next reading brings it back."""
+        return [(at, gpu_or_host(gpu)) for at, gpu in self.forgotten]
 
 
 @dataclass
@@ -71,12 +97,14 @@ class History:
 
     host: str
     gpus: list[Gpu] = field(default_factory=list)
+    # Of the GPUs and the host.
     spans: list[StateRun] = field(default_factory=list)
     events: list[DriverEvent] = field(default_factory=list)
-    # Known from files alone.
-    imported: bool = False
+    origin: Origin = Origin.LIVE
     # Of the software topics.
     snapshots: list[Snapshot] = field(default_factory=list)
+    # Of the other kinds of component.
+    other_spans: list[StateRun] = field(default_factory=list)
     # When a reading would have been noticed: the collector was up, or other hosts reported.
     watched: list[Period] = field(default_factory=list)
     # The time up to which the host is known to have sent nothing more.
@@ -87,28 +115,35 @@ class History:
     # Set by the rules: more of the same readings can change their answer once they reach this time.
     look_again_at: Micros | None = None
 
+    def __post_init__(self) -> None:
+        # A file names only errors. A live reading without the metric may be another sender's, and clears nothing.
+        for span in self.spans if self.origin == Origin.RECORDING else ():
+            span.signals = {"nvml_error": 0, **span.signals}
+
     @classmethod
-    def of(cls, facts: HostFacts, *, imported: bool) -> "History":
-        spans = state_runs_of(facts.readings, facts.interval, imported)
-        return cls(
-            facts.host, facts.gpus, spans, sorted(facts.events, key=lambda event: event.at), imported, facts.snapshots
-        )
+    def of(cls, facts: HostFacts, origin: Origin = Origin.RECORDING, imported: bool = True) -> "History":
+        own, others = (state_runs_of(some, facts.interval) for some in (facts.readings, facts.component_readings))
+        events = sorted(facts.events, key=lambda event: event.at)
+        return cls(facts.host, facts.gpus, own, events, origin, facts.snapshots, others)
 
     @cached_property
-    def spans_by_gpu(self) -> dict[str, list[StateRun]]:
+    def spans_by_component(self) -> dict[Component, list[StateRun]]:
         grouped = defaultdict(list)
-        for span in self.spans:
-            if span.gpu != HOST:
-                grouped[span.gpu].append(span)
+        for span in (*self.spans, *self.other_spans):
+            grouped[span.component].append(span)
         return dict(grouped)
 
     @cached_property
+    def spans_by_gpu(self) -> dict[str, list[StateRun]]:
+        return {one.id: spans for one, spans in self.spans_by_component.items() if one.kind == GPU.name}
+
+    @property
     def heartbeats(self) -> list[StateRun]:
-        return [span for span in self.spans if span.gpu == HOST]
+        return self.spans_by_component.get(THE_HOST, [])
 
     @cached_property
     def latest(self) -> Micros:
-        return max((fact.last for facts in (self.spans, self.events) for fact in facts), default=0)
+        return max((fact.last for facts in (self.spans, self.other_spans, self.events) for fact in facts), default=0)
 
     @cached_property
     def last_reading(self) -> Micros:
@@ -154,29 +189,33 @@ class History:
         self.look_again_at = at if self.look_again_at is None else min(at, self.look_again_at)
 
 
-def signals_of(values: Mapping[str, int]) -> dict[str, int]:
-    signals = {key: values[key] for key in SIGNALS if key in values}
-    if "clock_reasons" in signals:
-        signals["clock_reasons"] &= HW_SLOWDOWN_BITS
-    narrow = signals.get("pcie_width", 0) < signals.get("pcie_max_width", 16)
-    if narrow and values.get("performance_state", 0) >= POWER_SAVING_STATE:
-        signals.pop("pcie_width", None)
-    return signals
-
-
-def state_runs_of(readings: Iterable[Reading], interval: Micros, imported: bool = False) -> list[StateRun]:
-    """The collector keeps the same spans up to date in SQL."""
+def state_runs_of(readings: Iterable[Reading | ComponentReading], interval: Micros) -> list[StateRun]:
+    """The collector keeps the same state runs up to date in SQL."""
+    uses = {(kind, use): keys_for(use, KINDS[kind].metrics) for kind in KINDS for use in Use}
+    masks = {kind: [(one.key, one.signal_bits) for one in KINDS[kind].metrics if one.signal_bits] for kind in KINDS}
     spans: list[StateRun] = []
-    latest: dict[str, tuple[StateRun, int | None]] = {}
+    latest: dict[Component, tuple[StateRun, int | None]] = {}
     for reading in sorted(readings, key=lambda reading: reading.at):
-        signals, energy = signals_of(reading.values), reading.values.get("energy")
-        span, energy_before = latest.get(reading.gpu, (None, None))
-        restarted = energy is not None and energy_before is not None and energy < energy_before
-        if span and not restarted and span.signals == signals and reading.at - span.last <= longest_gap(interval):
+        component, values = reading.component, reading.values
+        kind, serves = component.kind, reading.serves if isinstance(reading, ComponentReading) else ()
+        signals = {key: values[key] for key in uses[kind, Use.SIGNAL] if key in values}
+        signals |= {key: signals[key] & bits for key, bits in masks[kind] if key in signals}
+        if kind == GPU.name and _saves_power_on_its_link(values):
+            signals.pop("pcie_width", None)
+        count = next((values.get(key) for key in uses[kind, Use.SHOWS_RESET]), None)
+        span, count_before = latest.get(component, (None, None))
+        restarted = count is not None and count_before is not None and count < count_before
+        same = span and not restarted and (span.signals, span.serves) == (signals, serves)
+        if span and same and reading.at - span.last <= longest_gap(interval):
             span.last = reading.at
         else:
-            span = StateRun(reading.gpu, reading.at, reading.at, interval, signals, restarted, imported)
-            span.at_first = {key: reading.values[key] for key in AT_FIRST if key in reading.values}
+            span = StateRun(component, reading.at, reading.at, interval, signals, restarted, serves=serves)
+            span.at_first = {key: values[key] for key in uses[kind, Use.EVIDENCE] if key in values}
             spans.append(span)
-        latest[reading.gpu] = span, energy
+        latest[component] = span, count
     return spans
+
+
+def _saves_power_on_its_link(values: Mapping[str, int]) -> bool:
+    narrow = values.get("pcie_width", 0) < values.get("pcie_max_width", 16)
+    return narrow and values.get("performance_state", 0) >= POWER_SAVING_STATE

@@ -43,7 +43,7 @@ def judge(
     result = verdict.of(episodes, scenes, survey.facts.host)
     result["not_checked"] += survey.unseen + _gaps_in_cuda(survey, history)
     outcomes = [found.outcome for found in survey.cuda.results.values()]
-    answering = sum(span.answered for span in history.spans if span.gpu)
+    answering = sum(span.answered for spans in history.spans_by_gpu.values() for span in spans)
     ran = sum(found.outcome == "ok" and found.active for found in survey.cuda.results.values())
     if answering:
         parts = [f"{counted(answering, 'GPU')} answering on driver {survey.driver}"]
@@ -61,7 +61,7 @@ def judge(
 
 def _open_episodes(survey: Survey, table: XidTable) -> tuple[History, list[Incident]]:
     # Like a recording, one look cannot show whether a state lasts.
-    history = History.of(survey.facts, imported=True)
+    history = History.of(survey.facts)
     return history, [episode for episode in diagnose(history, table).episodes if episode.closed is None]
 
 

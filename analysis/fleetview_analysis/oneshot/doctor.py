@@ -32,7 +32,7 @@ ERRORS_QUOTED = 3
 
 
 def judge(paste: Paste, table: XidTable) -> schemas.CheckResult:
-    episodes = [e for facts in paste.hosts for e in diagnose(History.of(facts, imported=True), table).episodes]
+    episodes = [e for facts in paste.hosts for e in diagnose(History.of(facts), table).episodes]
     still_open = [episode for episode in episodes if episode.closed is None]
     result = verdict.of(still_open, paste.scenes)
     # Someone who pastes a log from before the reboot is asking about what it shows.
@@ -122,11 +122,7 @@ def _settle_without_findings(paste: Paste, result: schemas.CheckResult) -> None:
 def _comparison(scenes: list[CudaEvidence]) -> list[str]:
     if len(scenes) < 2:
         fits = (compatibility.fit(s.build, card, s.driver) for s in scenes if s.build for card in s.cards[:1])
-        return [
-            f"The build runs here, but {fit.reason}."
-            for fit in fits
-            if fit.runs and fit.reason.startswith(("its", "code"))
-        ]
+        return [f"The build runs here, but {fit.reason}." for fit in fits if fit.compiles_at_run_time]
     notes = []
     for number, scene in enumerate(scenes, 1):
         found = root_cause.explain(scene)

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from fleetview_analysis.model.faults import Fault
 from fleetview_analysis.model.history import History, StateRun
+from fleetview_core.catalog.components import GPU, THE_HOST, Component
 from fleetview_core.catalog.events import RESTARTS
 from fleetview_core.catalog.nvml_codes import DriverState
 from fleetview_core.model.facts import longest_gap
@@ -49,19 +50,17 @@ class Clearing:
     def __init__(self, history: History) -> None:
         self._history = history
         self._restarts = [event.at for event in history.events if event.kind in RESTARTS]
-        self._withdrawn: defaultdict[str | None, list[Micros]] = defaultdict(list)
-        self._signs: dict[str, _Signs] = {}
+        self._withdrawn: defaultdict[Component, list[Micros]] = defaultdict(list)
+        self._signs: dict[Component, _Signs] = {}
 
-    def verdict_withdrawn(self, gpu: str | None, at: Micros) -> None:
-        self._withdrawn[gpu].append(at)
+    def verdict_withdrawn(self, subject: Component, at: Micros) -> None:
+        self._withdrawn[subject].append(at)
 
     def by_operator(self, fault: Fault) -> Micros | None:
         declared = self._history.declared
-        said = [at for at, gpu in declared.forgotten if gpu and gpu == fault.gpu]
-        for at, cause, gpus, (first, last) in declared.mended:
+        said = [at for at, gone in declared.departures if gone == fault.subject != THE_HOST]
+        for at, cause, _, (first, last) in (one for one in declared.resolutions if one.covers(fault.subject)):
             is_part = fault.opened <= last and (fault.cause.id == cause or fault.opened >= first)
-            if not (fault.gpu in gpus or fault.gpu is None or None in gpus):
-                continue
             # The word covers all that had been heard by then, whatever the host's clock made of it.
             if 0 < fault.heard <= at and (is_part or fault.cause.id == cause):
                 said.append(max(at, fault.latest + 1))
@@ -75,20 +74,20 @@ class Clearing:
         self._history.look_again(since + quiet)
         return None
 
-    def after_reset(self, gpu: str | None, since: Micros, critical: bool) -> Micros | None:
+    def after_reset(self, subject: Component, since: Micros, critical: bool) -> Micros | None:
         restart = _next(self._restarts, since)
-        if gpu is None:
-            # An NVSwitch is reset only together with every GPU, and no GPU speaks for it.
+        if subject == THE_HOST:
+            # An NVSwitch is reset only together with every GPU, and no one GPU shows that it was.
             present = [name for name, spans in self._history.spans_by_gpu.items() if spans[-1].last > since]
-            each = [self._reset_of(self._of(name), since, restart, critical) for name in present]
+            each = [self._reset_of(self._of(GPU(name)), since, restart, critical) for name in present]
             return _finite(min(restart, max(each, default=FOREVER)))
-        signs = self._of(gpu)
+        signs = self._of(subject)
         told_fine = self._reading(signs.told_fine, since + QUIET_WITH_DRIVERS_WORD)
-        withdrawn = _next(self._withdrawn[gpu], since - 1)
+        withdrawn = _next(self._withdrawn[subject], since - 1)
         return _finite(min(self._reset_of(signs, since, restart, critical), told_fine, withdrawn))
 
-    def after_return(self, gpu: str | None, since: Micros) -> Micros | None:
-        signs = self._of(gpu or "")
+    def after_return(self, subject: Component, since: Micros) -> Micros | None:
+        signs = self._of(subject)
         if not signs.spans:
             # Never read, so it cannot be seen to return; if it is still gone, the driver says so again at boot.
             return _finite(_next(self._restarts, since + PROBING))
@@ -107,10 +106,10 @@ class Clearing:
         states = {_driver(span) for span in spans if span.last + span.interval >= at and span.first < reloaded}
         return DriverState.OK in states and DriverState.MISMATCH not in states
 
-    def _of(self, gpu: str) -> _Signs:
-        if gpu not in self._signs:
-            self._signs[gpu] = _Signs(self._history.spans_by_gpu.get(gpu, []))
-        return self._signs[gpu]
+    def _of(self, subject: Component) -> _Signs:
+        if subject not in self._signs:
+            self._signs[subject] = _Signs(self._history.spans_by_gpu.get(subject.id, []))
+        return self._signs[subject]
 
     def _reset_of(self, signs: _Signs, since: Micros, restart: Micros, critical: bool) -> Micros:
         if not signs.spans or signs.spans[-1].last < since:

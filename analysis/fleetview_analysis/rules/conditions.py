@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
-from fleetview_analysis.model.history import History, StateRun
-from fleetview_core.catalog.causes import Confidence
+from fleetview_analysis.model.faults import Fault
+from fleetview_analysis.model.history import History, Origin, StateRun
+from fleetview_core.catalog.causes import Cause, Confidence
 from fleetview_core.util.times import HOUR, Micros
 
 # True where the condition holds, False where it does not, None where the readings do not say.
 Test = Callable[[StateRun], bool | None]
 
-# A signal that a GPU has gone this long without (ECC was switched off, say) no longer holds an incident open.
+# A signal that a component has gone this long without (ECC was switched off, say) no longer holds an incident open.
 LAPSE = HOUR
 
 
@@ -34,6 +36,13 @@ class ActivePeriod:
         """Its latest bad value."""
         return self.bad[-1].signals.get(key, 0)
 
+    def fault(self, cause: Cause, summary: str, *evidence: str, **details: Any) -> Fault:
+        """Of the component whose state runs these are. `details` are fields of `Fault`."""
+        last = self.bad[-1]
+        return Fault(
+            cause, last.component, self.opened, self.closed, summary, list(evidence), affects=last.serves, **details
+        )
+
 
 def find(
     history: History,
@@ -53,7 +62,7 @@ def find(
         repeated = stretch.bad[-1].last > stretch.opened
         if not lasting or (repeated and held >= lasting) or (settles and any(map(settles, stretch.bad))):
             yield stretch
-        elif all(span.imported for span in stretch.bad) and all(test(span) is not False for span in spans):
+        elif history.origin == Origin.RECORDING and all(test(span) is not False for span in spans):
             stretch.sustained = False
             yield stretch
         elif stretch.closed is None:

@@ -12,9 +12,10 @@ from duckdb import DuckDBPyConnection as Cursor
 from fleetview_collector.archive.layout import WHOLE, Manifest, Part, SampleFile
 from fleetview_collector.store.db import schema
 from fleetview_collector.store.db.database import quoted, scalar, transaction
-from fleetview_collector.store.db.schema import METRIC_COLUMNS, MILESTONE_KINDS, VIEWS, timestamp
+from fleetview_collector.store.db.schema import MILESTONE_KINDS, VIEWS, timestamp
 from fleetview_collector.store.samples import sealed
 from fleetview_collector.store.samples.sealed import SHARD_KEYS
+from fleetview_core.catalog.components import GPU, KINDS, ComponentKind
 from fleetview_core.model.facts import stable_id
 from fleetview_core.util.times import FOREVER, Micros
 
@@ -43,7 +44,7 @@ class _Table(NamedTuple):
     until: str = ""
 
 
-# The time from which this collector speaks. See `Manifest.begins`.
+# The time from which this collector's data counts. See `Manifest.begins`.
 _BEGINS = "getvariable('begins')"
 _TABLES = {
     "hosts": _Table(
@@ -89,6 +90,7 @@ class Waiting(NamedTuple):
     name: str
     shard: int
     file: sealed.File
+    kind: ComponentKind
 
 
 @dataclass
@@ -127,12 +129,14 @@ def prepare(cursor: Cursor, archived: Manifest, hosts: list[HostRecord], folder:
 
 def waiting(cursor: Cursor) -> list[Waiting]:
     cursor.execute(
-        """SELECT here.folder(), name, shard, bytes, crc FROM sealed_file ANTI JOIN archived_file USING (name)
-        WHERE raw ORDER BY name"""
+        f"""SELECT here.folder(), name, shard, bytes, crc, {sealed.KIND}
+        FROM sealed_file ANTI JOIN archived_file USING (name) WHERE raw ORDER BY name"""
     )
     return [
-        Waiting(name, shard, sealed.File(sealed.path_of(Path(data), name, rollup=False), size, crc))
-        for data, name, shard, size, crc in cursor.fetchall()
+        Waiting(name, shard, sealed.File(sealed.path_of(Path(data), name, rollup=False), size, crc), KINDS[kind])
+        for data, name, shard, size, crc, kind in cursor.fetchall()
+        # An earlier release does not know a later one's kinds.
+        if kind in KINDS
     ]
 
 
@@ -140,14 +144,13 @@ def describe(cursor: Cursor, one: Waiting, path: str) -> SampleFile | None:
     """None for a file that is damaged or gone."""
     if not one.file.is_sound():
         return None
-    cursor.execute(f"SELECT count(*), min(ts), max(ts), count_if(imported) FROM ({_of_gpus(one)})")
+    cursor.execute(f"SELECT count(*), epoch_us(min(ts)), epoch_us(max(ts)), count_if(imported) FROM ({_public(one)})")
     rows, since, until, imported = cursor.fetchall()[0]
     return SampleFile(path, rows, since or 0, until or 0, one.shard, int(imported or 0))
 
 
 def samples(cursor: Cursor, one: Waiting, scratch: Path) -> bytes:
-    columns = f"{timestamp('ts')} AS ts, host, gpu, {METRIC_COLUMNS}, imported"
-    _write(cursor, f"SELECT {columns} FROM ({_of_gpus(one)}) ORDER BY gpu_key, ts", scratch)
+    _write(cursor, f"{_public(one)} ORDER BY {'gpu_key' if one.kind == GPU else 'host, id'}, ts", scratch)
     return scratch.read_bytes()
 
 
@@ -167,10 +170,11 @@ def _write(cursor: Cursor, rows: str, path: Path) -> None:
     own.unlink()
 
 
-def _of_gpus(one: Waiting) -> str:
+def _public(one: Waiting) -> str:
     # A metric that is newer than the file is empty in it.
-    rows = f"(FROM {sealed.parquet([one.file.path])} UNION ALL BY NAME (SELECT {sealed.COLUMNS} FROM reading LIMIT 0))"
-    return f"FROM {rows} JOIN (SELECT gpu_key, host, gpu FROM device WHERE gpu != '') USING (gpu_key)"
+    table, _ = schema.reading_tables(one.kind)
+    rows = f"(FROM {sealed.parquet([one.file.path])} UNION ALL BY NAME (FROM {table} LIMIT 0))"
+    return schema.public_readings(one.kind, rows)
 
 
 def _month(table: _Table) -> str:

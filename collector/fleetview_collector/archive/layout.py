@@ -5,6 +5,7 @@ import re
 import msgspec
 from msgspec import Struct
 
+from fleetview_core.catalog.components import GPU, other_kinds
 from fleetview_core.catalog.xids import Override
 from fleetview_core.util.errors import FleetviewError
 from fleetview_core.util.times import FOREVER, Micros
@@ -12,7 +13,9 @@ from fleetview_core.util.times import FOREVER, Micros
 FORMAT = 1
 ROOT = f"v{FORMAT}"
 MANIFESTS = f"{ROOT}/_manifests"
-SAMPLES = "samples"
+SAMPLES = GPU.view
+# The tables that are uploaded file by file as readings are sealed, and have an index for each day.
+READINGS = tuple(kind.view for kind in (GPU, *other_kinds()))
 # The one partition of a table that has no time.
 WHOLE = "all"
 
@@ -39,11 +42,11 @@ class Manifest(Struct):
     site: str
     collector: str
     generation: str = ""
-    # A restored collector carries on from those before it, which speak for the time before it `begins`.
+    # A restored collector carries on from those before it, which cover the time before it `begins`.
     predecessors: list[str] = []
     begins: Micros = 0
     as_of: Micros = 0
-    # By table, then month. For samples by day, each a JSON list of `SampleFile`.
+    # By table, then month. For readings by day, each a JSON list of `SampleFile`.
     tables: dict[str, dict[str, Part]] = {}
     shards: int = 0
     simulated: bool = False
@@ -67,13 +70,12 @@ class Manifest(Struct):
     def hive_path(self, table: str, month: str) -> str:
         return f"{ROOT}/{table}/site={self.site}/{'' if month == WHOLE else f'month={month}/'}{self.collector}.parquet"
 
-    @property
-    def samples(self) -> str:
-        return f"{ROOT}/{SAMPLES}/site={self.site}"
+    def readings(self, table: str) -> str:
+        return f"{ROOT}/{table}/site={self.site}"
 
-    def sample_path(self, sealed_name: str, collector: str | None = None) -> str:
+    def sample_path(self, sealed_name: str, collector: str | None = None, table: str = SAMPLES) -> str:
         day, name = sealed_name.split("/")
-        return f"{self.samples}/date={day}/{name}-{collector or self.collector}.parquet"
+        return f"{self.readings(table)}/date={day}/{name}-{collector or self.collector}.parquet"
 
     def parts(self, table: str, since: Micros = 0, until: Micros = FOREVER) -> dict[str, Part]:
         """Those that may have rows of the period, oldest first."""

@@ -13,7 +13,7 @@ import polars as pl
 
 from fleetview_collector.archive import export, layout
 from fleetview_collector.archive.bucket import Bucket, Missing
-from fleetview_collector.archive.layout import SAMPLES, Damaged, Manifest, Part, SampleFile
+from fleetview_collector.archive.layout import READINGS, SAMPLES, Damaged, Manifest, Part, SampleFile
 from fleetview_core.model.facts import stable_id
 
 # Runs a function of a cursor in the store's thread.
@@ -29,12 +29,15 @@ class SampleUploads:
         # The names of the sealed files that the indexes now cover.
         self.uploaded: list[str] = []
 
-    async def run(self, update: export.Update) -> dict[str, Part]:
-        """Returns each day's index."""
+    async def run_all(self, update: export.Update) -> dict[str, dict[str, Part]]:
+        """Returns each day's index, by table."""
+        return {table: await self.run(update, table) for table in READINGS}
+
+    async def run(self, update: export.Update, table: str = SAMPLES) -> dict[str, Part]:
         before = self._before
-        days, present = before.parts(SAMPLES), await self._present() if self._afresh else {}
+        days, present = before.parts(table), await self._present(table) if self._afresh else {}
         new: defaultdict[str, list[export.Waiting]] = defaultdict(list)
-        for one in update.samples:
+        for one in (one for one in update.samples if one.kind.view == table):
             new[one.name.partition("/")[0]].append(one)
         gone = set(map(before.sample_path, update.replaced))
         changed = new.keys() | {name.partition("/")[0] for name in update.replaced}
@@ -47,10 +50,13 @@ class SampleUploads:
             kept = (file for file in files.values() if file.path not in gone)
             if index := sorted(kept, key=lambda file: (file.since, file.path)):
                 content = msgspec.json.encode(index)
-                path = before.version_path(SAMPLES, day, stable_id(content.decode())[:16])
+                path = before.version_path(table, day, stable_id(content.decode())[:16])
                 days[day] = Part(path, sum(file.rows for file in index), index[0].since, max(f.until for f in index))
                 await self._bucket.put(path, content)
         return days
+
+    def _path(self, one: export.Waiting, collector: str | None = None) -> str:
+        return self._before.sample_path(one.name, collector, one.kind.view)
 
     async def _indexed(self, index: Part | None) -> dict[str, SampleFile]:
         try:
@@ -62,7 +68,7 @@ class SampleUploads:
         return {file.path: file for file in listed}
 
     async def _upload(self, one: export.Waiting) -> SampleFile | None:
-        file: SampleFile | None = await self._in_store(export.describe, one, self._before.sample_path(one.name))
+        file: SampleFile | None = await self._in_store(export.describe, one, self._path(one))
         if file is None:
             # A rewritten one comes with the next update.
             if one.file.path.exists():
@@ -70,16 +76,16 @@ class SampleUploads:
             return None
         self.uploaded.append(one.name)
         for predecessor in self._before.predecessors:
-            if await self._bucket.has(self._before.sample_path(one.name, predecessor)):
+            if await self._bucket.has(self._path(one, predecessor)):
                 return None
         if file.rows and (self._afresh or not await self._bucket.has(file.path)):
             await self._bucket.put(file.path, await self._in_store(export.samples, one, self._scratch))
         return file if file.rows else None
 
-    async def _present(self) -> dict[str, set[str]]:
+    async def _present(self, table: str) -> dict[str, set[str]]:
         """This collector's files, by day."""
         found: dict[str, set[str]] = {}
-        for path in await self._bucket.paths(self._before.samples):
+        for path in await self._bucket.paths(self._before.readings(table)):
             if path.endswith(f"-{self._before.collector}.parquet"):
                 found.setdefault(path.split("/")[-2].removeprefix("date="), set()).add(path)
         return found
@@ -88,7 +94,7 @@ class SampleUploads:
         self, files: dict[str, SampleFile], present: set[str], new: list[export.Waiting]
     ) -> dict[str, SampleFile]:
         """Without those that the archive has lost, and with those that only the index had lost."""
-        there = present | {self._before.sample_path(one.name) for one in new}
+        there = present | {self._path(one) for one in new}
         found = {path: file for path, file in files.items() if path in there}
         for path in present - found.keys():
             with contextlib.suppress(Missing, pl.exceptions.PolarsError, ValueError):

@@ -4,8 +4,7 @@ import numpy as np
 
 from fleetview_collector.model.batch import IngestBatch, Rejections
 from fleetview_collector.store.state.registry import Host, Registry
-from fleetview_core.catalog.metrics import HOST
-from fleetview_core.model.facts import MAX_GPUS_PER_HOST
+from fleetview_core.model.facts import MAX_GPUS_PER_HOST, NO_GPU
 from fleetview_core.util import times
 from fleetview_core.util.errors import FleetviewError
 
@@ -24,7 +23,7 @@ def within(deliveries: list[IngestBatch], registry: Registry, rejections: Reject
         facts, host = delivery.facts, hosts.get(delivery.facts.host)
         named = {*(gpu.id for gpu in facts.gpus), *(snapshot.gpu for snapshot in facts.snapshots)}
         named.update(delivery.rows.gpus if delivery.rows else ())
-        fresh = named.difference(host.devices if host else {}, (HOST,))
+        fresh = named.difference(host.devices if host else {}, (NO_GPU,))
         added = fresh | new_gpus.get(facts.host, set()) if fresh else fresh
         if not host and facts.host not in new_hosts and not _has_room_for_hosts(registry, len(new_hosts) + 1):
             reason = f"the collector has its limit of {MAX_HOSTS:,} hosts"
@@ -69,6 +68,6 @@ def _has_room_for_gpus(registry: Registry, host: Host | None, more: int) -> bool
 
 def _parts(delivery: IngestBatch) -> int:
     """Its data points, or else its log records."""
-    if delivery.rows:
-        return int(np.isfinite(delivery.rows.values).sum())
-    return len(delivery.facts.gpus) + len(delivery.facts.events) + len(delivery.facts.snapshots) or 1
+    points = sum(len(one.values) for one in delivery.facts.component_readings)
+    points += int(np.isfinite(delivery.rows.values).sum()) if delivery.rows else 0
+    return points or len(delivery.facts.gpus) + len(delivery.facts.events) + len(delivery.facts.snapshots) or 1

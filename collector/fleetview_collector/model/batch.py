@@ -1,12 +1,21 @@
 """One host's data on its way into the store, from OTLP or from a file."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetview_core.catalog.metrics import HOST, METRICS
-from fleetview_core.model.facts import IMPORTED, MAX_GPUS_PER_HOST, MAX_MESSAGE_LENGTH, MAX_NAME_LENGTH, HostFacts
+from fleetview_core.catalog.components import other_kinds
+from fleetview_core.catalog.metrics import METRICS
+from fleetview_core.model.facts import (
+    IMPORTED,
+    MAX_GPUS_PER_HOST,
+    MAX_MESSAGE_LENGTH,
+    MAX_NAME_LENGTH,
+    NO_GPU,
+    HostFacts,
+)
 from fleetview_core.util.errors import FleetviewError
 from fleetview_core.util.times import DAY, HOUR, SECOND, Micros
 
@@ -32,7 +41,7 @@ class Rows:
 
 @dataclass(slots=True)
 class IngestBatch:
-    # Its readings are in `rows`.
+    # The readings of its GPUs and of the host itself are in `rows`.
     facts: HostFacts
     rows: Rows | None = None
     imported: bool = False
@@ -45,7 +54,9 @@ class IngestBatch:
 
     @property
     def size(self) -> int:
-        return 1 + len(self.facts.events) + len(self.facts.snapshots) + (len(self.rows.times) if self.rows else 0)
+        facts = self.facts
+        others = len(facts.events) + len(facts.snapshots) + len(facts.component_readings)
+        return 1 + others + (len(self.rows.times) if self.rows else 0)
 
 
 @dataclass
@@ -78,34 +89,51 @@ def same_reading_within(interval: Micros) -> Micros:
 
 def from_import(facts: HostFacts, fingerprint: str | None, retime: bool, now: Micros) -> IngestBatch:
     _check_import(facts, now)
-    gpus = tuple(dict.fromkeys(reading.gpu for reading in facts.readings))
-    index = {gpu: position for position, gpu in enumerate(gpus)}
-    values = np.full((len(facts.readings), len(METRICS)), np.nan)
-    for row, reading in enumerate(facts.readings):
+    return IngestBatch(facts, take_rows(facts), True, fingerprint, retime)
+
+
+def take_rows(facts: HostFacts) -> Rows | None:
+    """Removes the readings from the facts."""
+    readings, facts.readings = facts.readings, []
+    gpus = {gpu: position for position, gpu in enumerate(dict.fromkeys(reading.gpu for reading in readings))}
+    values = np.full((len(readings), len(METRICS)), np.nan)
+    for row, reading in enumerate(readings):
         for key, value in reading.values.items():
-            if key not in COLUMN or abs(value) >= LARGEST_VALUE:
-                raise FleetviewError(f"This collector cannot store {key} = {value}. Is it an older release?")
             values[row, COLUMN[key]] = value
-    gpu_index = np.array([index[reading.gpu] for reading in facts.readings], np.int64)
-    times = np.array([reading.at for reading in facts.readings], np.int64)
-    facts.readings = []
-    return IngestBatch(facts, Rows(gpus, gpu_index, times, values) if gpus else None, True, fingerprint, retime)
+    gpu_index = np.array([gpus[reading.gpu] for reading in readings], np.int64)
+    return Rows(tuple(gpus), gpu_index, np.array([one.at for one in readings], np.int64), values) if gpus else None
+
+
+def _check_values(values: dict[str, int], known: Container[str]) -> None:
+    for key, value in values.items():
+        if key not in known or abs(value) >= LARGEST_VALUE:
+            raise FleetviewError(f"This collector cannot store {key} = {value}. Is it an older release?")
 
 
 def _check_import(facts: HostFacts, now: Micros) -> None:
     if not 0 < len(facts.host) <= MAX_NAME_LENGTH:
         raise FleetviewError(f"A host name has 1 to {MAX_NAME_LENGTH} characters.")
     gpus = {gpu.id for gpu in facts.gpus} | {reading.gpu for reading in facts.readings}
-    names = [facts.pool, *gpus, *(name for gpu in facts.gpus for name in (gpu.model, gpu.serial))]
+    ids = {name for one in facts.component_readings for name in (one.component.id, *one.serves)}
+    names = [facts.pool, *gpus, *ids, *(name for gpu in facts.gpus for name in (gpu.model, gpu.serial))]
     if long := next((name for name in names if name and len(name) > MAX_NAME_LENGTH), None):
         raise FleetviewError(f"The name that starts {long[:40]!r} is longer than {MAX_NAME_LENGTH} characters.")
-    if len(gpus - {HOST}) > MAX_GPUS_PER_HOST:
+    if len(gpus - {NO_GPU}) > MAX_GPUS_PER_HOST:
         raise FleetviewError(f"It has more than {MAX_GPUS_PER_HOST:,} GPUs on one host. Is the index column right?")
     if not SHORTEST_INTERVAL <= facts.interval <= LONGEST_INTERVAL:
         raise FleetviewError("Its interval is not between 0.01 s and a day.")
-    moments = [fact.at for group in (facts.readings, facts.events, facts.snapshots) for fact in group]
+    moments = [
+        fact.at for group in (facts.readings, facts.component_readings, facts.events, facts.snapshots) for fact in group
+    ]
     moments += [event.last for event in facts.events]
     if moments and not 0 < min(moments) <= max(moments) <= now + MAX_CLOCK_LEAD:
         raise FleetviewError("It has times before 1970 or over a day ahead. Check --year, --boot-time and --start.")
+    keys = {kind.name: {metric.key for metric in kind.metrics} for kind in other_kinds()}
+    for reading in facts.readings:
+        _check_values(reading.values, COLUMN)
+    for one in facts.component_readings:
+        if one.component.kind not in keys:
+            raise FleetviewError(f"This collector cannot store a {one.component.kind[:40]!r}. Is it an older release?")
+        _check_values(one.values, keys[one.component.kind])
     for event in facts.events:
         event.message, event.source = event.message[:MAX_MESSAGE_LENGTH], IMPORTED

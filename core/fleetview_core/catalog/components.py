@@ -17,6 +17,11 @@ class Component(Struct, frozen=True, order=True, gc=False, cache_hash=True):
     kind: str
     id: str
 
+    @property
+    def name(self) -> str:
+        """What an operator calls it, where nothing better is known."""
+        return "The host" if self == THE_HOST else f"{self.kind.capitalize()} {self.id}"
+
 
 class ComponentKind(NamedTuple):
     # Also the start of its tables' names, and the column of its view that holds the id.

@@ -9,6 +9,7 @@ from fleetview_analysis.rules.conditions import Test, flag
 from fleetview_analysis.rules.gpu import recovery_actions
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.causes import Confidence, Remedy, Severity
+from fleetview_core.catalog.components import GPU
 from fleetview_core.catalog.nvml_codes import (
     HW_POWER_BRAKE,
     HW_THERMAL,
@@ -31,64 +32,53 @@ _UNLISTED_FIX = (
 
 def faults(history: History, gpu: str, spans: list[StateRun]) -> Iterator[Fault]:
     for stretch in conditions.find(history, spans, _answers_with(NvmlError.GPU_IS_LOST)):
-        evidence = ["NVML answers: GPU is lost (error 15)"]
-        yield Fault(causes.GPU_LOST, gpu, stretch.opened, stretch.closed, "the driver has lost it", evidence)
+        evidence = "NVML answers: GPU is lost (error 15)"
+        yield stretch.fault(causes.GPU_LOST, "the driver has lost it", evidence)
 
     for stretch in conditions.find(history, spans, _answers_with(NvmlError.NOT_FOUND), lasting=1):
         listed, total = _listed(history, stretch.bad[-1])
         summary = f"it is on the PCI bus, and the driver does not list it ({listed} of {total} GPUs are listed)"
-        evidence = [f"{total} NVIDIA GPUs are on the PCI bus, and NVML lists {listed}"]
-        yield Fault(causes.GPU_LOST, gpu, stretch.opened, stretch.closed, summary, evidence, fix=_UNLISTED_FIX)
+        evidence = f"{total} NVIDIA GPUs are on the PCI bus, and NVML lists {listed}"
+        yield stretch.fault(causes.GPU_LOST, summary, evidence, fix=_UNLISTED_FIX)
     # Drivers before R565 say "unknown error" for a GPU that is gone. So does a driver with a problem of its own, but
     # then for every GPU. An agent that has lost its access to the devices sends no readings at all.
     for stretch in conditions.find(history, spans, _answers_with(NvmlError.UNKNOWN), lasting=1):
         siblings = _siblings(history, gpu, stretch.bad[-1])
         if not siblings or any(span.answered for span in siblings):
-            evidence = ["NVML answers: unknown error (999)" + ", while its siblings answer" * bool(siblings)]
+            evidence = "NVML answers: unknown error (999)" + ", while its siblings answer" * bool(siblings)
             summary = "it does not answer"
-            yield Fault(
-                causes.GPU_LOST, gpu, stretch.opened, stretch.closed, summary, evidence, confidence=Confidence.LIKELY
-            )
+            yield stretch.fault(causes.GPU_LOST, summary, evidence, confidence=Confidence.LIKELY)
     for code, summary in (
         (NvmlError.INSUFFICIENT_POWER, "a power cable is missing"),
         (NvmlError.IRQ_ISSUE, "its interrupts fail"),
     ):
         for stretch in conditions.find(history, spans, _answers_with(code)):
-            evidence = [f"NVML answers with error {code}"]
-            yield Fault(causes.GPU_FAULT, gpu, stretch.opened, stretch.closed, summary, evidence, action=Remedy.INSPECT)
+            evidence = f"NVML answers with error {code}"
+            yield stretch.fault(causes.GPU_FAULT, summary, evidence, action=Remedy.INSPECT)
 
     for test in (flag("recovery_action"), _answers_with(NvmlError.RESET_REQUIRED)):
         for stretch in conditions.find(history, spans, test):
             recovery = stretch.signal("recovery_action")
-            fault = recovery_actions.fault(recovery or Recovery.GPU_RESET, gpu, stretch.opened, stretch.closed)
+            fault = recovery_actions.fault(recovery or Recovery.GPU_RESET, GPU(gpu), stretch.opened, stretch.closed)
             fault.evidence.append(f"NVML's recovery action: {recovery}" if recovery else "NVML answers: reset required")
             yield fault
 
-    yield from _slowdowns(history, gpu, spans)
+    yield from _slowdowns(history, spans)
 
     # MIG instances are torn down and made again when a layout changes.
     for stretch in conditions.find(history, spans, _mig_is_empty, lasting=MINUTE):
-        evidence = ["MIG mode is enabled, and there are no MIG instances"]
-        yield Fault(
-            causes.MIG_NO_INSTANCE,
-            gpu,
-            stretch.opened,
-            stretch.closed,
-            "MIG is on with no instance",
-            evidence,
-            confidence=stretch.confidence,
+        evidence = "MIG mode is enabled, and there are no MIG instances"
+        yield stretch.fault(
+            causes.MIG_NO_INSTANCE, "MIG is on with no instance", evidence, confidence=stretch.confidence
         )
     for stretch in conditions.find(history, spans, _is_unlicensed, lasting=LICENSING):
-        evidence = ["vGPU licence state: unlicensed"]
-        yield Fault(causes.VGPU_UNLICENSED, gpu, stretch.opened, stretch.closed, "it has no vGPU licence", evidence)
+        evidence = "vGPU licence state: unlicensed"
+        yield stretch.fault(causes.VGPU_UNLICENSED, "it has no vGPU licence", evidence)
     for stretch in conditions.find(history, spans, flag("inforom_corrupt")):
-        yield Fault(
+        yield stretch.fault(
             causes.GPU_FAULT,
-            gpu,
-            stretch.opened,
-            stretch.closed,
             "its InfoROM is corrupt",
-            ["NVML answers: corrupted InfoROM (error 14)"],
+            "NVML answers: corrupted InfoROM (error 14)",
             severity_given=Severity.WARNING,
             action=Remedy.WATCH,
             fix="Jobs can run, but the GPU may forget its bad memory. Send the vendor nvidia-bug-report.sh's output.",
@@ -96,24 +86,21 @@ def faults(history: History, gpu: str, spans: list[StateRun]) -> Iterator[Fault]
 
     for stretch in conditions.find(history, spans, _is_prohibited):
         summary = "its compute mode is prohibited"
-        yield Fault(causes.GPU_BUSY, gpu, stretch.opened, stretch.closed, summary, ["Compute mode: prohibited"])
+        yield stretch.fault(causes.GPU_BUSY, summary, "Compute mode: prohibited")
 
 
-def _slowdowns(history: History, gpu: str, spans: list[StateRun]) -> Iterator[Fault]:
+def _slowdowns(history: History, spans: list[StateRun]) -> Iterator[Fault]:
     for stretch in conditions.find(history, spans, flag("clock_reasons"), lasting=MINUTE, calm=MINUTE):
         kinds = [
             name
             for name, bit in (("thermal", HW_THERMAL), ("power brake", HW_POWER_BRAKE))
             if any(span.signals["clock_reasons"] & bit for span in stretch.bad)
         ]
-        yield Fault(
+        yield stretch.fault(
             causes.HW_SLOWDOWN,
-            gpu,
-            stretch.opened,
-            stretch.closed,
             "hardware slowdown" + (f" ({' and '.join(kinds)})" if kinds else ""),
-            [slowdown_in_words(stretch.bad[0].signals["clock_reasons"], stretch.bad[0].at_first)]
-            + ([] if stretch.sustained else ["The recording is too short to show whether it lasted"]),
+            slowdown_in_words(stretch.bad[0].signals["clock_reasons"], stretch.bad[0].at_first),
+            *([] if stretch.sustained else ["The recording is too short to show whether it lasted"]),
             severity_given=None if stretch.sustained else Severity.WARNING,
             confidence=stretch.confidence,
         )
@@ -121,8 +108,7 @@ def _slowdowns(history: History, gpu: str, spans: list[StateRun]) -> Iterator[Fa
 
 def _answers_with(code: NvmlError) -> Test:
     def test(span: StateRun) -> bool | None:
-        # A file names only errors. A live reading without the metric may be another sender's, and clears nothing.
-        error = span.signals.get("nvml_error", 0 if span.imported else None)
+        error = span.signals.get("nvml_error")
         return error == code if error in (0, code) else None
 
     return test
@@ -155,8 +141,8 @@ def _siblings(history: History, gpu: str, during: StateRun) -> list[StateRun]:
 def _listed(history: History, unlisted: StateRun) -> tuple[int, int]:
     """How many GPUs the driver listed at this span's last reading, and how many there were."""
     errors = {
-        span.gpu: span.signals.get("nvml_error")
-        for span in _siblings(history, unlisted.gpu, unlisted)
+        span.component: span.signals.get("nvml_error")
+        for span in _siblings(history, unlisted.component.id, unlisted)
         if span.last >= unlisted.last - unlisted.interval
     }
     return sum(error != NvmlError.NOT_FOUND for error in errors.values()), len(errors) + 1

@@ -10,6 +10,7 @@ from fleetview_analysis.rules.clearing import Clearing
 from fleetview_analysis.rules.gpu import recovery_actions
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.causes import Confidence, Owner, Remedy, Severity
+from fleetview_core.catalog.components import GPU, THE_HOST, Component
 from fleetview_core.catalog.events import MILESTONES, EventKind
 from fleetview_core.catalog.init_failures import failure_in
 from fleetview_core.catalog.nvml_codes import NvmlError
@@ -44,24 +45,24 @@ class _Burst:
 def faults(history: History, table: XidTable) -> Iterator[Fault]:
     clearing = Clearing(history)
     read = [
-        (event, _gpu_of(event, history), details(event.message))
+        (event, _subject_of(event, history), details(event.message))
         for event in history.events
         if event.kind not in MILESTONES
     ]
-    for event, gpu, said in read:
+    for event, subject, said in read:
         if said.recovery == 0 and table.explain(event.kind, event.code).xid_class == XidClass.VERDICT:
-            clearing.verdict_withdrawn(gpu, event.at)
+            clearing.verdict_withdrawn(subject, event.at)
     bursts: dict[object, _Burst] = {}
     # By code: its latest line, and whether that was harmless.
     last_logged: dict[int | None, tuple[Micros, bool]] = {}
-    for event, gpu, said in read:
+    for event, subject, said in read:
         logged_at, was_harmless = last_logged.get(said.caused_by, (0, False))
         if said.caused_by and event.at - logged_at <= FOLLOW_ON_QUIET:
             # What looked harmless has ended a job after all.
             said = said._replace(action=Remedy.RESTART_JOB) if was_harmless else said._replace(caused_by=None)
-        fault = _fault(event, gpu, said, table, clearing)
+        fault = _fault(event, subject, said, table, clearing)
         last_logged[event.code] = event.last, fault.severity == Severity.INFO
-        key = (gpu, fault.cause, fault.role, fault.severity, fault.action, fault.fix)
+        key = (subject, fault.cause, fault.role, fault.severity, fault.action, fault.fix)
         burst = bursts.get(key)
         if burst and event.at - burst.fault.latest > SECOND:
             burst.fault.closed = _cleared(burst.fault, clearing)
@@ -80,13 +81,13 @@ def faults(history: History, table: XidTable) -> Iterator[Fault]:
         yield burst.finished()
 
 
-def _fault(event: DriverEvent, gpu: str | None, said: Details, table: XidTable, clearing: Clearing) -> Fault:
+def _fault(event: DriverEvent, subject: Component, said: Details, table: XidTable, clearing: Clearing) -> Fault:
     code, meaning = (
         event.code,
         table.explain(event.kind, event.code, said.fatal, None if said.caused_by else said.action),
     )
     if meaning.xid_class == XidClass.VERDICT and said.recovery:
-        return recovery_actions.fault(said.recovery, gpu, event.at, None)
+        return recovery_actions.fault(said.recovery, subject, event.at, None)
     confidence = Confidence.POSSIBLE if meaning.xid_class == XidClass.UNKNOWN else Confidence.CONFIRMED
     if meaning.xid_class == XidClass.FOLLOW_ON and said.caused_by:
         # The first fault's own line is missing, but it was bad enough to end a job.
@@ -95,7 +96,7 @@ def _fault(event: DriverEvent, gpu: str | None, said: Details, table: XidTable, 
     stands_alone = meaning.severity != Severity.INFO and meaning.xid_class != XidClass.VERDICT
     fault = Fault(
         causes.CAUSES[meaning.cause],
-        gpu,
+        subject,
         event.at,
         None,
         _summary(event.kind, code, meaning, said),
@@ -139,8 +140,8 @@ def _cleared_by_its_rule(fault: Fault, clearing: Clearing) -> Micros | None:
     if fault.cause == causes.DRIVER_LIBRARY_MISMATCH:
         return clearing.after_driver_reload(fault.latest)
     if fault.cause == causes.GPU_LOST:
-        return clearing.after_return(fault.gpu, fault.latest)
-    return clearing.after_reset(fault.gpu, fault.latest, fault.severity == Severity.CRITICAL)
+        return clearing.after_return(fault.subject, fault.latest)
+    return clearing.after_reset(fault.subject, fault.latest, fault.severity == Severity.CRITICAL)
 
 
 def _label(kind: EventKind, code: int | None) -> str:
@@ -161,16 +162,18 @@ def _in_slot_at(at: Micros, cards: list[str], history: History) -> str:
     return max(starts, key=lambda start: (start[0] <= at, -abs(start[0] - at)), default=(0, cards[0]))[1]
 
 
-def _gpu_of(event: DriverEvent, history: History) -> str | None:
-    if event.kind in (EventKind.SXID, EventKind.API_MISMATCH):
-        return None
-    if any(gpu.id == event.gpu for gpu in history.gpus):
+def _subject_of(event: DriverEvent, history: History) -> Component:
+    return THE_HOST if event.kind in (EventKind.SXID, EventKind.API_MISMATCH) else GPU(_gpu_of(event, history))
+
+
+def _gpu_of(event: DriverEvent, history: History) -> str:
+    if event.gpu and any(gpu.id == event.gpu for gpu in history.gpus):
         return event.gpu
     if in_slot := [gpu.id for gpu in history.gpus if gpu.pci and gpu.pci == event.pci]:
         return in_slot[0] if len(in_slot) == 1 else _in_slot_at(event.at, in_slot, history)
     if event.kind == EventKind.INIT_FAILED and not event.pci:
         unlisted = (span for span in history.spans if span.signals.get("nvml_error") == NvmlError.NOT_FOUND)
-        if found := next((span.gpu for span in unlisted if span.last >= event.at), None):
+        if found := next((span.component.id for span in unlisted if span.last >= event.at), None):
             return found
     # A GPU that was lost before the agent first ran is known by its index alone.
     unplaced = [gpu.id for gpu in history.gpus if not gpu.pci and gpu.id.isdigit()]

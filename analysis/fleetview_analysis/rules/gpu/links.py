@@ -15,6 +15,11 @@ from fleetview_core.util.times import MINUTE
 # Fabric Manager trains the links for a while after every boot.
 FABRIC_START = 2 * MINUTE
 
+_NOT_READY: dict[int, str] = {
+    FabricState.NOT_STARTED: "has not started",
+    FabricState.IN_PROGRESS: "is still in progress",
+}
+
 # These always get all their lanes. Smaller cards are often put in a narrow slot on purpose.
 _FULL_WIDTH = re.compile(r"\b(V100|A[18]00|H[128]00|B[23]00)(?!\d)")
 # These reach their processor by NVLink-C2C. Their PCIe link is narrow by design, or made up by NVML.
@@ -56,10 +61,9 @@ def _narrowed_pcie(history: History, gpu: str, spans: list[StateRun]) -> Iterato
     for stretch in conditions.find(history, spans, test, lasting=MINUTE, calm=MINUTE):
         lanes, against = expected(stretch.bad[-1]) or (0, "")
         summary = f"PCIe link at x{stretch.signal('pcie_width')}; {against} x{lanes}"
-        confidence = Confidence.CONFIRMED if against == "it ran at" and stretch.sustained else Confidence.LIKELY
-        yield Fault(
-            causes.PCIE_DEGRADED, gpu, stretch.opened, stretch.closed, summary, [summary], confidence=confidence
-        )
+        has_narrowed = stretch.signal("pcie_width") < widest_before[stretch.bad[-1].first]
+        confidence = stretch.confidence if has_narrowed else Confidence.LIKELY
+        yield stretch.fault(causes.PCIE_DEGRADED, summary, summary, confidence=confidence)
 
 
 def _usual_among_siblings(history: History, gpu: str, key: str) -> int:
@@ -101,13 +105,10 @@ def _links_down(history: History, gpu: str, spans: list[StateRun]) -> Iterator[F
             summary = f"{up} of its {last.signals['nvlink_links']} NVLinks are up"
         else:
             summary = f"{up} NVLinks are up; " + (f"it had {own}" if own > up else f"its siblings have {usual}")
-        yield Fault(
+        yield stretch.fault(
             causes.NVLINK_FAULT,
-            gpu,
-            stretch.opened,
-            stretch.closed,
             summary,
-            [summary],
+            summary,
             # A PCIe card may simply have no bridge; one that should have links and has none will fail jobs.
             severity_given=Severity.CRITICAL if up == 0 < max(own, links) else Severity.WARNING,
             confidence=Confidence.CONFIRMED if max(own, links) > up else Confidence.LIKELY,
@@ -116,14 +117,11 @@ def _links_down(history: History, gpu: str, spans: list[StateRun]) -> Iterator[F
 
 def _fabric(history: History, gpu: str, spans: list[StateRun]) -> Iterator[Fault]:
     for stretch in conditions.find(history, spans, _not_registered, lasting=FABRIC_START):
-        state = {1: "has not started", 2: "is still in progress"}.get(stretch.signal("fabric_state"), "failed")
-        yield Fault(
+        state = _NOT_READY.get(stretch.signal("fabric_state"), "failed")
+        yield stretch.fault(
             causes.FABRIC_MANAGER,
-            gpu,
-            stretch.opened,
-            stretch.closed,
             f"registration with the NVLink fabric {state}",
-            [f"Fabric state {stretch.signal('fabric_state')}, status {stretch.signal('fabric_status')}"],
+            f"Fabric state {stretch.signal('fabric_state')}, status {stretch.signal('fabric_status')}",
             fix=causes.REMOTE_FABRIC_FIX if _switches_are_elsewhere(history, gpu) else None,
             confidence=stretch.confidence,
         )
@@ -131,7 +129,7 @@ def _fabric(history: History, gpu: str, spans: list[StateRun]) -> Iterator[Fault
     if any(map(_is_left_out, spans)) and (_has_switch(history) or any(map(_registered, history.spans))):
         for stretch in conditions.find(history, spans, _is_left_out, lasting=1):
             summary, evidence = "the NVLink fabric has left it out as degraded", "Fabric state completed, not supported"
-            yield Fault(causes.NVLINK_FAULT, gpu, stretch.opened, stretch.closed, summary, [evidence])
+            yield stretch.fault(causes.NVLINK_FAULT, summary, evidence)
     for health, severity in ((FabricHealth.UNHEALTHY, Severity.CRITICAL), (FabricHealth.LIMITED, Severity.WARNING)):
 
         def test(span: StateRun, health: int = health) -> bool | None:
@@ -139,13 +137,10 @@ def _fabric(history: History, gpu: str, spans: list[StateRun]) -> Iterator[Fault
 
         for stretch in conditions.find(history, spans, test, lasting=MINUTE // 2, calm=MINUTE):
             word = health.name.lower()
-            yield Fault(
+            yield stretch.fault(
                 causes.NVLINK_FAULT,
-                gpu,
-                stretch.opened,
-                stretch.closed,
                 f"its NVLink fabric is {word}",
-                [f"Fabric health summary: {word}"],
+                f"Fabric health summary: {word}",
                 severity_given=severity,
                 confidence=stretch.confidence,
             )

@@ -17,9 +17,8 @@ RETIRED_PAGES_LIMIT = 63
 
 def faults(history: History, gpu: str, spans: list[StateRun]) -> Iterator[Fault]:
     def fault(stretch: ActivePeriod, summary: str, evidence: str, action: Remedy) -> Fault:
-        found = Fault(causes.GPU_MEMORY_FAULT, gpu, stretch.opened, stretch.closed, summary, [evidence], action=action)
-        found.severity_given = Severity.WARNING if action == Remedy.RESET_LATER else None
-        return found
+        severity = Severity.WARNING if action == Remedy.RESET_LATER else None
+        return stretch.fault(causes.GPU_MEMORY_FAULT, summary, evidence, action=action, severity_given=severity)
 
     for key, summary, evidence in (
         ("remap_failed", "row remapping has failed", "Remapping failure occurred: yes"),

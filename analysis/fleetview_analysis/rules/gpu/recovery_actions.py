@@ -3,6 +3,7 @@
 from fleetview_analysis.model.faults import Fault, FaultRole
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.causes import Remedy, Severity
+from fleetview_core.catalog.components import Component
 from fleetview_core.catalog.nvml_codes import Recovery
 from fleetview_core.util.times import Micros
 
@@ -25,12 +26,12 @@ _ASKED: dict[int, tuple[str, Remedy, str | None]] = {
 }
 
 
-def fault(recovery: int, gpu: str | None, opened: Micros, closed: Micros | None) -> Fault:
+def fault(recovery: int, subject: Component, opened: Micros, closed: Micros | None) -> Fault:
     asked, action, fix = _ASKED.get(recovery, (f"recovery action {recovery}", Remedy.RESET, None))
     severity = Severity.WARNING if recovery == Recovery.DRAIN_P2P else Severity.CRITICAL
     return Fault(
         causes.GPU_FAULT,
-        gpu,
+        subject,
         opened,
         closed,
         f"the driver asks for {asked}",

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from fleetview_analysis.model.faults import Fault, FaultRole
-from fleetview_analysis.model.history import History, StateRun
+from fleetview_analysis.model.history import History, Origin, StateRun
 from fleetview_analysis.rules import conditions
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.causes import Severity
+from fleetview_core.catalog.components import THE_HOST
 from fleetview_core.catalog.events import EventKind
 from fleetview_core.catalog.nvml_codes import DriverState
 from fleetview_core.util.times import MINUTE, Micros
@@ -36,20 +37,17 @@ def driver_faults(history: History) -> Iterator[Fault]:
                 if event.kind == EventKind.DRIVER_LOAD and event.at > stretch.bad[-1].last
             ]
             closed = min(filter(None, ends), default=None)
-            # Someone who ran nvidia-smi and saved its complaint did not do so during the boot.
-            if (
-                state == DriverState.NOT_LOADED
-                and not history.imported
-                and _is_booting(history, stretch.opened, stretch.bad[-1].last)
-            ):
+            # Someone who ran nvidia-smi and saved its complaint did so after the boot, on a host with GPUs.
+            may_be_harmless = state == DriverState.NOT_LOADED and history.origin == Origin.LIVE
+            if may_be_harmless and _is_booting(history, stretch.opened, stretch.bad[-1].last):
                 if closed is None:
                     history.look_again()
                 continue
             summary = cause.title[0].lower() + cause.title[1:]
-            fault = Fault(cause, None, stretch.opened, closed, summary, [evidence])
+            fault = Fault(cause, THE_HOST, stretch.opened, closed, summary, [evidence])
             if state == DriverState.HUNG:
                 fault.role = FaultRole.SYMPTOM
-            if state == DriverState.NOT_LOADED and not history.gpus and not history.imported:
+            if may_be_harmless and not history.gpus:
                 fault.severity_given = Severity.WARNING
                 fault.evidence.append("No GPU has ever been seen on this host")
                 fault.fix = "If this host should have a GPU, check that `lspci -d 10de:` lists it. Else stop its agent."

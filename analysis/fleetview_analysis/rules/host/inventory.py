@@ -11,6 +11,7 @@ from fleetview_analysis.model.history import History, StateRun
 from fleetview_analysis.model.periods import Period
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.causes import Confidence
+from fleetview_core.catalog.components import GPU, THE_HOST, Component
 from fleetview_core.catalog.nvml_codes import DriverState
 from fleetview_core.model.facts import longest_gap
 from fleetview_core.util.times import FOREVER, SECOND, Micros, to_iso
@@ -39,9 +40,9 @@ class ExpectedInventory:
         self._runs = _runs(history.spans)
         self.expected: dict[str, _Run] = {}
         self.tenures: defaultdict[str, list[Period]] = defaultdict(list)
-        # Latest first: when the host left (None), or one GPU did.
-        departures: list[tuple[Micros, str | None]] = [(start, None) for start, _ in absences]
-        departures += [(at, gpu) for at, gpu in history.declared.forgotten if gpu]
+        # Latest first: when the host left, or one GPU did.
+        departures = [(start, THE_HOST) for start, _ in absences]
+        departures += [(at, gone) for at, gone in history.declared.departures if gone != THE_HOST]
         departures.sort(key=lambda departure: -departure[0])
         for run in self._runs:
             while departures and departures[-1][0] <= run.first:
@@ -57,21 +58,20 @@ class ExpectedInventory:
     def during(self, start: Micros, end: Micros) -> list[str]:
         return [gpu for gpu, tenures in self.tenures.items() if periods.within(tenures, start, max(end, start + 1))]
 
+    def unread(self) -> list[str]:
+        """Without a driver, a host's GPUs are known from the PCI bus alone."""
+        return [] if self.tenures else [gpu.id for gpu in self._history.gpus]
+
     def replaced_at(self, gpu: str, after: Micros) -> Micros | None:
         return next((run.replaced for run in self._runs if run.gpu == gpu and (run.replaced or 0) > after), None)
 
     def missing(self) -> Iterator[Fault]:
-        listed, confirmed = self._listed, bool(self._history.heartbeats) and not self._history.imported
         for run in self._runs:
             closed = run.replaced or run.next_first
             start, end = run.last + run.interval, closed or FOREVER
-            absent = periods.split([(start, end)], listed)[0] if start < end else []
-            if self._history.imported:
-                # Another file of the same host may have been asked for fewer GPUs.
-                absent = [period for period in absent[:1] if period[0] == run.last + run.interval]
-            needed = max(longest_gap(run.interval), _SHORTEST_RECORDED_ABSENCE if self._history.imported else 0)
-            if periods.length(absent) >= needed:
-                yield self._fault(run, absent[0][0], closed, confirmed)
+            absent = periods.split([(start, end)], self._listed)[0] if start < end else []
+            if self._shows_a_loss(run, absent):
+                yield self._fault(run, absent[0][0], closed)
             elif closed is None and periods.length(absent) > run.interval // 2:
                 self._history.look_again()
 
@@ -92,25 +92,26 @@ class ExpectedInventory:
             shown = max((count for _, count in counts if count < number), default=0)
             summary = f"the host shows {shown} of the {declared} GPUs that its pool's settings declare"
             yield Fault(
-                causes.GPU_LOST, unseen_gpu(number), opened, closed, summary, [summary[0].upper() + summary[1:]]
+                causes.GPU_LOST, GPU(unseen_gpu(number)), opened, closed, summary, [summary[0].upper() + summary[1:]]
             )
 
     @cached_property
     def _listed(self) -> list[Period]:
         """When the driver was listing its GPUs; without a heartbeat, when any GPU reported."""
-        heartbeats = [] if self._history.imported else self._history.heartbeats
+        heartbeats = self._heartbeats
         listings = [span for span in heartbeats if span.signals.get("driver_state") == DriverState.OK]
         return periods.union(map(_covered, listings if heartbeats else self._runs))
 
-    def _depart(self, at: Micros, gpu: str | None) -> None:
-        self._retire([name for name, run in self.expected.items() if gpu in (None, name) and run.last <= at], at)
+    def _depart(self, at: Micros, gone: Component) -> None:
+        leaving = (gpu for gpu, run in self.expected.items() if gone in (THE_HOST, GPU(gpu)) and run.last <= at)
+        self._retire(list(leaving), at)
 
     def _retire(self, gpus: list[str], at: Micros) -> None:
         for gpu in gpus:
             self.expected.pop(gpu).replaced = at
             self.tenures[gpu][-1] = (self.tenures[gpu][-1][0], at)
 
-    def _fault(self, run: _Run, opened: Micros, closed: Micros | None, confirmed: bool) -> Fault:
+    def _fault(self, run: _Run, opened: Micros, closed: Micros | None) -> Fault:
         present = sum(other.first <= opened + other.interval and other.last >= opened for other in self._runs)
         gone = sum(
             other.last < opened < (other.replaced or other.next_first or FOREVER) - other.interval
@@ -118,12 +119,12 @@ class ExpectedInventory:
         )
         return Fault(
             causes.GPU_LOST,
-            run.gpu,
+            GPU(run.gpu),
             opened,
             closed,
             f"missing; the host shows {present} of its {present + max(gone, 1)} GPUs",
             [f"Last reading of {run.gpu}: {to_iso(run.last)[:19]}Z"],
-            confidence=Confidence.CONFIRMED if confirmed else Confidence.LIKELY,
+            confidence=Confidence.CONFIRMED if self._heartbeats else Confidence.LIKELY,
         )
 
     def _replaced_by(self, newcomer: _Run) -> _Run | None:
@@ -135,7 +136,35 @@ class ExpectedInventory:
         ]
         slot = self._history.gpu(newcomer.gpu).pci
         same_slot = [run for run in absent if slot and self._history.gpu(run.gpu).pci == slot]
-        return next(iter(same_slot or ([] if self._history.imported else absent)), None)
+        return next(iter(same_slot or self._replaced_in_another_slot(absent)), None)
+
+    @property
+    def _heartbeats(self) -> list[StateRun]:
+        return self._history.heartbeats
+
+    def _replaced_in_another_slot(self, absent: list[_Run]) -> list[_Run]:
+        return absent
+
+    def _shows_a_loss(self, run: _Run, absent: list[Period]) -> bool:
+        return periods.length(absent) >= longest_gap(run.interval)
+
+
+class RecordedInventory(ExpectedInventory):
+    """Each file of a host may have been asked for other GPUs, and none says that it lists them all."""
+
+    def unread(self) -> list[str]:
+        return [gpu.id for gpu in self._history.gpus if gpu.id not in self._history.spans_by_gpu]
+
+    @property
+    def _heartbeats(self) -> list[StateRun]:
+        return []
+
+    def _replaced_in_another_slot(self, absent: list[_Run]) -> list[_Run]:
+        return []
+
+    def _shows_a_loss(self, run: _Run, absent: list[Period]) -> bool:
+        in_same_file = [period for period in absent[:1] if period[0] == run.last + run.interval]
+        return periods.length(in_same_file) >= max(longest_gap(run.interval), _SHORTEST_RECORDED_ABSENCE)
 
 
 def unseen_gpu(number: int) -> str:
@@ -150,13 +179,13 @@ def _covered(span: StateRun | _Run) -> Period:
 def _runs(spans: list[StateRun]) -> list[_Run]:
     by_gpu: defaultdict[str, list[_Run]] = defaultdict(list)
     for span in spans:
-        if not span.gpu:
+        if span.component == THE_HOST:
             continue
-        runs = by_gpu[span.gpu]
+        runs = by_gpu[span.component.id]
         if runs and span.first - runs[-1].last <= longest_gap(max(span.interval, runs[-1].interval)):
             runs[-1].last, runs[-1].interval = span.last, span.interval
             continue
         if runs:
             runs[-1].next_first = span.first
-        runs.append(_Run(span.gpu, span.first, span.last, span.interval))
+        runs.append(_Run(span.component.id, span.first, span.last, span.interval))
     return sorted((run for runs in by_gpu.values() for run in runs), key=lambda run: run.first)

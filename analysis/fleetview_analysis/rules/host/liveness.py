@@ -8,6 +8,7 @@ from fleetview_analysis.model.faults import Fault
 from fleetview_analysis.model.history import History, StateRun
 from fleetview_analysis.model.periods import Period
 from fleetview_core.catalog import causes
+from fleetview_core.catalog.components import THE_HOST
 from fleetview_core.model.facts import DEFAULT_INTERVAL, longest_gap
 from fleetview_core.util.times import FOREVER, Micros, to_iso
 
@@ -26,8 +27,6 @@ class Gap(NamedTuple):
 
 
 def gaps(history: History) -> list[Gap]:
-    if history.imported:
-        return []
     found, declared = [], history.declared.since
     first = history.spans[0].first if history.spans else None
     if declared and (first is None or first - declared > longest_gap(DEFAULT_INTERVAL)):
@@ -47,14 +46,14 @@ def absences(history: History, found: list[Gap]) -> list[Period]:
     """When it was not part of the fleet."""
     patience, now = history.declared.expires_after, history.quiet_until or 0
     away = [gap.period for gap in found if patience and (gap.resumed or now) - gap.start >= patience]
-    for at in (at for at, gpu in history.declared.forgotten if gpu is None):
+    for at in (at for at, gone in history.declared.departures if gone == THE_HOST):
         if not any(span.first <= at < span.last for span in history.spans):
             away.append((at, next((span.first for span in history.spans if span.first > at), FOREVER)))
     return periods.union(away)
 
 
 def faults(history: History, found: list[Gap], excused: list[Period]) -> Iterator[Fault]:
-    # An autoscaler gives no notice, so its hosts' silence is taken for leaving.
+    # An autoscaler gives no notice, so a host that stops reporting is taken to have left.
     for gap in found if history.declared.expires_after is None else ():
         if not periods.split([gap.period], excused)[1]:
             continue
@@ -67,4 +66,4 @@ def faults(history: History, found: list[Gap], excused: list[Period]) -> Iterato
             evidence = f"Last reading before the gap: {to_iso(gap.start - gap.interval)[:19]}Z"
         else:
             summary, evidence = "it has never reported", "Its pool's settings list it"
-        yield Fault(causes.HOST_SILENT, None, noticed[0][0], gap.resumed, summary, [evidence])
+        yield Fault(causes.HOST_SILENT, THE_HOST, noticed[0][0], gap.resumed, summary, [evidence])

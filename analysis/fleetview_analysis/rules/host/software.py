@@ -11,6 +11,7 @@ from fleetview_analysis.model.history import History, StateRun
 from fleetview_analysis.rules import conditions
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.causes import Remedy
+from fleetview_core.catalog.components import GPU, THE_HOST
 from fleetview_core.catalog.toolkits import version
 from fleetview_core.model.cuda_evidence import CudaEvidence, GpuInfo, Symptom
 from fleetview_core.model.facts import Topic
@@ -88,23 +89,18 @@ def _stopped_services(body: dict[str, Any], at: Micros, history: History) -> Ite
     if "fabric-manager" in report.stopped:
         summary = "Fabric Manager is not running; CUDA still starts, but will not after the next GPU reset"
         evidence = ["nv-fabricmanager is not among the host's processes"]
-        yield Fault(causes.FABRIC_MANAGER, None, at, None, summary, evidence, severity_given=causes.Severity.WARNING)
+        yield Fault(
+            causes.FABRIC_MANAGER, THE_HOST, at, None, summary, evidence, severity_given=causes.Severity.WARNING
+        )
     if "imex" in report.stopped:
         evidence = ["nvidia-imex is enabled and has a list of nodes, and is not among the host's processes"]
-        yield Fault(causes.IMEX_MISSING, None, at, None, "the IMEX service is not running", evidence)
+        yield Fault(causes.IMEX_MISSING, THE_HOST, at, None, "the IMEX service is not running", evidence)
 
 
 def _cuda_faults(history: History) -> Iterator[Fault]:
     for gpu, spans in history.spans_by_gpu.items():
         for stretch in _cuda_failures(history, spans):
-            fault = Fault(
-                causes.CUDA_UNAVAILABLE,
-                gpu,
-                stretch.opened,
-                stretch.closed,
-                "the CUDA check fails",
-                role=FaultRole.SYMPTOM,
-            )
+            fault = stretch.fault(causes.CUDA_UNAVAILABLE, "the CUDA check fails", role=FaultRole.SYMPTOM)
             during = [
                 report for at, report in history.cuda_reports if at <= stretch.bad[-1].last and gpu in report.results
             ]
@@ -150,7 +146,9 @@ def _while_reported(
     """A fault lasts from the first snapshot that shows it until the first that does not."""
     current: dict[object, Fault] = {}
     for snapshot in (snapshot for snapshot in history.snapshots if snapshot.topic == topic):
-        shown: dict[object, Fault] = {(f.cause, f.about, f.gpu): f for f in judge(snapshot.body, snapshot.at, history)}
+        shown: dict[object, Fault] = {
+            (f.cause, f.about, f.subject): f for f in judge(snapshot.body, snapshot.at, history)
+        }
         for key, fault in current.items():
             if key in shown:
                 shown[key].opened = fault.opened
@@ -196,10 +194,10 @@ def _container_faults(body: dict[str, Any], at: Micros, history: History) -> Ite
         if is_pod and scene.has(Symptom.GPU_NOT_REQUESTED):
             continue
         for explanation in root_cause.explain(scene):
-            for gpu in [*container.gpus] or (None,):
+            for subject in [GPU(gpu) for gpu in container.gpus] or [THE_HOST]:
                 yield Fault(
                     explanation.cause,
-                    gpu,
+                    subject,
                     min(at, container.reloaded or at),
                     None,
                     f"container {container.name}: {_uncapitalised(explanation.summary)}",
@@ -225,7 +223,7 @@ def _environment_faults(body: dict[str, Any], at: Micros, history: History) -> I
                     summary = f"the build in {where} cannot run: {found.reason}"
                     evidence = [f"{where}: {build}", f"{card.model or gpu}, driver {report.driver}"]
                     fix = compatibility.fix_for(found, build, card, report.driver)
-                    yield Fault(found.cause, gpu, at, None, summary, evidence, fix=fix, about=where)
+                    yield Fault(found.cause, GPU(gpu), at, None, summary, evidence, fix=fix, about=where)
 
 
 def _uncapitalised(summary: str) -> str:

@@ -133,13 +133,10 @@ class LayoutCache:
 
 
 def _share_arrays(plan: Plan, model: Plan) -> None:
-    if all(np.array_equal(getattr(plan, name), getattr(model, name)) for name in ("points", "gpu_index", "columns")):
-        plan.points, plan.gpu_index, plan.columns, plan.bounds = (
-            model.points,
-            model.gpu_index,
-            model.columns,
-            model.bounds,
-        )
+    deciding = ("points", "component_index", "metrics")
+    if all(np.array_equal(getattr(plan, name), getattr(model, name)) for name in deciding):
+        for name in (*deciding, "columns", "bounds"):
+            setattr(plan, name, getattr(model, name))
 
 
 def _shape_of(message: bytes, plan: Plan) -> _Shape:

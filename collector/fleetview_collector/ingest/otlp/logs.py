@@ -11,9 +11,8 @@ from fleetview_collector.ingest.otlp import protobuf, resources
 from fleetview_collector.ingest.otlp.resources import Unusable, name
 from fleetview_collector.model.batch import MAX_CLOCK_LEAD, IngestBatch, Rejections
 from fleetview_core.catalog.events import EventKind
-from fleetview_core.catalog.metrics import HOST
 from fleetview_core.model import software, wire
-from fleetview_core.model.facts import DriverEvent, Gpu, HostFacts, Snapshot, Topic, stable_id
+from fleetview_core.model.facts import NO_GPU, DriverEvent, Gpu, HostFacts, Snapshot, Topic, stable_id
 from fleetview_core.parsers.kernel.messages import START, MessageReader
 from fleetview_core.util import pci
 from fleetview_core.util.times import Micros
@@ -70,7 +69,7 @@ def _add(record: LogRecord, facts: HostFacts, now: Micros) -> None:
     elif topic := wire.TOPIC_BY_EVENT_NAME.get(event_name):
         prefix = f"{event_name}."
         body = {key.removeprefix(prefix): value for key, value in found.items() if key.startswith(prefix)}
-        facts.snapshots.append(Snapshot(topic, gpu or HOST, at, _typed(topic, body)))
+        facts.snapshots.append(Snapshot(topic, gpu or NO_GPU, at, _typed(topic, body)))
     elif event_name in (wire.DRIVER_EVENT, ""):
         body = resources.plain(record.body)
         facts.events.append(_event(found, body if isinstance(body, str) else "", at, gpu, address))

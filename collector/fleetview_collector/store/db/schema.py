@@ -2,11 +2,11 @@
 
 from duckdb import DuckDBPyConnection
 
-from fleetview_analysis.model.history import AT_FIRST, SIGNALS
 from fleetview_collector.store.db import alert_tables, anomaly_tables
 from fleetview_core.catalog.causes import CAUSES, Remedy, Severity
+from fleetview_core.catalog.components import GPU, ComponentKind, other_kinds
 from fleetview_core.catalog.events import MILESTONES
-from fleetview_core.catalog.metrics import GPU_METRICS, METRICS
+from fleetview_core.catalog.metrics import METRICS, Metric, Use, keys_for
 from fleetview_core.util.times import FOREVER
 
 # `arrived` is the time of the commit, and rises with every commit. A row that `replaces` has gained values, and stands
@@ -17,6 +17,29 @@ _READING = {
     **dict.fromkeys(("imported", "replaces"), "BOOLEAN"),
     **dict.fromkeys((metric.key for metric in METRICS), "BIGINT"),
 }
+
+
+def _kept_in_state_runs(metrics: tuple[Metric, ...]) -> dict[str, str]:
+    return dict.fromkeys((*keys_for(Use.SIGNAL, metrics), *keys_for(Use.EVIDENCE, metrics)), "BIGINT")
+
+
+def _tables_of(kind: ComponentKind) -> dict[str, dict[str, str]]:
+    """Its rows name their component, so it needs no device key, and its sealed files need no inventory."""
+    common = {"host": "VARCHAR", "id": "VARCHAR", "serves": "VARCHAR[]", "step": "BIGINT", "imported": "BOOLEAN"}
+    reading = common | dict.fromkeys(("ts", "arrived", *(metric.key for metric in kind.metrics)), "BIGINT")
+    run = common | dict.fromkeys(("since", "until", "first_count", "last_count"), "BIGINT")
+    return dict.fromkeys(reading_tables(kind), reading) | {run_table(kind): run | _kept_in_state_runs(kind.metrics)}
+
+
+def reading_tables(kind: ComponentKind) -> tuple[str, str]:
+    """Those of its new readings, and of its frozen ones."""
+    table = "reading" if kind == GPU else f"{kind.name}_reading"
+    return table, f"frozen_{table}"
+
+
+def run_table(kind: ComponentKind) -> str:
+    return "span" if kind == GPU else f"{kind.name}_state_run"
+
 
 # A host's own readings and snapshots are those of its GPU with the empty id.
 TABLES = {
@@ -46,16 +69,19 @@ TABLES = {
         **dict.fromkeys(("shard", "since", "until", "arrived", "readings"), "BIGINT"),
         **dict.fromkeys(("bytes", "crc", "rollup_bytes", "rollup_crc"), "BIGINT"),
         "raw": "BOOLEAN",
+        # Of the components in it. Null for GPUs and hosts.
+        "kind": "VARCHAR",
     },
     # The only sealed files that may be deleted: expired, rewritten, or still being written. Paths start at the day.
     "discarded_file": {"path": "VARCHAR"},
     # Sealed files that the archive has, and those that were rewritten and so must leave it.
     **{table: {"name": "VARCHAR"} for table in ("archived_file", "replaced_file")},
+    # State runs.
     "span": {
         "gpu_key": "INTEGER",
         **dict.fromkeys(("since", "until", "step", "first_energy", "last_energy"), "BIGINT"),
         "imported": "BOOLEAN",
-        **dict.fromkeys((*SIGNALS, *AT_FIRST), "BIGINT"),
+        **_kept_in_state_runs(METRICS),
     },
     "driver_event": {
         **dict.fromkeys(("host", "id", "kind", "gpu", "pci", "message", "source"), "VARCHAR"),
@@ -85,6 +111,7 @@ TABLES = {
     "event_owner": dict.fromkeys(("host", "id", "job", "user"), "VARCHAR"),
     # The change feed: see store/state/feed.py.
     "change": {"seq": "BIGINT", "kind": "VARCHAR", "hosts": "VARCHAR[]", "earliest": "BIGINT[]"},
+    **{name: columns for kind in other_kinds() for name, columns in _tables_of(kind).items()},
     **anomaly_tables.TABLES,
     **alert_tables.TABLES,
 }
@@ -112,7 +139,7 @@ RESOLVED_EVENTS = f"""
     ) slot ON slot.host = e.host AND slot.pci = e.pci AND e.ts >= slot.since AND e.ts < slot.until
 """
 
-# Each incident with the id of the one that it hangs under.
+# Each incident with the id of its parent.
 INCIDENTS_WITH_PARENT = """
     SELECT incident.*, link.parent FROM incident LEFT JOIN (
         SELECT child, arg_max(id, (cause = 'availability-drop', opened)) AS parent
@@ -126,7 +153,7 @@ def _looked_up(key: str, values: dict[str, str]) -> str:
     return f"(MAP {values!r})[{key}]"
 
 
-# An incident's fields, as `Episode` gives them. One that an earlier release stored has its cause's usual remedy.
+# An incident's fields, as `Incident` gives them. One that an earlier release stored has its cause's usual remedy.
 CODES = "coalesce((episode->'codes')::INTEGER[], [])"
 _USUAL = _looked_up("cause", {key: one.remedy.value for key, one in CAUSES.items()})
 _GIVEN = f"coalesce(episode->>'remedy_given', {_USUAL})"
@@ -138,16 +165,26 @@ def timestamp(column: str) -> str:
     return f"make_timestamp({column})::TIMESTAMPTZ"
 
 
-METRIC_COLUMNS = ", ".join(
-    f"{metric.key}{'' if metric.unit.per_column == 1 else f' / {metric.unit.per_column}'} AS {metric.column}"
-    for metric in GPU_METRICS
-)
+def public_readings(kind: ComponentKind, readings: str) -> str:
+    """A kind's readings as its view and the archive have them. The last column, `imported`, is the archive's alone."""
+    metrics = ", ".join(
+        f"{metric.key}{'' if metric.unit.per_column == 1 else f' / {metric.unit.per_column}'} AS {metric.column}"
+        for metric in kind.metrics
+    )
+    if kind == GPU:
+        named = f"{readings} JOIN (SELECT gpu_key, host, gpu FROM device WHERE gpu != '') USING (gpu_key)"
+        return f"SELECT {timestamp('ts')} AS ts, host, gpu, {metrics}, imported FROM {named}"
+    return f'SELECT {timestamp("ts")} AS ts, host, id AS "{kind.name}", serves, {metrics}, imported FROM {readings}'
+
+
+# By view. Its query reads `every_reading`, which its reader makes from the tables and the sealed files.
+READING_VIEWS = {kind.view: kind for kind in (GPU, *other_kinds())}
 
 VIEWS = {
-    "samples": f"""
-        SELECT {timestamp("ts")} AS ts, host, gpu, {METRIC_COLUMNS}
-        FROM every_reading JOIN device USING (gpu_key) WHERE gpu != ''
-    """,
+    **{
+        view: f"SELECT * EXCLUDE (imported) FROM ({public_readings(kind, 'every_reading')})"
+        for view, kind in READING_VIEWS.items()
+    },
     "hosts": "SELECT host, pool, machine_id, NOT live AS imported, simulated FROM host",
     "gpus": f"""
         SELECT host, gpu, model, pci, gpu_index AS "index", serial, pool,

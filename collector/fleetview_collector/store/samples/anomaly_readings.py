@@ -13,7 +13,7 @@ from fleetview_collector.model.batch import Integers
 from fleetview_collector.store.db.database import arrays_as, transaction
 from fleetview_collector.store.db.schema import UNSEALED
 from fleetview_collector.store.samples import sealed
-from fleetview_core.catalog.metrics import HOST
+from fleetview_core.model.facts import NO_GPU
 from fleetview_core.util.times import MINUTE, Micros
 
 ROWS_AT_ONCE = 200_000
@@ -51,7 +51,7 @@ def earliest_new(cursor: Cursor, after: Micros, upto: Micros) -> dict[Source, Mi
 def finished_minutes(cursor: Cursor, hosts: Sequence[Wanted], imported: bool) -> Iterator[pl.DataFrame]:
     """Samples up to each host's newest minute, which may still be filling, in frames of bounded size."""
     rows = [
-        (key, number, gpu != HOST, host.since, host.last + 1)
+        (key, number, gpu != NO_GPU, host.since, host.last + 1)
         for number, host in enumerate(hosts)
         for gpu, key in host.keys.items()
     ]

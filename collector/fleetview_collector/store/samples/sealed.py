@@ -11,7 +11,9 @@ from typing import NamedTuple
 import duckdb
 from duckdb import DuckDBPyConnection as Cursor
 
+from fleetview_collector.store.db import schema
 from fleetview_collector.store.db.database import quoted
+from fleetview_core.catalog.components import GPU, ComponentKind
 from fleetview_core.catalog.metrics import METRICS, Use, keys_for
 from fleetview_core.util.times import MINUTE, Micros
 
@@ -22,6 +24,8 @@ SHARD_KEYS = 1024
 ROLLUP_STEP = 5 * MINUTE
 ROLLED_UP = keys_for(Use.LONG_CHART, METRICS)
 COLUMNS = ", ".join(("gpu_key", "ts", "step", "imported", *(metric.key for metric in METRICS)))
+# The kind of component in a sealed file.
+KIND = f"coalesce(kind, '{GPU.name}')"
 
 
 class SetAside(Exception):
@@ -82,13 +86,18 @@ def listed(cursor: Cursor, condition: str = "true", rollups: bool = False) -> li
 
 
 def files(
-    cursor: Cursor, since: Micros, until: Micros, keys: Iterable[int] | None, rollups: bool = False
+    cursor: Cursor,
+    since: Micros,
+    until: Micros,
+    keys: Iterable[int] | None,
+    rollups: bool = False,
+    kind: ComponentKind = GPU,
 ) -> list[File]:
     """Those that are there, and may hold these devices' readings of this period."""
     shards = (
         "" if keys is None else f" AND shard IN ({', '.join(map(str, {-1, *(key // SHARD_KEYS for key in keys)}))})"
     )
-    found = listed(cursor, f"until >= {since:d} AND since <= {until:d}{shards}", rollups)
+    found = listed(cursor, f"until >= {since:d} AND since <= {until:d}{shards} AND {KIND} = '{kind.name}'", rollups)
     return [file for file in found if file.path.exists()]
 
 
@@ -121,6 +130,13 @@ def every_reading(found: list[File], newer: tuple[str, ...] = ("reading", "froze
     return f"({' UNION ALL BY NAME '.join(parts)})"
 
 
+def every_reading_of(kind: ComponentKind, found: list[File]) -> str:
+    if kind == GPU:
+        return every_reading(found)
+    sources = [*schema.reading_tables(kind), *([parquet(file.path for file in found)] if found else [])]
+    return f"({' UNION ALL BY NAME '.join(f'FROM {source}' for source in sources)})"
+
+
 def set_aside_damaged(found: list[File]) -> list[File]:
     damaged = [file for file in found if not file.is_sound()]
     for file in damaged:
@@ -140,8 +156,10 @@ def watching(found: list[File]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def between(cursor: Cursor, since: Micros, until: Micros, keys: Iterable[int] | None) -> Iterator[str]:
+def between(
+    cursor: Cursor, since: Micros, until: Micros, keys: Iterable[int] | None, kind: ComponentKind = GPU
+) -> Iterator[str]:
     """SQL for a table with at least those readings. Use it within one transaction, or a seal may pass in between."""
-    found = files(cursor, since, until, keys)
+    found = files(cursor, since, until, keys, kind=kind)
     with watching(found):
-        yield every_reading(found)
+        yield every_reading_of(kind, found)

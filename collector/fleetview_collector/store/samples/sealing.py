@@ -1,5 +1,6 @@
 """Moves frozen readings to Parquet. Nothing changes for a reader until one commit, so a crash leaves only litter."""
 
+import re
 import secrets
 import shutil
 import threading
@@ -14,6 +15,8 @@ from fleetview_collector.store.db import schema
 from fleetview_collector.store.db.database import quoted, replace_rows, scalar, transaction
 from fleetview_collector.store.samples import inventory, sealed
 from fleetview_collector.store.samples.sealed import COLUMNS, ROLLED_UP, ROLLUP_STEP, SHARD_KEYS
+from fleetview_collector.store.state import state_runs
+from fleetview_core.catalog.components import GPU, ComponentKind, other_kinds
 from fleetview_core.util import times
 from fleetview_core.util.folders import sync
 from fleetview_core.util.times import DAY, HOUR, MINUTE, Micros
@@ -31,13 +34,61 @@ class Interrupted(Exception):
 
 def freeze(cursor: Cursor) -> None:
     """For the writer's thread. Dropping a whole table later is far cheaper than deleting its rows."""
-    if not scalar(cursor, "SELECT count(*) FROM frozen_reading"):
-        with transaction(cursor):
-            cursor.execute("DROP TABLE frozen_reading; ALTER TABLE reading RENAME TO frozen_reading")
-            schema.create_table(cursor, "reading")
+    for table, frozen in map(schema.reading_tables, (GPU, *other_kinds())):
+        if not scalar(cursor, f"SELECT count(*) FROM {frozen}"):
+            with transaction(cursor):
+                cursor.execute(f"DROP TABLE {frozen}; ALTER TABLE {table} RENAME TO {frozen}")
+                schema.create_table(cursor, table)
 
 
 def seal(cursor: Cursor, data: Path, stop: threading.Event) -> None:
+    _seal_gpus(cursor, data, stop)
+    for kind in other_kinds():
+        _seal_other(cursor, data, kind, stop)
+
+
+def _seal_other(cursor: Cursor, data: Path, kind: ComponentKind, stop: threading.Event) -> None:
+    _, frozen = schema.reading_tables(kind)
+    arrived = scalar(cursor, f"SELECT max(arrived) FROM {frozen}")
+    # State runs find new readings by their arrival, which sealed ones do not keep.
+    if arrived is None or arrived > state_runs.derived_upto(cursor):
+        return
+    names = []
+    for day, since in cursor.execute(f"SELECT ts // {DAY} AS day, min(ts) FROM {frozen} GROUP BY day").fetchall():
+        _check(stop)
+        names.append(name := _new_name(cursor, data, since, f"{kind.name}-0"))
+        path = sealed.path_of(data, name, rollup=False)
+        rows = f"SELECT * EXCLUDE (arrived) FROM {frozen} WHERE ts // {DAY} = {day} ORDER BY host, id, ts"
+        cursor.execute(f"COPY ({rows}) TO {quoted(path)} ({_LASTING})")
+        for written in (path, path.parent, path.parents[1], data):
+            sync(written)
+    entries = [_entry_of_other(cursor, data, name, kind) | {"arrived": arrived} for name in names]
+    with transaction(cursor):
+        list_files(cursor, entries)
+        cursor.execute(f"DROP TABLE {frozen}")
+        schema.create_table(cursor, frozen)
+
+
+def recover_other(cursor: Cursor, data: Path, name: str, arrived: Micros) -> bool:
+    """For a rebuild: lists a readable file and derives its state runs. False if it is not another kind's."""
+    kind = next((one for one in other_kinds() if re.search(rf"T\d{{4}}-{one.name}-0-[0-9a-f]{{8}}$", name)), None)
+    if kind:
+        path = sealed.path_of(data, name, rollup=False)
+        list_files(cursor, [_entry_of_other(cursor, data, name, kind) | {"arrived": arrived}])
+        for table in schema.reading_tables(kind):
+            cursor.execute(
+                f"""DELETE FROM {table} old USING {sealed.parquet([path])} one
+                WHERE old.host = one.host AND old.id = one.id AND old.ts = one.ts"""
+            )
+        state_runs.add_sealed(cursor, path, kind)
+    return kind is not None
+
+
+def _entry_of_other(cursor: Cursor, data: Path, name: str, kind: ComponentKind) -> dict[str, Any]:
+    return _entry(cursor, name, 0, sealed.path_of(data, name, rollup=False), None) | {"kind": kind.name}
+
+
+def _seal_gpus(cursor: Cursor, data: Path, stop: threading.Event) -> None:
     count, arrived = cursor.execute("SELECT count(*), max(arrived) FROM frozen_reading").fetchall()[0]
     if not count:
         return
@@ -102,7 +153,8 @@ def _pieces(cursor: Cursor) -> Iterator[tuple[int, Micros, Micros]]:
 def _without_replaced_rows(cursor: Cursor, data: Path) -> tuple[list[dict[str, Any]], list[str]]:
     """New copies of the files whose rows have since gained values, and those files' names."""
     cursor.execute(
-        f"""SELECT name, shard, since, arrived, bytes, crc FROM sealed_file file WHERE raw AND EXISTS (
+        f"""SELECT name, shard, since, arrived, bytes, crc FROM sealed_file file
+        WHERE raw AND kind IS NULL AND EXISTS (
             FROM frozen_reading WHERE replaces AND gpu_key // {SHARD_KEYS} = shard AND ts BETWEEN since AND until
         )"""
     )
@@ -125,12 +177,17 @@ def list_files(cursor: Cursor, files: list[dict[str, Any]]) -> None:
     sealed.keep(cursor, [one["name"] for one in filled])
 
 
-def write(cursor: Cursor, data: Path, rows: str, shard: int, start: Micros) -> dict[str, Any]:
+def _new_name(cursor: Cursor, data: Path, start: Micros, shard: object) -> str:
     name = f"{times.to_datetime(start):%Y-%m-%d/%Y-%m-%dT%H%M}-{shard}-{secrets.token_hex(4)}"
-    raw, rollup = (sealed.path_of(data, name, rollup) for rollup in (False, True))
     # First, so that what a crash leaves behind is known to be litter.
     sealed.discard(cursor, [name])
-    raw.parent.mkdir(parents=True, exist_ok=True)
+    sealed.path_of(data, name, rollup=False).parent.mkdir(parents=True, exist_ok=True)
+    return name
+
+
+def write(cursor: Cursor, data: Path, rows: str, shard: int, start: Micros) -> dict[str, Any]:
+    name = _new_name(cursor, data, start, shard)
+    raw, rollup = (sealed.path_of(data, name, rollup) for rollup in (False, True))
     cursor.execute(f"COPY (FROM ({rows}) ORDER BY gpu_key, ts) TO {quoted(raw)} ({_LASTING})")
     totals = ", ".join(f"sum({key})::BIGINT AS {key}, count({key}) AS {key}_count" for key in ROLLED_UP)
     cursor.execute(
@@ -139,6 +196,10 @@ def write(cursor: Cursor, data: Path, rows: str, shard: int, start: Micros) -> d
     )
     for path in (raw, rollup, raw.parent, raw.parents[1], data):
         sync(path)
+    return _entry(cursor, name, shard, raw, rollup)
+
+
+def _entry(cursor: Cursor, name: str, shard: int, raw: Path, rollup: Path | None) -> dict[str, Any]:
     [(since, until, count)] = cursor.execute(
         f"SELECT min(ts), max(ts), count(*) FROM {sealed.parquet([raw])}"
     ).fetchall()

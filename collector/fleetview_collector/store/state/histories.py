@@ -4,7 +4,7 @@ from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.diagnosis.correlation import FLAPPING
 from fleetview_analysis.model import clocks
-from fleetview_analysis.model.history import History
+from fleetview_analysis.model.history import History, Origin
 from fleetview_collector.store.db.database import horizons_of
 from fleetview_collector.store.state import records, state_runs
 from fleetview_collector.store.state.registry import Host, Registry
@@ -13,7 +13,7 @@ from fleetview_core.util.times import DAY, FOREVER, Micros
 
 # New data changes nothing that was over this long before it.
 REACH = DAY
-# Faults this far apart are never folded together.
+# Faults this far apart are never correlated.
 _APART = 2 * FLAPPING
 
 
@@ -41,16 +41,19 @@ def load(cursor: Cursor, registry: Registry, since: dict[Host, Micros]) -> dict[
     by_key = {device.key: since[host] for host, listed in devices.items() for device in listed}
     all_spans, software = state_runs.by_host(cursor, registry, by_key), records.software_by_device(cursor, by_key)
     all_events = records.events_by_host(cursor, {host.name: at for host, at in since.items()})
+    others = state_runs.others_by_host(cursor, registry, {host.name: at for host, at in since.items()})
     found = {}
     for host, listed in devices.items():
         gpus, events = [device.gpu for device in listed if device.gpu.id], all_events[host.name]
-        recorded_spans = [span for span in all_spans[host.name] if span.imported]
-        recorded = History(host.name, gpus, recorded_spans, [e for e in events if e.source == IMPORTED], True)
+        live, recording = (host.name, Origin.LIVE), (host.name, Origin.RECORDING)
+        imported = [event for event in events if event.source == IMPORTED]
+        recorded = History(host.name, gpus, all_spans[recording], imported, Origin.RECORDING)
         # Spans beyond its newest reading date from a clock that has since been put back.
-        own_spans = [span for span in all_spans[host.name] if not span.imported and span.first <= host.newest]
+        own_spans = [span for span in all_spans[live] if span.first <= host.newest]
         own_events = clocks.not_after_arrival([event for event in events if event.source != IMPORTED], host.ahead)
         own = History(host.name, gpus, own_spans, own_events)
+        own.other_spans, recorded.other_spans = others[live], others[recording]
         found[host] = [own] if host.live else []
-        found[host] += [recorded] if recorded.spans or recorded.events or not host.live else []
+        found[host] += [recorded] if recorded.spans or recorded.other_spans or recorded.events or not host.live else []
         found[host][0].snapshots = [snapshot for device in listed for snapshot in software[device.key]]
     return found

@@ -1,176 +1,231 @@
-"""Keeps the span table equal to `history.spans_of` over all readings, in whatever order those arrive."""
+"""Keeps each kind's state runs equal to `history.state_runs_of` over all readings, in whatever order those arrive.
+
+That function must work without a database, and is far too slow for a fleet. Both take their signals from the
+catalogue, and a randomised test holds them equal.
+"""
 
 from collections import defaultdict
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.model import periods
-from fleetview_analysis.model.history import AT_FIRST, HIGH_WATER_SIGNALS, SIGNALS, StateRun
+from fleetview_analysis.model.history import Origin, StateRun
 from fleetview_analysis.model.periods import Period
+from fleetview_collector.store.db import schema
 from fleetview_collector.store.db.database import get_meta, horizons_of, scalar, set_meta, transaction
-from fleetview_collector.store.db.schema import UNSEALED
 from fleetview_collector.store.samples import sealed
 from fleetview_collector.store.samples.sealed import SHARD_KEYS
 from fleetview_collector.store.state.registry import Registry
-from fleetview_core.catalog.nvml_codes import HW_SLOWDOWN_BITS, POWER_SAVING_STATE
+from fleetview_core.catalog.components import GPU, ComponentKind, gpu_or_host, other_kinds
+from fleetview_core.catalog.metrics import METRICS, Use, keys_for
+from fleetview_core.catalog.nvml_codes import POWER_SAVING_STATE
+from fleetview_core.model.facts import longest_gap_sql
 from fleetview_core.util.times import Micros
 
-_DERIVED = {
-    "clock_reasons": f"clock_reasons & {HW_SLOWDOWN_BITS}",
-    "pcie_width": f"""CASE WHEN performance_state >= {POWER_SAVING_STATE} AND pcie_width < coalesce(pcie_max_width, 16)
-        THEN NULL ELSE pcie_width END""",
-}
-_SIGNALS_OF_READING = ", ".join(f"{_DERIVED.get(key, key)} AS {key}" for key in SIGNALS)
-_SAME_IN_A_SPAN = ", ".join(("step", "imported", *SIGNALS))
+# By host and origin.
+RunsByHost = defaultdict[tuple[str, Origin], list[StateRun]]
 
-_AT_FIRST = ", ".join(AT_FIRST)
-# The constant lets DuckDB skip the blocks of old spans.
+_GAP = longest_gap_sql("step")
+_PCIE_WIDTH = f"""CASE WHEN performance_state >= {POWER_SAVING_STATE} AND pcie_width < coalesce(pcie_max_width, 16)
+    THEN NULL ELSE pcie_width END"""
+# The constant lets DuckDB skip the blocks of old runs.
 _NEAR = "until >= low AND since <= high AND until >= $low"
+_NEW = "arrived > $after AND arrived <= $upto"
 
-# Nearly always, a GPU's new readings only carry its last span on. DuckDB updates rows fastest in their order.
-_CARRIED_ON = f"""
-    CREATE OR REPLACE TEMP TABLE carried AS
-    WITH new AS (
-        SELECT gpu_key, ts, step, imported, energy, hash({_SAME_IN_A_SPAN}) AS kind FROM (
-            SELECT gpu_key, ts, energy, step, imported, {_SIGNALS_OF_READING}
-            FROM {UNSEALED} WHERE arrived > $after AND arrived <= $upto
+
+class _Runs:
+    """The state runs of one kind. A host's own are with its GPUs'."""
+
+    def __init__(self, kind: ComponentKind) -> None:
+        is_gpu = kind == GPU
+        metrics = METRICS if is_gpu else kind.metrics
+        self._kind, self._table = kind, schema.run_table(kind)
+        self._unsealed = "(FROM {} UNION ALL BY NAME FROM {})".format(*schema.reading_tables(kind))
+        self._key_columns = ("gpu_key",) if is_gpu else ("host", "id")
+        self._key = ", ".join(self._key_columns)
+        # The counter that shows a reset, and the columns for its value at each end of a run.
+        self._count = next(iter(keys_for(Use.SHOWS_RESET, metrics)), "NULL::BIGINT")
+        self._first, self._last = ("first_energy", "last_energy") if is_gpu else ("first_count", "last_count")
+        self._signals, self._at_first = keys_for(Use.SIGNAL, metrics), keys_for(Use.EVIDENCE, metrics)
+        self._high_water = keys_for(Use.HIGH_WATER, metrics)
+        derived = {one.key: f"{one.key} & {one.signal_bits}" for one in metrics if one.signal_bits}
+        derived |= {"pcie_width": _PCIE_WIDTH} if is_gpu else {}
+        # What is equal throughout a run, and how a reading gives it.
+        same = ("step", "imported", *(() if is_gpu else ("serves",)), *self._signals)
+        self._same, self._of_reading = ", ".join(same), ", ".join(f"{derived.get(key, key)} AS {key}" for key in same)
+
+    def carry_on(self, cursor: Cursor, arrivals: dict[str, Micros]) -> None:
+        """Nearly always, new readings only lengthen their component's last run. Leaves those in `carried`."""
+        key, same, last = self._key, self._same, self._last
+        low = scalar(cursor, f"SELECT min(ts - {_GAP}) FROM {self._unsealed} WHERE {_NEW}", arrivals) or 0
+        cursor.execute(
+            f"""CREATE OR REPLACE TEMP TABLE carried AS
+            WITH new AS (
+                SELECT {key}, ts, step, imported, counted, hash({same}) AS alike FROM (
+                    SELECT {key}, ts, {self._count} AS counted, {self._of_reading} FROM {self._unsealed} WHERE {_NEW}
+                )
+            ), tail AS (
+                SELECT {key}, max(until) AS ts, arg_max(rowid, until) AS place, arg_max_null({last}, until) AS counted,
+                    arg_max(hash({same}), until) AS alike
+                FROM {self._table} SEMI JOIN new USING ({key}) WHERE until >= $low GROUP BY {key}
+            ), marked AS (
+                SELECT *, alike = lag(alike) OVER by_time AND ts - lag(ts) OVER by_time BETWEEN 1 AND {_GAP}
+                    AND coalesce(counted >= lag(counted) OVER by_time, true) AS follows
+                FROM (FROM tail UNION ALL BY NAME FROM new) WINDOW by_time AS (PARTITION BY {key} ORDER BY place, ts)
+            )
+            SELECT {key}, min(ts) AS since, max(ts) AS until, arg_max_null(counted, ts) AS counted, max(step) AS step,
+                max(place) AS place, bool_or(imported) AS imported
+            FROM marked GROUP BY {key} HAVING count(place) = 1 AND count_if(follows) = count(*) - 1
+            -- DuckDB updates rows fastest in their order.
+            ORDER BY place""",
+            arrivals | {"low": low},
         )
-    ), tail AS (
-        SELECT gpu_key, max(until) AS ts, arg_max(rowid, until) AS place, arg_max_null(last_energy, until) AS energy,
-            arg_max(hash({_SAME_IN_A_SPAN}), until) AS kind
-        FROM span SEMI JOIN new USING (gpu_key) WHERE until >= $low GROUP BY gpu_key
-    ), marked AS (
-        SELECT *, kind = lag(kind) OVER by_time AND ts - lag(ts) OVER by_time BETWEEN 1 AND step * 7 // 2
-            AND coalesce(energy >= lag(energy) OVER by_time, true) AS follows
-        FROM (FROM tail UNION ALL BY NAME FROM new) WINDOW by_time AS (PARTITION BY gpu_key ORDER BY place, ts)
-    )
-    SELECT gpu_key, min(ts) AS was_until, max(ts) AS until, arg_max_null(energy, ts) AS last_energy, max(step) AS step,
-        max(place) AS place, bool_or(imported) AS imported
-    FROM marked GROUP BY gpu_key HAVING count(place) = 1 AND count_if(follows) = count(*) - 1 ORDER BY place
-"""
+        cursor.execute(
+            f"""UPDATE {self._table} run SET until = carried.until, {last} = carried.counted FROM carried
+            WHERE run.rowid = carried.place AND run.until >= ?""",
+            [low],
+        )
 
-# For each other GPU with new readings, the window to derive again: far enough to reach a neighbour on either side.
-_WINDOWS_OF = """
-    CREATE OR REPLACE TEMP TABLE dirty AS
-    SELECT gpu_key, min(ts) - max(step) * 7 // 2 - 1 AS low, max(ts) + max(step) * 7 // 2 + 1 AS high
-    FROM {readings} GROUP BY ALL
-"""
-_WINDOWS = _WINDOWS_OF.format(
-    readings=f"{UNSEALED} ANTI JOIN carried USING (gpu_key) WHERE arrived > $after AND arrived <= $upto"
-)
+    def derive_the_rest(self, cursor: Cursor, arrivals: dict[str, Micros]) -> list[int] | None:
+        return self.derive(cursor, f"{self._unsealed} ANTI JOIN carried USING ({self._key}) WHERE {_NEW}", arrivals)
 
-# Every reading in the windows as a span of its own, plus the parts of old spans that stick out of them; then
-# neighbours that agree are joined.
-_REBUILD = f"""
-    CREATE OR REPLACE TEMP TABLE rebuilt AS
-    WITH single AS MATERIALIZED (
-        SELECT gpu_key, ts AS since, ts AS until, energy AS first_energy, energy AS last_energy, step, imported,
-            {_SIGNALS_OF_READING}, {_AT_FIRST}
-        FROM {{readings}} JOIN dirty USING (gpu_key) WHERE ts BETWEEN low AND high AND ts BETWEEN $low AND $high
-    ), edge AS (
-        SELECT gpu_key, min(since) AS first_read, max(since) AS last_read FROM single GROUP BY ALL
-    ), old AS (
-        FROM span JOIN dirty USING (gpu_key) JOIN edge USING (gpu_key) WHERE {_NEAR}
-    ), piece AS (
-        FROM single
-        UNION ALL SELECT gpu_key, since, first_read, first_energy, NULL, {_SAME_IN_A_SPAN}, {_AT_FIRST}
-        FROM old WHERE since < low
-        UNION ALL SELECT gpu_key, last_read, until, NULL, last_energy, {_SAME_IN_A_SPAN}, {_AT_FIRST}
-        FROM old WHERE until > high
-    ), marked AS (
-        SELECT *, lag(hash({_SAME_IN_A_SPAN})) OVER by_time IS DISTINCT FROM hash({_SAME_IN_A_SPAN})
-            OR since - lag(until) OVER by_time > step * 7 // 2
-            OR first_energy < lag(last_energy) OVER by_time AS starts
-        FROM piece WINDOW by_time AS (PARTITION BY gpu_key ORDER BY since, until)
-    ), numbered AS (
-        SELECT *, count_if(starts) OVER (PARTITION BY gpu_key ORDER BY since, until) AS number FROM marked
-    )
-    SELECT gpu_key, min(since) AS since, max(until) AS until,
-        first(first_energy ORDER BY since, until) AS first_energy,
-        last(last_energy ORDER BY since, until) AS last_energy, {_SAME_IN_A_SPAN},
-        {", ".join(f"first({key} ORDER BY since, until) AS {key}" for key in AT_FIRST)}
-    FROM numbered GROUP BY gpu_key, number, {_SAME_IN_A_SPAN}
-"""
+    def derive(self, cursor: Cursor, readings: str, parameters: object = None) -> list[int] | None:
+        """Derives the runs again around these readings, far enough to reach a neighbour on either side.
+
+        Leaves them in `rebuilt`. Returns a device key for each host with a new run, or None if there were no readings.
+        """
+        key, table, gap = self._key, self._table, longest_gap_sql("max(step)")
+        cursor.execute(
+            f"""CREATE OR REPLACE TEMP TABLE dirty AS
+            SELECT {key}, min(ts) - {gap} - 1 AS low, max(ts) + {gap} + 1 AS high FROM {readings} GROUP BY ALL""",
+            parameters,
+        )
+        low, high = cursor.execute("SELECT min(low), max(high) FROM dirty").fetchall()[0]
+        if low is None:
+            return None
+        shards = f"SELECT list(DISTINCT gpu_key // {SHARD_KEYS} * {SHARD_KEYS}) FROM dirty"
+        keys = scalar(cursor, shards) if self._kind == GPU else None
+        with sealed.between(cursor, low, high, keys, self._kind) as source:
+            cursor.execute(self._rebuilt(source), {"low": low, "high": high})
+        started = scalar(
+            cursor,
+            f"""SELECT list(gpu_key) FROM device SEMI JOIN (
+                FROM rebuilt ANTI JOIN (FROM {table} JOIN dirty USING ({key}) WHERE {_NEAR}) USING ({key}, since)
+            ) USING ({self._key_columns[0]})""",
+            {"low": low},
+        )
+        own = " AND ".join(f"run.{column} = dirty.{column}" for column in self._key_columns)
+        cursor.execute(f"DELETE FROM {table} run USING dirty WHERE {own} AND {_NEAR}", {"low": low})
+        cursor.execute(f"INSERT INTO {table} BY NAME FROM rebuilt")
+        return started or []
+
+    def _rebuilt(self, readings: str) -> str:
+        """Each reading as a run of its own, plus the parts of old runs that stick out; then equal neighbours join."""
+        key, same, first, last = self._key, self._same, self._first, self._last
+        at_first = "".join(f", {column}" for column in self._at_first)
+        return f"""CREATE OR REPLACE TEMP TABLE rebuilt AS
+            WITH single AS MATERIALIZED (
+                SELECT {key}, ts AS since, ts AS until, {self._count} AS {first}, {self._count} AS {last},
+                    {self._of_reading}{at_first}
+                FROM {readings} JOIN dirty USING ({key}) WHERE ts BETWEEN low AND high AND ts BETWEEN $low AND $high
+            ), edge AS (
+                SELECT {key}, min(since) AS first_read, max(since) AS last_read FROM single GROUP BY ALL
+            ), old AS (
+                FROM {self._table} JOIN dirty USING ({key}) JOIN edge USING ({key}) WHERE {_NEAR}
+            ), piece AS (
+                FROM single
+                UNION ALL SELECT {key}, since, first_read, {first}, NULL, {same}{at_first} FROM old WHERE since < low
+                UNION ALL SELECT {key}, last_read, until, NULL, {last}, {same}{at_first} FROM old WHERE until > high
+            ), marked AS (
+                SELECT *, lag(hash({same})) OVER by_time IS DISTINCT FROM hash({same})
+                    OR since - lag(until) OVER by_time > {_GAP} OR {first} < lag({last}) OVER by_time AS starts
+                FROM piece WINDOW by_time AS (PARTITION BY {key} ORDER BY since, until)
+            ), numbered AS (
+                SELECT *, count_if(starts) OVER (PARTITION BY {key} ORDER BY since, until) AS number FROM marked
+            )
+            SELECT {key}, min(since) AS since, max(until) AS until, last({last} ORDER BY since, until) AS {last},
+                {", ".join(f"first({one} ORDER BY since, until) AS {one}" for one in (first, *self._at_first))}, {same}
+            FROM numbered GROUP BY {key}, number, {same}"""
+
+    def load(self, cursor: Cursor, registry: Registry, horizons: dict[Any, Micros], found: RunsByHost) -> None:
+        """`horizons` are by the first column of the key."""
+        joined, parameters = horizons_of(self._key_columns[0], horizons)
+        cursor.execute(
+            f"""SELECT {"gpu_key, NULL, NULL" if self._kind == GPU else "host, id, serves"},
+                since, until, step, imported, {self._first} < lag({self._last}) OVER by_time,
+                [{", ".join(f"max({key}) OVER by_time" for key in self._high_water)}], [{", ".join(self._at_first)}],
+                {", ".join(self._signals)}
+            FROM {self._table} JOIN {joined} USING ({self._key_columns[0]})
+            WINDOW by_time AS (PARTITION BY {self._key}, imported ORDER BY since)
+            QUALIFY imported OR coalesce(lead(since) OVER by_time >= horizon, true) ORDER BY since, {self._key}""",
+            parameters,
+        )
+        seen = set()
+        for key, name, serves, since, until, step, imported, restarted, best, at_first, *values in cursor.fetchall():
+            if self._kind == GPU:
+                device = registry.devices[key]
+                host, component = device.host.name, gpu_or_host(device.gpu.id)
+            else:
+                host, component = key, self._kind(name)
+            run = StateRun(component, since, until, step, _named(self._signals, values), bool(restarted))
+            run.at_first, run.serves = _named(self._at_first, at_first), tuple(serves or ())
+            if (key, name, imported) not in seen:
+                seen.add((key, name, imported))
+                run.best_before = _named(self._high_water, best)
+            found[host, Origin.RECORDING if imported else Origin.LIVE].append(run)
+
+
+_runs_of = cache(_Runs)
+
+
+def _named(keys: tuple[str, ...], values: list[int | None]) -> dict[str, int]:
+    return {key: value for key, value in zip(keys, values, strict=True) if value is not None}
+
+
+def derived_upto(cursor: Cursor) -> Micros:
+    return int(get_meta(cursor, "spans_upto") or 0)
 
 
 def update(cursor: Cursor, upto: Micros) -> tuple[list[int], list[Period]]:
     """Takes in the readings that arrived by `upto`.
 
-    Returns the keys of the devices that have a new span, and times at which live hosts are now known to have reported.
+    Returns device keys of the hosts that have a new run, and times at which live hosts are now known to have reported.
     """
-    after = int(get_meta(cursor, "spans_upto") or 0)
-    if upto <= after:
+    arrivals = {"after": derived_upto(cursor), "upto": upto}
+    if upto <= arrivals["after"]:
         return [], []
     with transaction(cursor):
-        reported = _carry_on(cursor, after, upto)
-        cursor.execute(_WINDOWS, {"after": after, "upto": upto})
-        if (started := _derive_dirty(cursor)) is not None:
+        _runs_of(GPU).carry_on(cursor, arrivals)
+        reported = times_with_readings(cursor, "carried")
+        if (started := _runs_of(GPU).derive_the_rest(cursor, arrivals)) is not None:
             reported = periods.union(reported + times_with_readings(cursor, "rebuilt"))
+        for runs in map(_runs_of, other_kinds()):
+            runs.carry_on(cursor, arrivals)
+            started = (started or []) + (runs.derive_the_rest(cursor, arrivals) or [])
         set_meta(cursor, "spans_upto", upto)
     return started or [], reported
 
 
-def add_sealed(cursor: Cursor, path: Path) -> None:
+def add_sealed(cursor: Cursor, path: Path, kind: ComponentKind = GPU) -> None:
     """Takes in a listed file's readings, which have no time of arrival."""
-    cursor.execute(_WINDOWS_OF.format(readings=sealed.parquet([path])))
-    _derive_dirty(cursor)
+    _runs_of(kind).derive(cursor, sealed.parquet([path]))
 
 
-def _derive_dirty(cursor: Cursor) -> list[int] | None:
-    """The keys of the devices that have a new span; None if no window was dirty."""
-    low, high = cursor.execute("SELECT min(low), max(high) FROM dirty").fetchall()[0]
-    if low is None:
-        return None
-    shards = scalar(cursor, f"SELECT list(DISTINCT gpu_key // {SHARD_KEYS} * {SHARD_KEYS}) FROM dirty")
-    with sealed.between(cursor, low, high, shards) as source:
-        cursor.execute(_REBUILD.format(readings=source), {"low": low, "high": high})
-    started = scalar(
-        cursor,
-        f"""SELECT list(DISTINCT gpu_key) FROM rebuilt
-        ANTI JOIN (SELECT gpu_key, since FROM span JOIN dirty USING (gpu_key) WHERE {_NEAR}) USING (gpu_key, since)""",
-        {"low": low},
-    )
-    cursor.execute(f"DELETE FROM span USING dirty WHERE span.gpu_key = dirty.gpu_key AND {_NEAR}", {"low": low})
-    cursor.execute("INSERT INTO span BY NAME FROM rebuilt")
-    return started or []
+def by_host(cursor: Cursor, registry: Registry, horizons: dict[int, Micros]) -> RunsByHost:
+    """By device key: the runs from its horizon on, with the last one before, and all imported ones."""
+    found: RunsByHost = defaultdict(list)
+    _runs_of(GPU).load(cursor, registry, horizons, found)
+    return found
 
 
-def _carry_on(cursor: Cursor, after: Micros, upto: Micros) -> list[Period]:
-    """Returns the live times that the spans have gained."""
-    new = f"FROM {UNSEALED} WHERE arrived > ? AND arrived <= ?"
-    low = scalar(cursor, f"SELECT min(ts - step * 7 // 2) {new}", [after, upto]) or 0
-    cursor.execute(_CARRIED_ON, {"after": after, "upto": upto, "low": low})
-    cursor.execute(
-        """UPDATE span SET until = carried.until, last_energy = carried.last_energy FROM carried
-        WHERE span.rowid = carried.place AND span.until >= ?""",
-        [low],
-    )
-    return times_with_readings(cursor, "(SELECT was_until AS since, until, step, imported FROM carried)")
-
-
-def by_host(cursor: Cursor, registry: Registry, horizons: dict[int, Micros]) -> dict[str, list[StateRun]]:
-    """By device key: the spans from its horizon on, with the last one before, and all imported ones."""
-    found, seen = defaultdict(list), set()
-    joined, parameters = horizons_of("gpu_key", horizons)
-    cursor.execute(
-        f"""SELECT gpu_key, since, until, step, imported, first_energy < lag(last_energy) OVER by_time,
-            [{", ".join(f"max({key}) OVER by_time" for key in HIGH_WATER_SIGNALS)}], [{_AT_FIRST}],
-            {", ".join(SIGNALS)}
-        FROM span JOIN {joined} USING (gpu_key)
-        WINDOW by_time AS (PARTITION BY gpu_key, imported ORDER BY since)
-        QUALIFY imported OR coalesce(lead(since) OVER by_time >= horizon, true) ORDER BY since, gpu_key""",
-        parameters,
-    )
-    for key, since, until, step, imported, restarted, best, at_first, *values in cursor.fetchall():
-        signals = {name: value for name, value in zip(SIGNALS, values, strict=True) if value is not None}
-        device = registry.devices[key]
-        span = StateRun(device.gpu.id, since, until, step, signals, bool(restarted), imported)
-        span.at_first = {name: value for name, value in zip(AT_FIRST, at_first, strict=True) if value is not None}
-        if (key, imported) not in seen:
-            seen.add((key, imported))
-            span.best_before = {name: value or 0 for name, value in zip(HIGH_WATER_SIGNALS, best, strict=True)}
-        found[device.host.name].append(span)
+def others_by_host(cursor: Cursor, registry: Registry, horizons: dict[str, Micros]) -> RunsByHost:
+    """The same for the other kinds, with a horizon for each host."""
+    found: RunsByHost = defaultdict(list)
+    for kind in other_kinds():
+        _runs_of(kind).load(cursor, registry, horizons, found)
     return found
 
 
@@ -204,9 +259,9 @@ def resets(cursor: Cursor, keys: list[int], since: Micros) -> dict[int, list[Mic
     """By device key: when its readings resumed, or something that only a reset clears fell back."""
     found = defaultdict(list)
     cursor.execute(
-        """SELECT gpu_key, since FROM span WHERE gpu_key IN (SELECT unnest(?::INTEGER[])) AND until >= ?
+        f"""SELECT gpu_key, since FROM span WHERE gpu_key IN (SELECT unnest(?::INTEGER[])) AND until >= ?
         WINDOW by_time AS (PARTITION BY gpu_key, imported ORDER BY since)
-        QUALIFY first_energy < lag(last_energy) OVER by_time OR since - lag(until) OVER by_time > step * 7 // 2
+        QUALIFY first_energy < lag(last_energy) OVER by_time OR since - lag(until) OVER by_time > {_GAP}
             OR recovery_action < lag(recovery_action) OVER by_time OR remap_pending < lag(remap_pending) OVER by_time
             OR ecc_uncorrected < lag(ecc_uncorrected) OVER by_time""",
         [keys, since],
