@@ -6,8 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from fleetview.main import main
-from fleetview_core.catalog.metrics import HOST
-from fleetview_core.model.facts import Snapshot, Topic
+from fleetview_core.model.facts import NO_GPU, Snapshot, Topic
 from fleetview_core.util.times import now
 from tests.rig.facts import gpus, readings, uuid, xid
 
@@ -30,7 +29,7 @@ def test_outside_text_stays_text_and_fits_the_terminal(served):
 def test_events_name_the_hosts_whose_kernel_log_is_unread(served):
     at = now()
     for host, state in (("a", "ok"), ("b", "failed: permission denied")):
-        sources = Snapshot(Topic.SOURCES, HOST, at, {"kernel-log": state})
+        sources = Snapshot(Topic.SOURCES, NO_GPU, at, {"kernel-log": state})
         served.send(host, gpus=gpus(1), readings=readings(0, 0, 10, start=at), snapshots=[sources])
     served.client.analyze()
     assert "kernel log on b, so events may be missing" in served.command("events", "--since", "1h").stderr

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fleetview_core.catalog.events import EventKind
-from fleetview_core.catalog.metrics import HOST
 from fleetview_core.catalog.nvml_codes import CLOCK_REASONS, DriverState, NvmlError
 from fleetview_core.model.facts import (
     DEFAULT_INTERVAL,
+    NO_GPU,
     DriverEvent,
     Gpu,
     HostFacts,
@@ -110,8 +110,8 @@ class SimulatedHost:
         card_config |= {"gpu.ecc_mode": "enabled", "gpu.mig_mode": "disabled", "gpu.persistence_mode": "enabled"}
         card_config |= {"gpu.compute_mode": "default", "gpu.compute_capability": self.model.capability}
         self.pending.snapshots += [
-            Snapshot(Topic.CONFIG, HOST, at, config),
-            Snapshot(Topic.SOURCES, HOST, at, self.sources),
+            Snapshot(Topic.CONFIG, NO_GPU, at, config),
+            Snapshot(Topic.SOURCES, NO_GPU, at, self.sources),
         ]
         for card in self.cards:
             gpu = card.identity
@@ -131,10 +131,10 @@ class SimulatedHost:
         self.log(at, f"NVRM: Xid (PCI:{(self.cards[gpu].identity.pci or '')[:-2]}): {code}, {text}", count)
 
     def report(self, at: Micros, topic: Topic, report: ContainerReport | EnvironmentReport) -> None:
-        self.pending.snapshots.append(Snapshot(topic, HOST, at, body_of(report)))
+        self.pending.snapshots.append(Snapshot(topic, NO_GPU, at, body_of(report)))
 
     def configure(self, at: Micros, changes: dict[str, str]) -> None:
-        self.pending.snapshots.append(Snapshot(Topic.CONFIG, HOST, at, changes))
+        self.pending.snapshots.append(Snapshot(Topic.CONFIG, NO_GPU, at, changes))
 
     def reset(self, gpu: int) -> None:
         self.cards[gpu].forced, self.cards[gpu].energy = {}, 0
@@ -151,7 +151,7 @@ class SimulatedHost:
         # A job's GPUs pause together, to load data or save a checkpoint.
         load = 0.0 if self._job is None else self._random.uniform(0, 0.5) if self._random.random() < 0.08 else 1.0
         readings = [Reading(card.identity.id, at, self._values(card, load)) for card in self.cards]
-        return [*readings, Reading(HOST, at, {"driver_state": int(DriverState.OK)})]
+        return [*readings, Reading(NO_GPU, at, {"driver_state": int(DriverState.OK)})]
 
     def _next_job(self, at: Micros) -> None:
         chance = self._random
