@@ -87,10 +87,10 @@ def alarms_by_minute(samples, deadlines, cause):
         for number, at in enumerate(deadlines)
     )
     alarms = [set() for _ in deadlines]
-    for episode in find_anomalies(cut):
-        number, host = episode.host.split()
-        if episode.cause == cause:
-            alarms[int(number)] |= {(host, impact.gpu) for impact in episode.impacts}
+    for incident in find_anomalies(cut):
+        number, host = incident.host.split()
+        if incident.cause == cause:
+            alarms[int(number)] |= {(host, impact.gpu) for impact in incident.impacts}
     return alarms
 
 

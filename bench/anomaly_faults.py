@@ -37,8 +37,8 @@ def main(seed=1001):
                 deadlines = loaded.filter(pl.int_range(pl.len()).over("host") == allowed)
                 cut = faulty.join(deadlines.select("host", "minute"), on="host")
                 cut = cut.filter(pl.col("ts") // MINUTE <= pl.col("minute"))
-                episodes = [one for one in find_anomalies(cut, fleet.inventory) if one.cause == cause]
-                found = {impact.gpu for one in episodes for impact in one.impacts} & set(victims)
+                incidents = [one for one in find_anomalies(cut, fleet.inventory) if one.cause == cause]
+                found = {impact.gpu for one in incidents for impact in one.impacts} & set(victims)
                 cells.append(f"{len(found)} of {cut['host'].n_unique()}")
             print(f"| {label} | {past} min | {' | '.join(cells)} |")
 

@@ -71,9 +71,9 @@ def test_twelve_degrees_over_its_own_past_is_found_within_ten_minutes(gpus, step
 
 
 def test_a_finding_gives_expected_against_observed():
-    (episode,) = find_anomalies(during(host(), "0", 20, **plus(HEAT, 12)), {"h": [Gpu("0", index=0)]})
-    assert episode.summary == "GPU 0: 62 °C at 690 W, 12 °C over its own past (50 °C)"
-    assert (episode.severity, episode.impacts[0].critical) == ("warning", False)
+    (incident,) = find_anomalies(during(host(), "0", 20, **plus(HEAT, 12)), {"h": [Gpu("0", index=0)]})
+    assert incident.summary == "GPU 0: 62 °C at 690 W, 12 °C over its own past (50 °C)"
+    assert (incident.severity, incident.impacts[0].critical) == ("warning", False)
 
 
 @pytest.mark.parametrize("gpus", [1, 8])
@@ -94,14 +94,14 @@ def test_slow_creep_does_not_become_the_baseline():
 
 
 def test_a_gpu_that_was_always_hot_is_found_by_its_siblings():
-    (episode,) = find_anomalies(during(host(12), "5", **plus(HEAT, 20)))
-    assert (episode.opened, "over its siblings" in episode.summary) == (START, True)
+    (incident,) = find_anomalies(during(host(12), "5", **plus(HEAT, 20)))
+    assert (incident.opened, "over its siblings" in incident.summary) == (START, True)
 
 
 def test_a_warm_host_is_one_incident_and_a_room_swing_is_none():
-    (episode,) = find_anomalies(during(host(), "01234567", 20, **plus(HEAT, 13)))
-    assert episode.summary.startswith("The whole host runs hot: 8 GPUs")
-    assert (episode.owner, len(episode.impacts)) == ("host", 8)
+    (incident,) = find_anomalies(during(host(), "01234567", 20, **plus(HEAT, 13)))
+    assert incident.summary.startswith("The whole host runs hot: 8 GPUs")
+    assert (incident.owner, len(incident.impacts)) == ("host", 8)
     assert found(during(host(), "01234567", 20, **plus(HEAT, 7))) == []
 
 
@@ -134,9 +134,9 @@ def test_a_straggler_clears_and_a_short_dip_is_nothing():
 
 def test_a_lower_power_limit_is_named():
     samples = host(10).with_columns(pl.lit(700).alias(LIMIT))
-    (episode,) = find_anomalies(during(samples, "0", **times(CLOCK, 0.75), **{LIMIT: 600, POWER: 595}))
-    assert episode.summary.endswith("held by a lower power limit")
-    assert "nvidia-smi -i 0 -pl 700" in episode.fix
+    (incident,) = find_anomalies(during(samples, "0", **times(CLOCK, 0.75), **{LIMIT: 600, POWER: 595}))
+    assert incident.summary.endswith("held by a lower power limit")
+    assert "nvidia-smi -i 0 -pl 700" in incident.fix
 
 
 def test_a_heavier_job_or_another_model_is_no_straggler():
@@ -154,8 +154,8 @@ def test_a_hardware_slowdown_is_left_to_its_own_incident():
 
 
 def test_without_power_heat_is_judged_within_a_job_and_only_as_possible():
-    (episode,) = find_anomalies(during(host(), "0", 20, **plus(HEAT, 12)).drop(POWER))
-    assert (episode.cause, episode.confidence) == (THERMAL, "possible")
+    (incident,) = find_anomalies(during(host(), "0", 20, **plus(HEAT, 12)).drop(POWER))
+    assert (incident.cause, incident.confidence) == (THERMAL, "possible")
     assert found(during(host(), "01234567", 20, **plus(HEAT, 15)).drop(POWER)) == []
 
 
@@ -194,9 +194,9 @@ def test_steady_errors_one_burst_and_a_reset_are_nothing():
 
 def test_what_no_rule_names_is_informational():
     samples = host(25).with_columns(pl.lit(2**35).alias(MEMORY), memory_temperature_celsius=pl.col(HEAT) + 6)
-    (episode,) = find_anomalies(during(samples, "2", **plus("memory_temperature_celsius", 20)))
-    assert (episode.cause, episode.severity, episode.impacts[0].gpu) == ("unusual-behaviour", "info", "2")
-    assert "memory temperature over the core's is 26 °C where siblings on the same job have 6 °C" in episode.summary
+    (incident,) = find_anomalies(during(samples, "2", **plus("memory_temperature_celsius", 20)))
+    assert (incident.cause, incident.severity, incident.impacts[0].gpu) == ("unusual-behaviour", "info", "2")
+    assert "memory temperature over the core's is 26 °C where siblings on the same job have 6 °C" in incident.summary
     assert [one[0] for one in found(during(samples, "2", **times(CLOCK, 0.6)))] == [STRAGGLER]
 
 
@@ -209,7 +209,7 @@ def test_the_answer_is_the_same_by_host_in_pieces_and_with_dates():
     whole = find_anomalies(samples, fleet.inventory)
     assert len(whole) >= 3
     by_host = [find_anomalies(part, fleet.inventory) for part in samples.sort("host").partition_by("host")]
-    assert [episode for episodes in by_host for episode in episodes] == whole
+    assert [incident for incidents in by_host for incident in incidents] == whole
     dated = samples.sort("ts").with_columns(pl.col("ts").cast(pl.Datetime("us", "UTC")))
     assert find_anomalies(dated.iter_slices(1000), fleet.inventory) == whole
 

@@ -26,14 +26,14 @@ def run(values=(), events=(), cards=None, origin=Origin.LIVE, watched=(), quiet_
 def timeline(*arguments, **more):
     return [
         (e.cause, e.severity, (e.opened - START) // SECOND, e.closed and (e.closed - START) // SECOND)
-        for e in run(*arguments, **more).episodes
+        for e in run(*arguments, **more).incidents
     ]
 
 
 def test_a_healthy_host_raises_nothing_and_needs_no_second_look():
     values = {"clock_reasons": 0x24, "pcie_width": 8, "pcie_max_width": 16, "fabric_state": 3, "fabric_status": 3}
     diagnosis = run(readings(range(4), 0, 900, **values) + heartbeats(0, 900), cards=gpus(4, "Tesla T4"))
-    assert (diagnosis.episodes, diagnosis.look_again_at) == ([], None)
+    assert (diagnosis.incidents, diagnosis.look_again_at) == ([], None)
 
 
 @pytest.mark.parametrize(
@@ -99,8 +99,8 @@ def test_a_link_that_narrows_to_save_power_is_fine():
 
 
 def test_a_link_narrow_from_the_start_is_judged_by_its_siblings():
-    (episode,) = run(readings([0, 1, 2], 0, 100, pcie_width=16) + readings(3, 0, 100, pcie_width=8)).episodes
-    assert (episode.cause, episode.finding()["gpus"]) == ("pcie-degraded", [uuid(3)])
+    (incident,) = run(readings([0, 1, 2], 0, 100, pcie_width=16) + readings(3, 0, 100, pcie_width=8)).incidents
+    assert (incident.cause, incident.finding()["gpus"]) == ("pcie-degraded", [uuid(3)])
     assert timeline(readings([0, 1], 0, 100, pcie_width=16) + readings([2, 3], 0, 100, pcie_width=8)) == []
 
 
@@ -113,7 +113,7 @@ def test_a_gpu_missing_after_a_reboot():
     values = readings(range(4), 0, 100) + heartbeats(0, 100) + readings([0, 1, 3], 400, 500) + heartbeats(400, 500)
     diagnosis = run(values)
     assert timeline(values) == [("gpu-lost", "critical", 400, None)]
-    assert diagnosis.episodes[0].summary == f"GPU 2 ({pci(2)}): missing; the host shows 3 of its 4 GPUs"
+    assert diagnosis.incidents[0].summary == f"GPU 2 ({pci(2)}): missing; the host shows 3 of its 4 GPUs"
     assert len(diagnosis.expected) == 4
 
 
@@ -130,7 +130,7 @@ def test_a_new_card_takes_the_old_ones_place_and_its_faults_leave_with_it():
 def test_a_hung_driver_is_one_incident_and_no_gpu_is_called_missing():
     values = readings(range(4), 0, 100) + heartbeats(0, 100) + heartbeats(100, 400, DriverState.HUNG)
     assert timeline(values) == [("driver-hung", "critical", 100, None)]
-    assert len(run(values).episodes[0].finding()["gpus"]) == 4
+    assert len(run(values).incidents[0].finding()["gpus"]) == 4
     assert timeline(values + readings(range(4), 400, 500) + heartbeats(400, 500)) == [
         ("driver-hung", "critical", 100, 400)
     ]
@@ -161,9 +161,9 @@ def test_a_lost_gpu_and_all_that_follows_is_one_incident():
         logged(107, "nvidia-nvswitch1: SXid (PCI:0000:06:00.0): 20034, Fatal, Link 48 LTSSM Fault Up"),
     ]
     values = readings([0, 1], 0, 300) + readings(2, 0, 100) + readings(2, 100, 300, nvml_error=15)
-    (episode,) = run(values, events).episodes
-    assert (episode.cause, episode.opened, episode.finding()["gpus"]) == ("gpu-lost", events[0].at, [uuid(2)])
-    assert episode.evidence[0] == events[0].message and events[-1].message in episode.evidence
+    (incident,) = run(values, events).incidents
+    assert (incident.cause, incident.opened, incident.finding()["gpus"]) == ("gpu-lost", events[0].at, [uuid(2)])
+    assert incident.evidence[0] == events[0].message and events[-1].message in incident.evidence
     assert timeline(values + readings(range(3), 600, 700, nvml_error=0), [*events, boot(550)]) == [
         ("gpu-lost", "critical", 95, 600)
     ]
@@ -186,9 +186,9 @@ def test_memory_xids_and_counters_fold_under_the_first():
 
 def test_application_xids_never_take_a_gpu_out_and_clear_when_quiet():
     events = [xid(at, 0, code, count=5000) for at in (10, 600) for code in (13, 43, 45, 31)]
-    (episode,) = run(readings(0, 0, 3000), events).episodes
-    assert (episode.owner, episode.closed) == ("application", START + 2400 * SECOND)
-    assert not any(impact.critical for impact in episode.impacts)
+    (incident,) = run(readings(0, 0, 3000), events).incidents
+    assert (incident.owner, incident.closed) == ("application", START + 2400 * SECOND)
+    assert not any(impact.critical for impact in incident.impacts)
 
 
 @pytest.mark.parametrize(
@@ -230,17 +230,17 @@ def test_what_a_log_alone_gives(events, expected):
 
 
 def test_the_drivers_verdict_outranks_the_table():
-    assert "gpu-reset" in run(events=[xid(1, 0, 119)]).episodes[0].fix
-    assert "reboot it" in run(events=[xid(1, 0, 119), verdict(2, 0, 2)]).episodes[0].fix
+    assert "gpu-reset" in run(events=[xid(1, 0, 119)]).incidents[0].fix
+    assert "reboot it" in run(events=[xid(1, 0, 119), verdict(2, 0, 2)]).incidents[0].fix
     assert timeline(events=[xid(1, 0, 119), verdict(2, 0, 1), verdict(60, 0, 0)]) == [
         ("gsp-timeout", "critical", 1, 60)
     ]
 
 
 def test_a_reboot_verdict_takes_out_every_gpu_that_it_names():
-    (episode,) = run(readings(range(4), 0, 20), [xid(11, 2, 79), *(verdict(12, gpu, 2) for gpu in range(4))]).episodes
-    assert (episode.cause, len(episode.finding()["gpus"])) == ("gpu-lost", 4)
-    assert episode.summary.startswith("GPU 2 ")
+    (incident,) = run(readings(range(4), 0, 20), [xid(11, 2, 79), *(verdict(12, gpu, 2) for gpu in range(4))]).incidents
+    assert (incident.cause, len(incident.finding()["gpus"])) == ("gpu-lost", 4)
+    assert incident.summary.startswith("GPU 2 ")
 
 
 @pytest.mark.parametrize(

@@ -53,10 +53,10 @@ class Fleet:
     def lines(self, at, declared=""):
         return drift.lines(self.rows(at, declared))
 
-    def episodes(self, now, declared="", told=None):
+    def incidents(self, now, declared="", told=None):
         watch = DriftTracker(baseline.parse(declared))
         watch.update(map(self.member, self.described), told or {}, START + now)
-        return sorted(watch.episodes(), key=lambda episode: episode.opened)
+        return sorted(watch.incidents(), key=lambda incident: incident.opened)
 
 
 def brief(rows):
@@ -71,7 +71,7 @@ def test_unlike_hosts_and_unknown_keys_are_never_drift():
     fleet.add("nameless2", model=None)
     fleet.set("h00", 0, {"kernel.iommu": "passthrough", "fabric_manager.version": "unknown"})
     fleet.set("h01", 0, {"fabric_manager.version": OLD})
-    assert (fleet.rows(DAY), fleet.episodes(DAY)) == ([], [])
+    assert (fleet.rows(DAY), fleet.incidents(DAY)) == ([], [])
 
 
 def test_an_upgraded_host_is_one_line_and_one_incident_that_closes_when_mended():
@@ -82,9 +82,9 @@ def test_an_upgraded_host_is_one_line_and_one_incident_that_closes_when_mended()
     (line,) = fleet.lines(2 * HOUR)
     assert (line.hosts, line.also, line.since) == (["h02"], ["CUDA", "GSP firmware"], to_iso(START + HOUR))
     assert (line.lead["summary"], line.lead["previous"]) == (f"Driver is {NEW}; 3 of 4 like hosts have {OLD}", OLD)
-    (episode,) = fleet.episodes(DAY)
-    assert (episode.host, episode.opened, episode.closed) == ("h02", START + HOUR, START + 3 * HOUR)
-    assert episode.severity == "warning" and not any(impact.critical for impact in episode.impacts)
+    (incident,) = fleet.incidents(DAY)
+    assert (incident.host, incident.opened, incident.closed) == ("h02", START + HOUR, START + 3 * HOUR)
+    assert incident.severity == "warning" and not any(impact.critical for impact in incident.impacts)
 
 
 def test_a_tie_is_a_split_that_blames_neither_side():
@@ -94,7 +94,7 @@ def test_a_tie_is_a_split_that_blames_neither_side():
     (line,) = fleet.lines(HOUR)
     assert (line.lead["kind"], line.lead["expected"]) == ("split", None)
     assert line.sides == {OLD: ["h00", "h01"], NEW: ["h02", "h03"]}
-    assert [(one.host, len(one.hosts)) for one in fleet.episodes(HOUR)] == [(FLEET, 4)]
+    assert [(one.host, len(one.hosts)) for one in fleet.incidents(HOUR)] == [(FLEET, 4)]
 
 
 def test_a_value_that_fewer_than_half_have_is_no_majority():
@@ -112,7 +112,7 @@ def test_one_odd_gpu_is_named_and_a_mixed_host_is_compared_model_by_model():
     fleet.set("mixed", 0, {"gpu.vbios": "90.04"}, which=[1])
     (row,) = fleet.rows(DAY)
     assert (row["host"], row["gpus"], row["expected"]) == ("h01", [uuid(1)], "96.00")
-    assert [episode.finding()["gpus"] for episode in fleet.episodes(DAY)] == [[uuid(1)]]
+    assert [incident.finding()["gpus"] for incident in fleet.incidents(DAY)] == [[uuid(1)]]
 
 
 def test_a_rollout_is_one_line_on_both_sides_of_half_and_its_laggards_become_drift():
@@ -124,10 +124,10 @@ def test_a_rollout_is_one_line_on_both_sides_of_half_and_its_laggards_become_dri
         (line,) = fleet.lines(done * HOUR)
         assert line.lead["summary"] == f"Driver {NEW} is rolling out: {done} of 20 hosts ({5 * done}%)"
         assert line.hosts == [f"h{number:02}" for number in range(done, 20)]
-    assert [episode.closed for episode in fleet.episodes(18 * HOUR)] == [START + 3 * HOUR]
+    assert [incident.closed for incident in fleet.incidents(18 * HOUR)] == [START + 3 * HOUR]
     (line,) = fleet.lines(3 * DAY)
     assert (line.lead["kind"], line.hosts) == ("peers", ["h18", "h19"])
-    laggards = fleet.episodes(3 * DAY)[-1]
+    laggards = fleet.incidents(3 * DAY)[-1]
     assert (laggards.hosts, laggards.opened, laggards.closed) == (["h18", "h19"], START + 16 * HOUR + DAY, None)
 
 
@@ -138,8 +138,8 @@ def test_mending_strays_is_no_rollout():
     for number in range(3):
         fleet.upgrade(f"stray{number}", DAY, OLD)
     assert [(line.lead["kind"], line.hosts) for line in fleet.lines(DAY + HOUR)] == [("peers", ["stray3"])]
-    (episode,) = fleet.episodes(DAY + HOUR)
-    assert (episode.opened, episode.finding()["hosts"]) == (START, ["stray3"])
+    (incident,) = fleet.incidents(DAY + HOUR)
+    assert (incident.opened, incident.finding()["hosts"]) == (START, ["stray3"])
 
 
 def test_own_changes_are_listed_on_request_or_for_a_host_without_peers_and_are_no_drift():
@@ -148,7 +148,7 @@ def test_own_changes_are_listed_on_request_or_for_a_host_without_peers_and_are_n
     for host in fleet.described:
         fleet.upgrade(host, DAY)
     assert {(row["host"], row["kind"]) for row in fleet.rows(2 * DAY)} == {("lone", "change")}
-    assert fleet.rows(9 * DAY) == fleet.rows(9 * DAY, since=2 * DAY) == fleet.episodes(9 * DAY) == []
+    assert fleet.rows(9 * DAY) == fleet.rows(9 * DAY, since=2 * DAY) == fleet.incidents(9 * DAY) == []
     changes = fleet.rows(9 * DAY, since=HOUR)
     assert ("h01", "driver.version", "change", OLD, NEW) in brief(changes)
     assert not any(map(drift.is_drift, changes))
@@ -159,7 +159,7 @@ def test_what_jobs_toggle_is_listed_and_never_an_incident():
     for host in ("h00", "h01", "h02"):
         fleet.set(host, HOUR, {"gpu.power_limit": "500"})
     assert {row["kind"] for row in fleet.rows(2 * HOUR)} == {"peers"}
-    assert fleet.episodes(9 * DAY) == fleet.episodes(9 * DAY, "gpu.power_limit = 700") == []
+    assert fleet.incidents(9 * DAY) == fleet.incidents(9 * DAY, "gpu.power_limit = 700") == []
 
 
 @pytest.mark.parametrize(
@@ -179,9 +179,9 @@ def test_trouble_to_come_shows_at_once_on_a_uniform_fleet_and_pages_once_it_last
     (line,) = fleet.lines(HOUR)
     assert (line.lead["key"], line.lead["kind"], line.lead["risk"], len(line.hosts)) == (key, "pending", "high", 3)
     assert said in line.lead["summary"]
-    assert fleet.episodes(HOUR + MINUTE) == []
-    assert [episode.opened for episode in fleet.episodes(2 * HOUR)] == [START + HOUR]
-    assert fleet.rows(2 * HOUR, f'ignore = ["{key}"]') == fleet.episodes(2 * HOUR, f'ignore = ["{key}"]') == []
+    assert fleet.incidents(HOUR + MINUTE) == []
+    assert [incident.opened for incident in fleet.incidents(2 * HOUR)] == [START + HOUR]
+    assert fleet.rows(2 * HOUR, f'ignore = ["{key}"]') == fleet.incidents(2 * HOUR, f'ignore = ["{key}"]') == []
 
 
 def test_what_another_incident_says_is_not_said_again():
@@ -191,7 +191,7 @@ def test_what_another_incident_says_is_not_said_again():
     fleet.set("h00", HOUR, {"driver.installed_version": NEW, "fabric_manager.version": NEW})
     fleet.set("h01", HOUR, {"driver.version": "none"})
     told = {"h00": [("driver-library-mismatch", START + HOUR + MINUTE, FOREVER)]}
-    assert fleet.episodes(DAY, told=told) == []
+    assert fleet.incidents(DAY, told=told) == []
     assert [row["kind"] for row in fleet.rows(DAY)] == ["pending", "pending", "peers"]
 
 
@@ -216,7 +216,7 @@ def test_the_first_hosts_to_report_are_no_majority():
     fleet.add("odd", driver=NEW, imported=True)
     for number in range(1, 4):
         fleet.add(f"h{number}", at=number * DAY, imported=True)
-    assert [(one.host, one.closed, one.imported) for one in fleet.episodes(900 * DAY)] == [("odd", None, True)]
+    assert [(one.host, one.closed, one.imported) for one in fleet.incidents(900 * DAY)] == [("odd", None, True)]
 
 
 @pytest.mark.parametrize("seed", range(15))
@@ -244,5 +244,5 @@ def test_data_in_any_order_gives_the_incidents_of_one_pass(seed):
         members[note[1]], now = fleet.member(note[1], arrived), max(now, note[0])
         watch.update(members.values(), {}, now)
     watch.update(members.values(), {}, START + 9 * DAY)
-    assert sorted(map(repr, watch.episodes())) == sorted(map(repr, fleet.episodes(9 * DAY, declared)))
+    assert sorted(map(repr, watch.incidents())) == sorted(map(repr, fleet.incidents(9 * DAY, declared)))
     assert watch.update(members.values(), {}, START + 10 * DAY) == FOREVER

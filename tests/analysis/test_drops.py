@@ -22,22 +22,22 @@ def loss(host, since, until=None, cause=causes.CUDA_UNAVAILABLE, gpus=8):
 def found(hosts, losses, pool=lambda host: None):
     members = {f"h{host}": FleetHost(pool(host), 8, at(0)) for host in range(hosts)}
     return [
-        (sorted(int(name[1:]) for name in drop.hosts), drop.opened, drop.closed)
-        for drop in correlated_outage.find(FleetSizes(members, {str(n): one for n, one in enumerate(losses)}))
+        (sorted(int(name[1:]) for name in outage.hosts), outage.opened, outage.closed)
+        for outage in correlated_outage.find(FleetSizes(members, {str(n): one for n, one in enumerate(losses)}))
     ]
 
 
-def test_three_hosts_are_a_drop_and_two_are_not():
+def test_three_hosts_are_a_outage_and_two_are_not():
     assert found(8, [loss(host, 60, 90) for host in (1, 2)]) == []
     assert found(8, [loss(host, 60 + host, 90) for host in (1, 2, 3)]) == [([1, 2, 3], at(61), at(90))]
 
 
-def test_silent_hosts_count_and_a_dark_rack_shows_in_a_large_fleet():
+def test_not_reporting_hosts_count_and_a_dark_rack_shows_in_a_large_fleet():
     assert found(8, [loss(1, 60), loss(2, 60), loss(3, 61, cause=causes.HOST_SILENT)]) == [([1, 2, 3], at(60), None)]
     assert found(2000, [loss(host, 60, cause=causes.HOST_SILENT) for host in range(8)])[0][0] == list(range(8))
 
 
-def test_a_gradual_fall_is_one_drop_from_its_first_host():
+def test_a_gradual_fall_is_one_outage_from_its_first_host():
     losses = [loss(host, 600 + 180 * host) for host in range(12)]
     assert found(100, losses) == [(list(range(12)), at(600), None)]
 
@@ -48,7 +48,7 @@ def test_a_small_pool_has_its_own_measure():
     assert len(found(500, losses, pool=lambda host: "small" if host < 10 else "large")) == 1
 
 
-def test_flapping_is_one_drop_and_a_later_one_is_another():
+def test_flapping_is_one_outage_and_a_later_one_is_another():
     losses = [loss(host, start, start + 5) for host in range(4) for start in (60, 75, 90, 600)]
     assert [one[1:] for one in found(16, losses)] == [(at(60), at(95)), (at(600), at(605))]
 
@@ -59,11 +59,11 @@ def test_what_was_broken_from_the_start_or_long_before_is_no_part_of_it():
     assert found(16, [*chronic, *(loss(host, 300) for host in (5, 6, 7))]) == [([5, 6, 7], at(300), None)]
 
 
-def test_two_dead_hosts_and_a_stray_gpu_are_not_a_drop():
+def test_two_dead_hosts_and_a_stray_gpu_are_not_a_outage():
     assert found(32, [loss(1, 60), loss(2, 300), loss(3, 900, cause=causes.GPU_LOST, gpus=1)]) == []
 
 
-def test_a_large_fleets_ordinary_wear_is_not_a_drop_but_an_outage_in_it_is():
+def test_a_large_fleets_ordinary_wear_is_not_a_outage_but_an_outage_in_it_is():
     chance, wear = random.Random(1), []
     for _ in range(2000 * 30 // 60):
         since = chance.uniform(1, 30 * DAY)
@@ -117,7 +117,7 @@ def test_a_reload_is_named():
     )
 
 
-def test_a_drop_that_lingers_does_not_swallow_the_next_outage():
+def test_a_outage_that_lingers_does_not_swallow_the_next_outage():
     dark = [loss(host, 60, None if host < 3 else 90, causes.HOST_SILENT) for host in range(12)]
     assert [one[0] for one in found(24, dark + [loss(host, DAY) for host in range(3, 12)])] == [
         list(range(12)),
@@ -125,7 +125,7 @@ def test_a_drop_that_lingers_does_not_swallow_the_next_outage():
     ]
 
 
-def test_other_causes_in_other_pools_are_other_drops():
+def test_other_causes_in_other_pools_are_other_outages():
     losses = [loss(host, 20) for host in range(4)] + [loss(host, 21, 50, causes.HOST_SILENT) for host in range(10, 16)]
     assert len(found(20, losses, pool=lambda host: f"p{host // 10}")) == 2
 

@@ -31,7 +31,7 @@ SHAPES = st.lists(
 
 def outcome(decode):
     try:
-        deliveries, rejections = decode()
+        batches, rejections = decode()
     except DecodeError:
         return "invalid"
     return rejections.counts, [
@@ -42,7 +42,7 @@ def outcome(decode):
             d.rows.times.tolist(),
             np.nan_to_num(d.rows.values, nan=-7.5).tolist(),
         )
-        for d in deliveries
+        for d in batches
     ]
 
 

@@ -1,4 +1,4 @@
-"""The spans that SQL keeps up to date must equal those made from all the readings at once."""
+"""The state runs that SQL keeps up to date must equal those made from all the readings at once."""
 
 import dataclasses
 import itertools
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from fleetview_analysis.model.history import Origin, state_runs_of
 from fleetview_collector.ingest.writer import Writer
-from fleetview_collector.model import batch as delivery
+from fleetview_collector.model import batch
 from fleetview_collector.store.db.database import Database
 from fleetview_collector.store.state import state_runs
 from fleetview_core.model.facts import DEFAULT_INTERVAL, HostFacts, Reading
@@ -31,7 +31,7 @@ def random_readings(chance, gpu):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.system
-def test_spans_do_not_depend_on_the_order_of_arrival(tmp_path, seed):
+def test_runs_do_not_depend_on_the_order_of_arrival(tmp_path, seed):
     chance, database = random.Random(seed), Database(tmp_path)
     writer, cursor = Writer(database), database.cursor()
     whole = [reading for gpu in range(40) for reading in random_readings(chance, f"g{gpu:02}")]
@@ -46,16 +46,16 @@ def test_spans_do_not_depend_on_the_order_of_arrival(tmp_path, seed):
     whole += itertools.chain(*steady)
     for first, end in itertools.pairwise([0, 1, 2, 4, 5, 8, 9, 11, 12, 13, 16, 30]):
         rounds.append([reading for own in steady for reading in own[first:end]])
-    for batch in rounds:
-        commit = writer.commit([delivery.from_import(HostFacts("h", readings=batch), None, False, now())])
+    for part in rounds:
+        commit = writer.commit([batch.from_import(HostFacts("h", readings=part), None, False, now())])
         state_runs.update(cursor, commit.arrived)
     stored = state_runs.by_host(cursor, writer.registry, dict.fromkeys(writer.registry.devices, 0))[
         "h", Origin.RECORDING
     ]
-    stored = [dataclasses.replace(span, best_before=None) for span in stored]
+    stored = [dataclasses.replace(run, best_before=None) for run in stored]
     database.close()
 
-    def order(span):
-        return span.component, span.first
+    def order(run):
+        return run.component, run.first
 
     assert sorted(stored, key=order) == sorted(state_runs_of(whole, DEFAULT_INTERVAL), key=order)

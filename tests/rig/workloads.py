@@ -132,11 +132,11 @@ class Fleet:
         floor = np.where(memory > 0, 0.08, 0)
         drawn = np.clip(demand * self._working, floor, 0.985)
         heating = np.clip(np.minimum(demand, 0.985) * share, floor, 1)
-        span = self._cap - self._idle
+        run = self._cap - self._idle
 
         self._weather += -self._weather / 2000 + chance.normal(0, 0.02, len(self._weather))
         room = self._inlet + self._swing * np.sin(2 * np.pi * (at / DAY + self._phase)) + self._weather[self._host]
-        own_heat = self._rise * ((self._idle + span * heating) / self._cap) ** self._bend + hot_spot * heating
+        own_heat = self._rise * ((self._idle + run * heating) / self._cap) ** self._bend + hot_spot * heating
         settled = room + own_heat + self._preheat * heating[self._upstream]
         self._heat = settled + (self._heat - settled) * self._keep
 
@@ -152,7 +152,7 @@ class Fleet:
             "utilization_percent": utilization.round(),
             "memory_activity_percent": (utilization * traffic).round(),
             "memory_used_bytes": (memory * 80 * 2**30).round(),
-            "power_watts": ((self._idle + span * drawn) * (1 + 0.01 * noise[2])).round(2),
+            "power_watts": ((self._idle + run * drawn) * (1 + 0.01 * noise[2])).round(2),
             "power_limit_watts": self._cap,
             "temperature_celsius": (self._heat + 0.5 * noise[3]).round(),
             "memory_temperature_celsius": (self._heat + 2 + 12 * traffic * heating + 0.5 * noise[4]).round(),

@@ -46,12 +46,12 @@ def find_anomalies(
         # A minute is judged once its host has a reading in a later one.
         finished = pl.col("ts") // MINUTE < pl.col("ts").max().over("host") // MINUTE
         unfinished = numbered.filter(~finished)
-        for host, stretch in advance(
+        for host, anomaly in advance(
             memories, minutes.summarise(numbered.filter(finished)), lambda key: gpus[key].model
         ):
-            ended[host].append(stretch)
+            ended[host].append(anomaly)
     return [
-        episode
+        incident
         for name, host in sorted(hosts.items())
-        for episode in wording.episodes_of(name, ended[host] + memories[host].open_stretches(), gpus, imported)
+        for incident in wording.incidents_of(name, ended[host] + memories[host].open_anomalies(), gpus, imported)
     ]

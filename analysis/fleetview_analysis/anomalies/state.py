@@ -40,19 +40,21 @@ class AnomalyState:
         self.records = b"".join(self.records[slot * RECORD.itemsize : (slot + 1) * RECORD.itemsize] for slot in kept)
         self.gpus = tuple(self.gpus[slot] for slot in kept)
 
-    def open_stretches(self) -> list[AnomalousPeriod]:
+    def open_anomalies(self) -> list[AnomalousPeriod]:
         cells = np.frombuffer(self.records, RECORD)
         return [
-            tracking.stretch_of(cells[rule][slot], self.gpus[slot], rule)
+            tracking.anomaly_of(cells[rule][slot], self.gpus[slot], rule)
             for rule in RULES
             for slot in np.flatnonzero(cells[rule]["open"])
         ]
+
+    open_stretches = open_anomalies  # OLD NAME
 
 
 def advance(
     memories: Mapping[int, AnomalyState], minutes: pl.DataFrame, model_of: Callable[[int], str | None]
 ) -> list[tuple[int, AnomalousPeriod]]:
-    """Judges `minutes`, which follow those already judged, and returns the stretches that ended, with their hosts.
+    """Judges `minutes`, which follow those already judged, and returns the anomalies that ended, with their hosts.
 
     Hosts and GPUs are numbers. A row with no GPU only shows that its host was reporting.
     """
@@ -66,7 +68,7 @@ def advance(
     for host, gpus, last in by_host.iter_rows():
         memory = memories[host]
         if len(memory.gpus) > _MOST_REMEMBERED and set(gpus) - {*memory.gpus, None}:
-            memory.keep_only({*gpus, *(stretch.gpu for stretch in memory.open_stretches())})
+            memory.keep_only({*gpus, *(anomaly.gpu for anomaly in memory.open_anomalies())})
         if new := sorted(set(gpus) - {*memory.gpus, None}):
             memory.gpus += tuple(new)
             memory.records += bytes(len(new) * RECORD.itemsize)
@@ -101,7 +103,7 @@ def _advance_equal_hosts(
     ended = []
     for minute, columns in _steps(minutes, hosts, gpus):
         now = Moment(columns, minute, models.reshape(gpus.shape), cells)
-        ended += [(hosts[row], stretch) for row, stretch in _judge(cells, now, gpus)]
+        ended += [(hosts[row], anomaly) for row, anomaly in _judge(cells, now, gpus)]
     has_open = np.any([cells[rule]["open"] for rule in RULES], axis=(0, 2))
     for memory, records, is_open in zip(memories.values(), cells.view(np.uint8), has_open.tolist(), strict=True):
         memory.records, memory.has_open = records.tobytes(), is_open
@@ -138,19 +140,19 @@ def _steps(minutes: pl.DataFrame, hosts: list[int], gpus: Values) -> Iterator[tu
 def _judge(cells: Cells, now: Moment, gpus: Values) -> Iterator[tuple[int, AnomalousPeriod]]:
     now.note_habits()
     tracking.note_absence(cells, now)
-    verdicts = thermal.judge(cells, now) | {CLOCK: straggler.judge(cells[CLOCK], now)}
-    explained = tracking.is_suspect(cells, list(verdicts))
-    verdicts[UNUSUAL] = unusual.judge(now, explained)
+    results = thermal.judge(cells, now) | {CLOCK: straggler.judge(cells[CLOCK], now)}
+    explained = tracking.is_suspect(cells, list(results))
+    results[UNUSUAL] = unusual.judge(now, explained)
     for counter in COUNTERS:
         if not np.isnan(now[counter]).all() or cells[counter]["evidence"].any():
-            verdicts[counter] = counters.judge(cells, counter, now)
+            results[counter] = counters.judge(cells, counter, now)
     removed = cells["absent_minutes"] >= tracking.TO_COUNT_AS_REMOVED
-    for rule, verdict in verdicts.items():
+    for rule, result in results.items():
         track = cells[rule]
-        cleared = tracking.follow(track, rule, verdict, now)
+        cleared = tracking.follow(track, rule, result, now)
         for row, slot in zip(*np.nonzero(cleared | (removed & track["open"])), strict=True):
             gone = bool(removed[row, slot])
             closed = cells["absent_since"][row, slot] * MINUTE if gone else track["calm_since"][row, slot]
             decided = int(now.minute[row, 0])
-            yield row, tracking.stretch_of(track[row, slot], int(gpus[row, slot]), rule, int(closed), decided, gone)
+            yield row, tracking.anomaly_of(track[row, slot], int(gpus[row, slot]), rule, int(closed), decided, gone)
             track[row, slot] = 0

@@ -38,10 +38,10 @@ def judge(track: Cells, now: Moment) -> MinuteResult:
     # A GPU that cannot hold its clock under a heavy job may keep up under a light one.
     proof = np.where(track["open"] & (now["power"] < 0.8 * track["watts"]), 1 / 12, 1)
     good = ((lag < KEEPING_UP) | recovered) * proof
-    verdict = MinuteResult(working & (known(lag) | recovered), bad, good, peers.median, clock)
+    result = MinuteResult(working & (known(lag) | recovered), bad, good, peers.median, clock)
     if bad.any():
-        verdict.context, verdict.note = _explanation(now, chosen, is_capped)
-    return verdict
+        result.context, result.note = _explanation(now, chosen, is_capped)
+    return result
 
 
 def _equally_busy(now: Moment) -> Pairs:

@@ -12,7 +12,7 @@ OVER_OWN_PAST = 8
 OVER_ROOM_SWING = 10
 # Over the median sibling at equal power. Healthy ones differ by up to 16, which matters more among few.
 OVER_MANY_PEERS, OVER_FEW_PEERS, OVER_ONE_PEER = 15, 18, 22
-# A stretch clears this far under the threshold that opened it.
+# An anomaly clears this far under the threshold that opened it.
 _HYSTERESIS = 3.5
 
 FIELDS = [("curve", heat_curve.FIELDS), ("lag", heat_lag.FIELDS), ("room", "f4")]

@@ -1,4 +1,4 @@
-"""Turns each rule's verdicts on single minutes into stretches: sustained, and slow to clear."""
+"""Turns each rule's results on single minutes into anomalies: sustained, and slow to clear."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ TO_OPEN = {rule: 15 if rule == UNUSUAL else 5 for rule in RULES}
 TO_CLEAR = 5
 TO_FORGET_SUSPICION = 6 * 60
 TO_COUNT_AS_REMOVED = 30
-# The figures of a stretch follow about this many of its latest bad minutes.
+# The figures of an anomaly follow about this many of its latest bad minutes.
 _FIGURES_OVER = 10
 
 FIGURES = ("expected", "observed", "watts", "context")
@@ -70,33 +70,33 @@ def is_suspect(cells: Cells, rules: Sequence[str]) -> Mask:
 
 
 def note_absence(cells: Cells, now: Moment) -> None:
-    """Only minutes in which the host reported count: silence says nothing about its cards."""
+    """Only minutes in which the host reported count: a host that does not report says nothing about its cards."""
     present, absent = known(now["first"]), np.isnan(now["first"]) & known(now.minute)
     np.copyto(cells["absent_since"], now.minute, where=absent & (cells["absent_minutes"] == 0))
     cells["absent_minutes"] = np.where(present, 0, cells["absent_minutes"] + absent)
 
 
-def follow(track: Cells, rule: str, verdict: MinuteResult, now: Moment) -> Mask:
-    """Takes in one minute. Returns the open stretches that have cleared."""
-    bad = verdict.judged & verdict.bad
+def follow(track: Cells, rule: str, result: MinuteResult, now: Moment) -> Mask:
+    """Takes in one minute. Returns the open anomalies that have cleared."""
+    bad = result.judged & result.bad
     suspect = track["evidence"] > 0
     if not (bad.any() or suspect.any()):
         return bad
     is_open = track["open"]
-    good = np.where(verdict.judged & ~bad, verdict.good, 0)
+    good = np.where(result.judged & ~bad, result.good, 0)
     stale = (now.minute - track["last_bad"] > TO_FORGET_SUSPICION) | now.slowed
-    against = np.where(good > 0, 2 * good, 0.5 * (verdict.judged & ~bad))
+    against = np.where(good > 0, 2 * good, 0.5 * (result.judged & ~bad))
     track["evidence"] -= np.where(is_open, 0, against)
     track[suspect & ~is_open & (stale | (track["evidence"] <= 0))] = 0
     track["evidence"] = np.maximum(track["evidence"], 0)
 
     np.copyto(track["since"], now["first"], where=bad & (track["evidence"] == 0))
     np.copyto(track["last_bad"], now.minute, where=bad)
-    np.copyto(track["note"], verdict.note, where=bad, casting="unsafe")
+    np.copyto(track["note"], result.note, where=bad, casting="unsafe")
     track["evidence"] += bad & ~is_open
     track["bad_minutes"] += bad
     gain = 1 / np.clip(track["bad_minutes"], 1, _FIGURES_OVER)
-    for name, value in zip(FIGURES, (verdict.expected, verdict.observed, now["power"], verdict.context), strict=True):
+    for name, value in zip(FIGURES, (result.expected, result.observed, now["power"], result.context), strict=True):
         before = track[name]
         mean = np.where(known(before), before + gain * (value - before), value)
         np.copyto(before, mean, where=bad & (known(mean) | (gain == 1)))
@@ -107,7 +107,7 @@ def follow(track: Cells, rule: str, verdict: MinuteResult, now: Moment) -> Mask:
     return np.asarray(track["calm"] >= TO_CLEAR)
 
 
-def stretch_of(
+def anomaly_of(
     track: Cells, gpu: int, rule: str, closed: Micros | None = None, decided: int | None = None, removed: bool = False
 ) -> AnomalousPeriod:
     expected, observed, watts, context = (float(track[name]) for name in FIGURES)

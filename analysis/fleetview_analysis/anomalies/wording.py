@@ -1,4 +1,4 @@
-"""Gathers one host's stretches into incidents, each with expected against observed."""
+"""Gathers one host's anomalies into incidents, each with expected against observed."""
 
 from collections.abc import Iterable, Mapping
 from statistics import median
@@ -37,33 +37,36 @@ class _Words(NamedTuple):
     owner: Owner | None = None
 
 
-def episodes_of(
-    host: str, stretches: Iterable[AnomalousPeriod], gpus: Mapping[int, Gpu], imported: bool
+def incidents_of(
+    host: str, anomalies: Iterable[AnomalousPeriod], gpus: Mapping[int, Gpu], imported: bool
 ) -> list[Incident]:
     over: list[list[AnomalousPeriod]] = []
     running: list[list[AnomalousPeriod]] = []
-    for stretch in sorted(stretches, key=lambda one: (one.opened, gpus[one.gpu].id, one.rule)):
-        over += [group for group in running if _end(group) < stretch.opened]
-        running = [group for group in running if _end(group) >= stretch.opened]
-        if joined := next((group for group in running if any(_belong(one, stretch) for one in group)), None):
-            joined.append(stretch)
+    for anomaly in sorted(anomalies, key=lambda one: (one.opened, gpus[one.gpu].id, one.rule)):
+        over += [group for group in running if _end(group) < anomaly.opened]
+        running = [group for group in running if _end(group) >= anomaly.opened]
+        if joined := next((group for group in running if any(_belong(one, anomaly) for one in group)), None):
+            joined.append(anomaly)
         else:
-            running.append([stretch])
-    return sorted((_episode(host, group, gpus, imported) for group in over + running), key=lambda one: one.opened)
+            running.append([anomaly])
+    return sorted((_incident(host, group, gpus, imported) for group in over + running), key=lambda one: one.opened)
+
+
+episodes_of = incidents_of  # OLD NAME
 
 
 def _end(group: list[AnomalousPeriod]) -> int:
-    return max(stretch.closed or FOREVER for stretch in group)
+    return max(anomaly.closed or FOREVER for anomaly in group)
 
 
-def _kind(stretch: AnomalousPeriod) -> tuple[Cause, str]:
-    if stretch.rule in ERROR_RATES:
-        return causes.ERRORS_ACCELERATING, ERROR_RATES[stretch.rule].topic
-    return _CAUSES[stretch.rule], ""
+def _kind(anomaly: AnomalousPeriod) -> tuple[Cause, str]:
+    if anomaly.rule in ERROR_RATES:
+        return causes.ERRORS_ACCELERATING, ERROR_RATES[anomaly.rule].topic
+    return _CAUSES[anomaly.rule], ""
 
 
-def _is_shared(stretch: AnomalousPeriod) -> bool:
-    return stretch.rule == OWN_PAST and (stretch.context or 0) >= _SHARED_WARMING
+def _is_shared(anomaly: AnomalousPeriod) -> bool:
+    return anomaly.rule == OWN_PAST and (anomaly.context or 0) >= _SHARED_WARMING
 
 
 def _belong(earlier: AnomalousPeriod, later: AnomalousPeriod) -> bool:
@@ -73,16 +76,16 @@ def _belong(earlier: AnomalousPeriod, later: AnomalousPeriod) -> bool:
     return earlier.gpu == later.gpu or (_kind(later)[0] == causes.THERMAL_OUTLIER and together)
 
 
-def _episode(host: str, group: list[AnomalousPeriod], gpus: Mapping[int, Gpu], imported: bool) -> Incident:
+def _incident(host: str, group: list[AnomalousPeriod], gpus: Mapping[int, Gpu], imported: bool) -> Incident:
     cause, topic = _kind(group[0])
-    present = [stretch for stretch in group if stretch.closed is None] or group
-    present = sorted(present, key=lambda stretch: RULES.index(stretch.rule))
-    lead, named = present[0], list(dict.fromkeys(gpus[stretch.gpu] for stretch in present))
+    present = [anomaly for anomaly in group if anomaly.closed is None] or group
+    present = sorted(present, key=lambda anomaly: RULES.index(anomaly.rule))
+    lead, named = present[0], list(dict.fromkeys(gpus[anomaly.gpu] for anomaly in present))
     words = _words(lead)
     bare, fix, owner = words.summary, words.fix or cause.fix, words.owner or cause.owner
     summary = f"{named[0].name}: {bare}"
     if len(named) > 1:
-        alike = [stretch for stretch in present if stretch.rule == lead.rule]
+        alike = [anomaly for anomaly in present if anomaly.rule == lead.rule]
         observed, expected = median(one.observed for one in alike), median(one.expected for one in alike)
         figures = f"{observed:.0f} °C where {expected:.0f} °C is expected at their power"
         summary, bare = f"{len(named)} GPUs run hot: {figures}", figures
@@ -92,7 +95,7 @@ def _episode(host: str, group: list[AnomalousPeriod], gpus: Mapping[int, Gpu], i
     evidence = [(f"{gpus[one.gpu].name}: " if len(named) > 1 else "") + _words(one).evidence for one in present]
     evidence += [f"{gpus[one.gpu].name} is no longer in the host" for one in group if one.removed]
     guessed = cause == causes.UNUSUAL_BEHAVIOUR or (cause == causes.THERMAL_OUTLIER and lead.watts is None)
-    last_bad = max(stretch.last_bad or 0 for stretch in group)
+    last_bad = max(anomaly.last_bad or 0 for anomaly in group)
     return Incident(
         host=host,
         cause=cause.id,
@@ -116,20 +119,20 @@ def _episode(host: str, group: list[AnomalousPeriod], gpus: Mapping[int, Gpu], i
     )
 
 
-def _words(stretch: AnomalousPeriod) -> _Words:
-    if stretch.rule in (OWN_PAST, HOT_PEERS):
-        return _heat_words(stretch)
-    if stretch.rule == CLOCK:
-        return _clock_words(stretch)
-    expected, observed = stretch.expected, stretch.observed
-    if stretch.rule == UNUSUAL:
-        label, unit, *_ = unusual.FEATURES[stretch.note]
+def _words(anomaly: AnomalousPeriod) -> _Words:
+    if anomaly.rule in (OWN_PAST, HOT_PEERS):
+        return _heat_words(anomaly)
+    if anomaly.rule == CLOCK:
+        return _clock_words(anomaly)
+    expected, observed = anomaly.expected, anomaly.observed
+    if anomaly.rule == UNUSUAL:
+        label, unit, *_ = unusual.FEATURES[anomaly.note]
         return _Words(
             f"{label} is {observed:,.0f} {unit} where siblings on the same job have {expected:,.0f} {unit}",
             f"Expected {expected:,.0f} {unit}, observed {observed:,.0f} {unit}. Over all features it is "
-            f"{stretch.context or 0:.0f} standard deviations from them; {unusual.UNUSUAL_FROM} is unusual",
+            f"{anomaly.context or 0:.0f} standard deviations from them; {unusual.UNUSUAL_FROM} is unusual",
         )
-    label = ERROR_RATES[stretch.rule].noun
+    label = ERROR_RATES[anomaly.rule].noun
     return _Words(
         f"{_rate(observed)} {label} a minute, up from {_rate(expected)}",
         f"Expected {_rate(expected)} {label} a minute from its own past, observed {_rate(observed)}",
@@ -140,29 +143,29 @@ def _rate(rate: float) -> str:
     return f"{rate:,.0f}" if rate >= 10 else f"{round(rate, 2):g}"
 
 
-def _heat_words(stretch: AnomalousPeriod) -> _Words:
-    expected, observed = round(stretch.expected), round(stretch.observed)
-    load = "at equal utilisation" if stretch.watts is None else f"at {stretch.watts:.0f} W"
-    source = "its own past" if stretch.rule == OWN_PAST else "its siblings"
+def _heat_words(anomaly: AnomalousPeriod) -> _Words:
+    expected, observed = round(anomaly.expected), round(anomaly.observed)
+    load = "at equal utilisation" if anomaly.watts is None else f"at {anomaly.watts:.0f} W"
+    source = "its own past" if anomaly.rule == OWN_PAST else "its siblings"
     evidence = f"Expected {expected} °C {load} from {source}, observed {observed} °C"
-    if stretch.context is not None and stretch.rule == OWN_PAST:
-        evidence += f"; its siblings are {round(stretch.context):+} °C from their own past"
-    elif stretch.context is not None:
-        evidence += f"; the hottest of them has {stretch.context:.0f} °C"
+    if anomaly.context is not None and anomaly.rule == OWN_PAST:
+        evidence += f"; its siblings are {round(anomaly.context):+} °C from their own past"
+    elif anomaly.context is not None:
+        evidence += f"; the hottest of them has {anomaly.context:.0f} °C"
     return _Words(f"{observed} °C {load}, {observed - expected} °C over {source} ({expected} °C)", evidence)
 
 
-def _clock_words(stretch: AnomalousPeriod) -> _Words:
-    expected, observed, watts, context = stretch.expected, stretch.observed, stretch.watts, stretch.context
+def _clock_words(anomaly: AnomalousPeriod) -> _Words:
+    expected, observed, watts, context = anomaly.expected, anomaly.observed, anomaly.watts, anomaly.context
     summary = f"{observed:.0f} MHz, {1 - observed / expected:.0%} under equally busy siblings ({expected:.0f} MHz)"
     evidence = f"Expected an SM clock of {expected:.0f} MHz under load, observed {observed:.0f} MHz"
-    if stretch.note == straggler.LOWER_LIMIT and context:
+    if anomaly.note == straggler.LOWER_LIMIT and context:
         held = "" if watts is None else f" at {watts:.0f} W"
         evidence += f"; its power limit holds it{held}, and its siblings may draw {context:.0f} W"
         fix = _LIMIT_FIX.format(gpus="{gpus}", watts=context)
         return _Words(f"{summary}, held by a lower power limit", evidence, fix, Owner.HOST)
     if watts is not None and context is not None:
         evidence += f"; it draws {watts:.0f} W and they {context:.0f} W"
-    if stretch.note == straggler.HEAT:
+    if anomaly.note == straggler.HEAT:
         return _Words(f"{summary}, throttled for heat", evidence, _HEAT_FIX)
     return _Words(summary, evidence)

@@ -39,49 +39,53 @@ _Layer = tuple[str | None, list[Period]]
 
 
 def of_host(
-    history: History, tenures: dict[str, list[Period]], episodes: list[Incident], gaps: list[Gap]
+    history: History, memberships: dict[str, list[Period]], incidents: list[Incident], gaps: list[Gap]
 ) -> list[Interval]:
     """By GPU, then time."""
     faulty: defaultdict[str | None, list[_Layer]] = defaultdict(list)
-    for episode in episodes:
-        for impact in episode.impacts:
+    for incident in incidents:
+        for impact in incident.impacts:
             if impact.critical:
-                faulty[impact.gpu].append((episode.cause, [(impact.since, impact.until or FOREVER)]))
-    maintenance, dark = (
+                faulty[impact.gpu].append((incident.cause, [(impact.since, impact.until or FOREVER)]))
+    maintenance, not_reporting = (
         periods.union([*history.declared.maintenance, *history.paused]),
-        list(_dark(history, episodes, gaps)),
+        list(_not_reporting(history, incidents, gaps)),
     )
     reports = not gaps or gaps[-1].resumed is not None
-    found, arrivals = [], {start for tenure in tenures.values() for start, _ in tenure}
-    for gpu, tenure in tenures.items():
-        covered = list(_covered(history, history.spans_by_gpu.get(gpu, []), reports))
-        failing = (period for span, period in covered if span.answered and span.signals.get("cuda_available") == 0)
-        unknown = (period for span, period in covered if span.signals.get("cuda_unknown"))
+    found, arrivals = [], {start for membership in memberships.values() for start, _ in membership}
+    for gpu, membership in memberships.items():
+        covered = list(_covered(history, history.runs_by_gpu.get(gpu, []), reports))
+        failing = (period for run, period in covered if run.answered and run.signals.get("cuda_available") == 0)
+        unknown = (period for run, period in covered if run.signals.get("cuda_unknown"))
         holds: dict[Condition, list[_Layer]] = {
             Condition.IN_MAINTENANCE: [(None, maintenance)],
-            Condition.NOT_REPORTING: dark,
+            Condition.NOT_REPORTING: not_reporting,
             Condition.FAULTY: [*faulty[gpu], (causes.CUDA_UNAVAILABLE.id, periods.union(failing))],
             Condition.CUDA_UNKNOWN: [(CUDA_UNKNOWN, periods.union(unknown))],
-            Condition.ANSWERS: [(None, periods.union(period for span, period in covered if span.answered))],
+            Condition.ANSWERS: [(None, periods.union(period for run, period in covered if run.answered))],
         }
-        found += _with_outages(list(_by_driver(_painted(gpu, tenure, holds), history)), arrivals)
+        found += _with_outages(list(_by_driver(_painted(gpu, membership, holds), history)), arrivals)
     return found
 
 
-def spliced(stored: list[Interval], fresh: list[Interval], horizon: Micros) -> list[Interval]:
-    """`stored` up to the horizon and `fresh` from it on."""
-    crossing = {old.gpu: old._replace(until=horizon) for old in stored if old.since < horizon <= old.until}
+def spliced(stored: list[Interval], fresh: list[Interval], replay_from: Micros) -> list[Interval]:
+    """`stored` up to `replay_from` and `fresh` from it on."""
+    crossing = {old.gpu: old._replace(until=replay_from) for old in stored if old.since < replay_from <= old.until}
     joined = []
-    for new in (new for new in fresh if new.until > horizon):
+    for new in (new for new in fresh if new.until > replay_from):
         old = crossing.get(new.gpu)
-        if old and new.since <= horizon and (old.state, old.cause, old.driver) == (new.state, new.cause, new.driver):
+        if (
+            old
+            and new.since <= replay_from
+            and (old.state, old.cause, old.driver) == (new.state, new.cause, new.driver)
+        ):
             joined.append(crossing.pop(new.gpu)._replace(until=new.until, repaired=old.repaired and new.repaired))
         else:
-            joined.append(new if new.since >= horizon else new._replace(since=horizon))
+            joined.append(new if new.since >= replay_from else new._replace(since=replay_from))
     return [*crossing.values(), *joined]
 
 
-def _dark(history: History, episodes: list[Incident], gaps: list[Gap]) -> Iterator[_Layer]:
+def _not_reporting(history: History, incidents: list[Incident], gaps: list[Gap]) -> Iterator[_Layer]:
     if not gaps:
         return
     watched = history.watched
@@ -89,35 +93,35 @@ def _dark(history: History, episodes: list[Incident], gaps: list[Gap]) -> Iterat
         # Someone is listening now.
         watched = [*watched[:-1], (watched[-1][0], FOREVER)]
     noticed, unnoticed = periods.split(periods.union(gap.period for gap in gaps), watched)
-    silent = periods.union(
+    reported = periods.union(
         (impact.since, impact.until or FOREVER)
-        for episode in episodes
-        if episode.cause == causes.HOST_SILENT.id
-        for impact in episode.impacts
+        for incident in incidents
+        if incident.cause == causes.HOST_SILENT.id
+        for impact in incident.impacts
     )
     yield COLLECTOR_DOWN, unnoticed
-    yield causes.HOST_SILENT.id, periods.split(noticed, silent)[0]
+    yield causes.HOST_SILENT.id, periods.split(noticed, reported)[0]
     yield NOT_READ, noticed
 
 
-def _covered(history: History, spans: list[StateRun], host_reports: bool) -> Iterator[tuple[StateRun, Period]]:
-    """A reading speaks until the next, unless three are missed."""
-    for span, after in pairwise(spans):
-        bridged = after.first - span.last <= longest_gap(max(span.interval, after.interval))
-        yield span, (span.first, after.first if bridged else span.last + span.interval)
-    for span in spans[-1:]:
-        behind = history.last_reading - span.last
-        current = host_reports and behind <= longest_gap(span.interval)
-        if current and behind > span.interval // 2:
-            history.look_again(span.last + longest_gap(span.interval) + 1)
-        yield span, (span.first, FOREVER if current else span.last + span.interval)
+def _covered(history: History, runs: list[StateRun], host_reports: bool) -> Iterator[tuple[StateRun, Period]]:
+    """A reading holds until the next, unless three are missed."""
+    for run, after in pairwise(runs):
+        bridged = after.first - run.last <= longest_gap(max(run.interval, after.interval))
+        yield run, (run.first, after.first if bridged else run.last + run.interval)
+    for run in runs[-1:]:
+        behind = history.last_reading - run.last
+        current = host_reports and behind <= longest_gap(run.interval)
+        if current and behind > run.interval // 2:
+            history.look_again(run.last + longest_gap(run.interval) + 1)
+        yield run, (run.first, FOREVER if current else run.last + run.interval)
 
 
-def _painted(gpu: str, tenure: list[Period], holds: dict[Condition, list[_Layer]]) -> list[Interval]:
+def _painted(gpu: str, membership: list[Period], holds: dict[Condition, list[_Layer]]) -> list[Interval]:
     """Each moment takes the first layer that covers it."""
     layers = [(state, *layer) for condition, state in STATES.items() for layer in holds[condition]]
-    pieces, rest = [], tenure
-    for state, cause, when in [*layers, (OTHERWISE, NOT_READ, tenure)]:
+    pieces, rest = [], membership
+    for state, cause, when in [*layers, (OTHERWISE, NOT_READ, membership)]:
         if when and rest:
             taken, rest = periods.split(rest, when)
             pieces += [Interval(gpu, start, end, state, cause) for start, end in taken]

@@ -21,30 +21,30 @@ _HOW_TO_ASK = {
 }
 
 
-def runtime_missing(scene: CudaEvidence) -> Explanation | None:
-    command = _BY_ENGINE.get(scene.engine or "")
+def runtime_missing(attempt: CudaEvidence) -> Explanation | None:
+    command = _BY_ENGINE.get(attempt.engine or "")
     fix = f"Install nvidia-container-toolkit on the host, run {command}." if command else None
     cause, grounds = (
         causes.CONTAINER_RUNTIME_MISSING,
         (Symptom.RUNTIME_ERROR, Symptom.RUNTIME_UNREGISTERED, Symptom.HOOK_FOUND_NO_DRIVER),
     )
-    if scene.has(Symptom.RUNTIME_ERROR):
+    if attempt.has(Symptom.RUNTIME_ERROR):
         return Explanation(cause, CONFIRMED, "The container engine has no working NVIDIA runtime", grounds, fix)
-    if scene.has(Symptom.HOOK_FOUND_NO_DRIVER) and scene.has(Symptom.NVML_WORKS):
+    if attempt.has(Symptom.HOOK_FOUND_NO_DRIVER) and attempt.has(Symptom.NVML_WORKS):
         summary = "The engine cannot see the host's driver, as happens with Docker Desktop and snap packages"
         return Explanation(cause, LIKELY, summary, grounds, f"Use the native engine. {fix or cause.fix}")
     if (
-        scene.has(Symptom.RUNTIME_UNREGISTERED)
-        and scene.has(*NO_GPU_FOUND, *_NO_DRIVER_INSIDE)
-        and not scene.has(Symptom.RUNTIME_REGISTERED)
+        attempt.has(Symptom.RUNTIME_UNREGISTERED)
+        and attempt.has(*NO_GPU_FOUND, *_NO_DRIVER_INSIDE)
+        and not attempt.has(Symptom.RUNTIME_REGISTERED)
     ):
         summary = "The container has no GPU, and the nvidia runtime is not registered with its engine"
-        also = "" if scene.has(Symptom.GPU_REQUESTED) else f" {_HOW_TO_ASK.get(scene.engine or '', '')}"
+        also = "" if attempt.has(Symptom.GPU_REQUESTED) else f" {_HOW_TO_ASK.get(attempt.engine or '', '')}"
         return Explanation(cause, LIKELY, summary, (*grounds, *NO_GPU_FOUND), fix and fix + also)
     return None
 
 
-def revoked(scene: CudaEvidence) -> Explanation | None:
+def revoked(attempt: CudaEvidence) -> Explanation | None:
     grounds = (
         Symptom.DEVICE_DENIED,
         Symptom.NVML_UNKNOWN_ERROR,
@@ -54,51 +54,53 @@ def revoked(scene: CudaEvidence) -> Explanation | None:
     )
     cause, step = causes.CONTAINER_GPU_REVOKED, "journalctl _PID=1 | grep -i reload  (on the host)"
     summary = "The container's access to its GPUs was taken away while it ran"
-    if scene.has(Symptom.DEVICE_DENIED, Symptom.NVML_UNKNOWN_ERROR):
-        sure = scene.has(Symptom.IN_CONTAINER) and scene.has(Symptom.RELOADED, Symptom.DEVICE_DENIED)
-        confidence = CONFIRMED if sure else LIKELY if scene.has(Symptom.IN_CONTAINER) else POSSIBLE
+    if attempt.has(Symptom.DEVICE_DENIED, Symptom.NVML_UNKNOWN_ERROR):
+        sure = attempt.has(Symptom.IN_CONTAINER) and attempt.has(Symptom.RELOADED, Symptom.DEVICE_DENIED)
+        confidence = CONFIRMED if sure else LIKELY if attempt.has(Symptom.IN_CONTAINER) else POSSIBLE
         return Explanation(cause, confidence, summary, grounds, next_step=None if sure else step)
-    lost = scene.has(
+    lost = attempt.has(
         Symptom.CUDA_UNAVAILABLE, Symptom.NO_DEVICE, Symptom.UNKNOWN_ERROR, Symptom.NO_GPUS_LISTED
-    ) and not scene.has(Symptom.SUSPENDED)
-    if scene.has(Symptom.IN_CONTAINER) and lost and scene.has(Symptom.WORKED_BEFORE, Symptom.RELOADED):
+    ) and not attempt.has(Symptom.SUSPENDED)
+    if attempt.has(Symptom.IN_CONTAINER) and lost and attempt.has(Symptom.WORKED_BEFORE, Symptom.RELOADED):
         return Explanation(cause, LIKELY, summary, grounds, next_step=step)
     return None
 
 
-def at_risk(scene: CudaEvidence) -> Explanation | None:
-    if scene.has(Symptom.UNKNOWN_TO_SYSTEMD) and not scene.has(Symptom.DEVICE_DENIED, Symptom.NVML_UNKNOWN_ERROR):
+def at_risk(attempt: CudaEvidence) -> Explanation | None:
+    if attempt.has(Symptom.UNKNOWN_TO_SYSTEMD) and not attempt.has(Symptom.DEVICE_DENIED, Symptom.NVML_UNKNOWN_ERROR):
         return Explanation(
             causes.CONTAINER_GPU_AT_RISK, LIKELY, causes.CONTAINER_GPU_AT_RISK.title, (Symptom.UNKNOWN_TO_SYSTEMD,)
         )
     return None
 
 
-def perhaps_revoked(scene: CudaEvidence) -> Explanation | None:
+def perhaps_revoked(attempt: CudaEvidence) -> Explanation | None:
     """With the driver's libraries in place and no word on whether it ever worked, it is a candidate."""
     if (
-        scene.has(Symptom.IN_CONTAINER)
-        and scene.has(Symptom.CUDA_UNAVAILABLE, Symptom.NO_DEVICE)
-        and not scene.has(Symptom.NO_DRIVER_FOUND, Symptom.DRIVER_UNREACHABLE)
+        attempt.has(Symptom.IN_CONTAINER)
+        and attempt.has(Symptom.CUDA_UNAVAILABLE, Symptom.NO_DEVICE)
+        and not attempt.has(Symptom.NO_DRIVER_FOUND, Symptom.DRIVER_UNREACHABLE)
     ):
         summary = "If it had its GPUs when it started, its access has been taken away since"
         return Explanation(causes.CONTAINER_GPU_REVOKED, POSSIBLE, summary, NO_GPU_FOUND)
     return None
 
 
-def not_requested(scene: CudaEvidence) -> Explanation | None:
-    if not scene.has(Symptom.IN_CONTAINER) or not scene.has(*NO_GPU_FOUND, *_NO_DRIVER_INSIDE, Symptom.NO_GPUS_LISTED):
+def not_requested(attempt: CudaEvidence) -> Explanation | None:
+    if not attempt.has(Symptom.IN_CONTAINER) or not attempt.has(
+        *NO_GPU_FOUND, *_NO_DRIVER_INSIDE, Symptom.NO_GPUS_LISTED
+    ):
         return None
-    if scene.has(Symptom.CUDA_STARTS, Symptom.KERNEL_RAN) and not scene.has(*NO_GPU_FOUND):
+    if attempt.has(Symptom.CUDA_STARTS, Symptom.KERNEL_RAN) and not attempt.has(*NO_GPU_FOUND):
         return None
     cause, grounds = causes.CONTAINER_GPU_NOT_REQUESTED, (Symptom.GPU_NOT_REQUESTED, *_NO_DRIVER_INSIDE, *NO_GPU_FOUND)
-    fix = _HOW_TO_ASK.get(scene.engine or "")
-    if scene.has(Symptom.GPU_NOT_REQUESTED):
+    fix = _HOW_TO_ASK.get(attempt.engine or "")
+    if attempt.has(Symptom.GPU_NOT_REQUESTED):
         return Explanation(cause, CONFIRMED, cause.title, grounds, fix)
     # "Insufficient" is also what the CUDA runtime says when it finds no driver at all.
     confidence = (
         LIKELY
-        if scene.has(*_NO_DRIVER_INSIDE, Symptom.DRIVER_INSUFFICIENT) and not scene.has(Symptom.GPU_REQUESTED)
+        if attempt.has(*_NO_DRIVER_INSIDE, Symptom.DRIVER_INSUFFICIENT) and not attempt.has(Symptom.GPU_REQUESTED)
         else POSSIBLE
     )
     summary = "No driver or GPU was passed into the container"

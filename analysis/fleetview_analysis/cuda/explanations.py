@@ -1,4 +1,4 @@
-"""What a rule makes of a scene."""
+"""What a rule makes of the evidence of one attempt to use CUDA."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Explanation:
     cause: Cause
     confidence: Confidence
     summary: str
-    # The signs and values that it rests on, most telling first.
+    # The symptoms and values that it rests on, most telling first.
     grounds: tuple[Symptom | str, ...]
     fix: str | None = None
     severity: Severity | None = None

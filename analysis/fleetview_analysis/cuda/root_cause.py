@@ -1,4 +1,4 @@
-"""Explains a scene. Causes are tried from the hardware upwards, and the surest of the deepest wins."""
+"""Explains one use of CUDA. Causes are tried from the hardware upwards, and the surest of the deepest wins."""
 
 from fleetview_analysis.cuda import build_causes as build
 from fleetview_analysis.cuda import container_causes as container
@@ -41,18 +41,18 @@ _UNEXPLAINED = {
 }
 
 
-def explain(scene: CudaEvidence) -> list[Explanation]:
+def explain(attempt: CudaEvidence) -> list[Explanation]:
     """The primary cause first. Where nothing is sure, the candidates."""
-    found = [explanation for rule in _CHAIN if (explanation := rule(scene))]
+    found = [explanation for rule in _CHAIN if (explanation := rule(attempt))]
     sure = [explanation for explanation in found if explanation.confidence != POSSIBLE]
-    chosen = _without_symptoms(sure) if sure else found or _guesses(scene)
-    beside = [explanation for rule in _INDEPENDENT if (explanation := rule(scene))]
+    chosen = _without_symptoms(sure) if sure else found or _guesses(attempt)
+    beside = [explanation for rule in _INDEPENDENT if (explanation := rule(attempt))]
     ranked = sorted([*chosen, *beside], key=lambda explanation: explanation.confidence == POSSIBLE)
     return list({explanation.cause: explanation for explanation in reversed(ranked)}.values())[::-1]
 
 
 def _without_symptoms(sure: list[Explanation]) -> list[Explanation]:
-    """A build that cannot run stays wrong when the host is mended, so it is worth telling too."""
+    """A build that cannot run stays wrong when the host is repaired, so it is worth telling too."""
     lasting = (causes.CPU_ONLY_BUILD, causes.ARCH_UNSUPPORTED)
     first = sure[0]
     # A deep cause that is only likely gives way to a confirmed one, unless it is the hardware's.
@@ -61,19 +61,19 @@ def _without_symptoms(sure: list[Explanation]) -> list[Explanation]:
     return [first, *(one for one in sure if one is not first and one.cause in lasting and one.confidence == CONFIRMED)]
 
 
-def _guesses(scene: CudaEvidence) -> list[Explanation]:
-    sign = next((sign for sign in _UNEXPLAINED if scene.has(sign)), None)
-    if sign is None or (scene.has(Symptom.KERNEL_RAN) and sign in NO_GPU_FOUND):
+def _guesses(attempt: CudaEvidence) -> list[Explanation]:
+    symptom = next((symptom for symptom in _UNEXPLAINED if attempt.has(symptom)), None)
+    if symptom is None or (attempt.has(Symptom.KERNEL_RAN) and symptom in NO_GPU_FOUND):
         return []
     summary = "CUDA fails, and the evidence does not say why"
     step = f"fleetview check; {build.COLLECT_ENV}"
-    candidates: tuple[causes.Cause, ...] = _UNEXPLAINED[sign]
+    candidates: tuple[causes.Cause, ...] = _UNEXPLAINED[symptom]
     # A CUDA build of torch warns when it cannot start. A bare False beside a working driver is how a CPU build looks.
-    silent = any("is_available" in line for line in scene.quoted(sign)) and not scene.has(Symptom.SOME_ERROR)
+    silent = any("is_available" in line for line in attempt.quoted(symptom)) and not attempt.has(Symptom.SOME_ERROR)
     if (
         silent
-        and scene.has(Symptom.NVML_WORKS)
-        and not (scene.build and scene.build.cuda and scene.build.framework == "torch")
+        and attempt.has(Symptom.NVML_WORKS)
+        and not (attempt.build and attempt.build.cuda and attempt.build.framework == "torch")
     ):
         candidates = (causes.CPU_ONLY_BUILD, *candidates)
     return [
@@ -81,7 +81,7 @@ def _guesses(scene: CudaEvidence) -> list[Explanation]:
             cause,
             Confidence.POSSIBLE,
             summary if cause == causes.CUDA_UNAVAILABLE else cause.title,
-            (sign,),
+            (symptom,),
             next_step=step,
         )
         for cause in candidates

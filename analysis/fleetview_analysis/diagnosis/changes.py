@@ -36,11 +36,11 @@ class _What(NamedTuple):
     after: str | None = None
 
 
-def onsets(episode: Incident) -> dict[str, Micros]:
+def onsets(incident: Incident) -> dict[str, Micros]:
     """When it began on each of its hosts."""
-    if episode.host:
-        return {episode.host: episode.opened}
-    return {impact.host or "": impact.since for impact in sorted(episode.impacts, key=lambda hit: -hit.since)}
+    if incident.host:
+        return {incident.host: incident.opened}
+    return {impact.host or "": impact.since for impact in sorted(incident.impacts, key=lambda hit: -hit.since)}
 
 
 def before(

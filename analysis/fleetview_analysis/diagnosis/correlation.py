@@ -1,4 +1,4 @@
-"""Folds a host's faults into incidents: one per cause, with what followed from it underneath."""
+"""Correlates a host's faults into incidents: one per cause, with what followed from it underneath."""
 
 from dataclasses import dataclass, field
 
@@ -22,7 +22,7 @@ class FaultGroup:
     # Each of these keeps the incident open. The first names its cause.
     faults: list[Fault]
     # These are evidence only.
-    fallout: list[Fault] = field(default_factory=list)
+    symptoms: list[Fault] = field(default_factory=list)
     # How often it cleared and soon came back.
     returns: int = 0
 
@@ -48,7 +48,7 @@ class FaultGroup:
         )
 
 
-def fold(faults: list[Fault]) -> list[FaultGroup]:
+def correlate(faults: list[Fault]) -> list[FaultGroup]:
     groups: list[FaultGroup] = []
     # Causes are placed before what may follow from them, since a log can have the two in either order.
     for late in (False, True):
@@ -65,7 +65,7 @@ def fold(faults: list[Fault]) -> list[FaultGroup]:
 
 
 def join_flaps(groups: list[FaultGroup], resets: list[Micros]) -> list[FaultGroup]:
-    """What returns after a reset is a new incident, so that a repeat offender shows."""
+    """What returns after a reset is a new incident, so that a recurring fault shows."""
     joined: list[FaultGroup] = []
     latest: dict[tuple[str, Component], tuple[FaultGroup, Micros]] = {}
     for group in sorted(groups, key=lambda group: group.first.opened):
@@ -78,7 +78,7 @@ def join_flaps(groups: list[FaultGroup], resets: list[Micros]) -> list[FaultGrou
         was_reset = first.cause.owner == Owner.HARDWARE and any(ended - FLAPPING <= at <= first.opened for at in resets)
         if earlier is not group and first.opened - ended <= FLAPPING and not was_reset:
             earlier.faults += group.faults
-            earlier.fallout += group.fallout
+            earlier.symptoms += group.symptoms
             earlier.returns += first.opened >= ended
         else:
             joined.append(earlier := group)
@@ -87,7 +87,10 @@ def join_flaps(groups: list[FaultGroup], resets: list[Micros]) -> list[FaultGrou
 
 
 def _comes_second(fault: Fault) -> bool:
-    return fault.role in (FaultRole.VERDICT, FaultRole.SYMPTOM, FaultRole.FOLLOW_ON) or fault.owner == Owner.APPLICATION
+    return (
+        fault.role in (FaultRole.RECOVERY_ACTION, FaultRole.SYMPTOM, FaultRole.FOLLOW_ON)
+        or fault.owner == Owner.APPLICATION
+    )
 
 
 def _order(fault: Fault) -> tuple[int, bool, bool, int]:
@@ -97,8 +100,8 @@ def _order(fault: Fault) -> tuple[int, bool, bool, int]:
 def _place(fault: Fault, groups: list[FaultGroup]) -> bool:
     by_nearness = sorted(groups, key=lambda group: (not group.open_on(fault, SECOND), not group.is_critical))
     for group in by_nearness:
-        if _is_fallout(fault, group):
-            group.fallout.append(fault)
+        if _is_symptom(fault, group):
+            group.symptoms.append(fault)
             return True
         if _is_part(fault, group):
             group.faults.append(fault)
@@ -106,7 +109,7 @@ def _place(fault: Fault, groups: list[FaultGroup]) -> bool:
     return False
 
 
-def _is_fallout(fault: Fault, group: FaultGroup) -> bool:
+def _is_symptom(fault: Fault, group: FaultGroup) -> bool:
     same_subject = group.open_on(fault, SECOND)
     if fault.role == FaultRole.FOLLOW_ON:
         return (
@@ -148,7 +151,7 @@ def _is_part(fault: Fault, group: FaultGroup) -> bool:
         return group.is_critical and on_it and cause != causes.HW_SLOWDOWN and not group.first.about
     if Trait.BREAKS_GPU not in cause.traits:
         return False
-    if fault.role == FaultRole.VERDICT:
+    if fault.role == FaultRole.RECOVERY_ACTION:
         return group.open_on(fault, KNOCK_ON) or (group.is_critical and group.active_near(fault, KNOCK_ON, SAME_EVENT))
     if fault.role == FaultRole.SYMPTOM:
         return group.is_critical and group.active_near(fault, KNOCK_ON, SAME_EVENT)

@@ -23,13 +23,13 @@ def describe(group: FaultGroup, history: History, expected: Callable[[Fault], li
     still_open = [fault for fault in group.faults if fault.closed is None]
     present = still_open or group.faults
     severity = max((fault.severity for fault in present), key=lambda severity: severity.rank)
-    named = [fault for fault in present if fault.cause == group.first.cause and fault.role != FaultRole.VERDICT] or [
-        group.first
-    ]
+    named = [
+        fault for fault in present if fault.cause == group.first.cause and fault.role != FaultRole.RECOVERY_ACTION
+    ] or [group.first]
     explained = (Remedy.INSPECT, Remedy.REPAIR_HOST)
-    lead = max(named, key=lambda one: (one.severity.rank, one.action == Remedy.REPLACE, one.action in explained))
+    lead = max(named, key=lambda one: (one.severity.rank, one.remedy == Remedy.REPLACE, one.remedy in explained))
     confidences, advice = list(Confidence), _advice(lead, present)
-    what, fix = _what(lead, present), advice.fix or (advice.action or advice.cause).fix
+    what, fix = _what(lead, present), advice.fix or (advice.remedy or advice.cause).fix
     gpus = dict.fromkeys(fault.gpu for fault in present if fault.gpu and fault.gpu != UNNAMED_GPU)
     return Incident(
         host=history.host,
@@ -46,8 +46,8 @@ def describe(group: FaultGroup, history: History, expected: Callable[[Fault], li
         fix=causes.fill_fix(fix, gpus),
         fix_template=fix if gpus else None,
         imported=history.origin == Origin.RECORDING,
-        codes=list(dict.fromkeys(code for fault in (*group.faults, *group.fallout) for code in fault.codes)),
-        remedy_given=advice.action or advice.cause.remedy,
+        codes=list(dict.fromkeys(code for fault in (*group.faults, *group.symptoms) for code in fault.codes)),
+        remedy_given=advice.remedy or advice.cause.remedy,
         only_logged=all(fault.repeated for fault in still_open),
     )
 
@@ -75,8 +75,8 @@ def _logged_address(gpu: str, history: History) -> str | None:
 
 
 def _what(lead: Fault, present: list[Fault]) -> str:
-    asked = [fault for fault in present if fault.role == FaultRole.VERDICT]
-    return f"{lead.summary}; {asked[-1].summary}" if asked and lead.role != FaultRole.VERDICT else lead.summary
+    asked = [fault for fault in present if fault.role == FaultRole.RECOVERY_ACTION]
+    return f"{lead.summary}; {asked[-1].summary}" if asked and lead.role != FaultRole.RECOVERY_ACTION else lead.summary
 
 
 def _summary(lead: Fault, named: list[Fault], what: str, history: History) -> str:
@@ -97,7 +97,7 @@ def _name(fault: Fault, history: History) -> str:
 
 
 def _evidence(group: FaultGroup, history: History) -> list[str]:
-    faults = sorted([*group.faults, *group.fallout], key=lambda fault: (fault is not group.first, fault.opened))
+    faults = sorted([*group.faults, *group.symptoms], key=lambda fault: (fault is not group.first, fault.opened))
     several = len({fault.subject for fault in faults}) > 1
     lines = list(
         dict.fromkeys(
@@ -116,12 +116,12 @@ def _evidence(group: FaultGroup, history: History) -> list[str]:
 
 
 def _advice(lead: Fault, present: list[Fault]) -> Fault:
-    """The driver's verdict outranks the table, but neither a reset nor a reboot mends broken hardware."""
+    """The driver's recovery action outranks the table, but neither a reset nor a reboot repairs broken hardware."""
     if lead.cause == causes.GPU_LOST:
         return lead
-    verdicts = [fault for fault in present if fault.role == FaultRole.VERDICT]
-    beyond_repair = [fault for fault in present if fault.action in (Remedy.REPLACE, Remedy.INSPECT)]
+    asked = [fault for fault in present if fault.role == FaultRole.RECOVERY_ACTION]
+    beyond_repair = [fault for fault in present if fault.remedy in (Remedy.REPLACE, Remedy.INSPECT)]
     # A warning's milder advice must not stand for a critical fault that has only its cause's.
     worst = max(fault.severity.rank for fault in present)
-    verdicts, gravest = ([one for one in some if one.severity.rank == worst] for some in (verdicts, [lead, *present]))
-    return max(beyond_repair or verdicts or gravest, key=lambda fault: fault.action.rank if fault.action else -1)
+    asked, severest = ([one for one in some if one.severity.rank == worst] for some in (asked, [lead, *present]))
+    return max(beyond_repair or asked or severest, key=lambda fault: fault.remedy.rank if fault.remedy else -1)

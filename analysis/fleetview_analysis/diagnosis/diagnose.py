@@ -22,7 +22,7 @@ from fleetview_core.util.times import FOREVER, Micros
 
 @dataclass
 class Diagnosis:
-    episodes: list[Incident]
+    incidents: list[Incident]
     # The GPUs that the host should have now, those that are missing included.
     expected: list[str]
     intervals: list[Interval]
@@ -31,78 +31,85 @@ class Diagnosis:
     gaps: list[liveness.Gap]
     has_left: bool
 
+    @property
+    def episodes(self) -> list[Incident]:  # OLD NAME
+        return self.incidents
+
 
 def diagnose(history: History, table: XidTable) -> Diagnosis:
     # A recording has no gaps in reporting, and no availability.
     is_live = history.origin == Origin.LIVE
     gaps = liveness.gaps(history) if is_live else []
     absences = liveness.absences(history, gaps)
-    roster = (ExpectedInventory if is_live else RecordedInventory)(history, absences)
+    inventory = (ExpectedInventory if is_live else RecordedInventory)(history, absences)
     faults = [
         *liveness.faults(history, gaps, periods.union(absences + history.paused)),
-        *_faults(history, table, roster),
+        *_faults(history, table, inventory),
     ]
     for fault in faults:
         # A card's faults leave with it, and a host's with the host.
         ends = [start for start, end in absences if end > fault.opened]
-        if fault.gpu and (replaced := roster.replaced_at(fault.gpu, fault.opened)):
+        if fault.gpu and (replaced := inventory.replaced_at(fault.gpu, fault.opened)):
             ends.append(replaced)
         if ends:
             fault.closed = max(fault.opened, min(fault.end, *ends))
-    unread = roster.unread()
+    unread = inventory.unread()
     resets = [event.at for event in history.events if event.kind in RESTARTS]
-    resets += [span.first for span in history.spans if span.restarted]
+    resets += [run.first for run in history.runs if run.restarted]
     found = [
-        describe.describe(group, history, lambda fault: roster.during(fault.opened, fault.end) + unread)
-        for group in correlation.join_flaps(correlation.fold(faults), resets)
+        describe.describe(group, history, lambda fault: inventory.during(fault.opened, fault.end) + unread)
+        for group in correlation.join_flaps(correlation.correlate(faults), resets)
     ]
-    found.sort(key=lambda episode: episode.opened)
-    tenures = _tenures(history, roster, unread, faults, gaps, absences)
+    found.sort(key=lambda incident: incident.opened)
+    memberships = _memberships(history, inventory, unread, faults, gaps, absences)
     # An inventory alone says which GPUs to expect, but not since when.
-    timed = {gpu: times for gpu, times in tenures.items() if history.spans or (gaps and gpu not in unread)}
-    stretches = intervals.of_host(history, timed, found, gaps) if is_live else []
-    expected = [gpu for gpu, times in tenures.items() if times[-1][1] == FOREVER]
+    timed = {gpu: times for gpu, times in memberships.items() if history.runs or (gaps and gpu not in unread)}
+    timeline = intervals.of_host(history, timed, found, gaps) if is_live else []
+    expected = [gpu for gpu, times in memberships.items() if times[-1][1] == FOREVER]
     has_left = bool(absences) and absences[-1][1] == FOREVER
-    return Diagnosis(found, expected, stretches, history.look_again_at, gaps, has_left)
+    return Diagnosis(found, expected, timeline, history.look_again_at, gaps, has_left)
 
 
-def _faults(history: History, table: XidTable, roster: ExpectedInventory) -> list[Fault]:
+def _faults(history: History, table: XidTable, inventory: ExpectedInventory) -> list[Fault]:
     faults = [
         *driver_events.faults(history, table),
         *driver.driver_faults(history),
-        *roster.missing(),
+        *inventory.missing(),
         *software.faults(history),
         *(
             fault
-            for component, spans in history.spans_by_component.items()
+            for component, runs in history.runs_by_component.items()
             for rule in RULES.get(component.kind, ())
-            for fault in rule(history, component.id, spans)
+            for fault in rule(history, component.id, runs)
         ),
     ]
     named = {fault.gpu for fault in faults if _is_lost_unread(fault, history) and fault.closed is None}
-    return [*faults, *roster.short_of_declared(len(named))]
+    return [*faults, *inventory.short_of_declared(len(named))]
 
 
 def _is_lost_unread(fault: Fault, history: History) -> bool:
-    return fault.cause == GPU_LOST and fault.gpu not in (None, driver_events.UNNAMED_GPU, *history.spans_by_gpu)
+    return fault.cause == GPU_LOST and fault.gpu not in (None, driver_events.UNNAMED_GPU, *history.runs_by_gpu)
 
 
-def _tenures(
+def _memberships(
     history: History,
-    roster: ExpectedInventory,
+    inventory: ExpectedInventory,
     unread: list[str],
     faults: list[Fault],
     gaps: list[liveness.Gap],
     absences: list[Period],
 ) -> dict[str, list[Period]]:
     """When each GPU counts as part of the fleet."""
-    first = history.spans[0].first if history.spans else history.latest
+    first = history.runs[0].first if history.runs else history.latest
     _, present = periods.split([(first, FOREVER)], absences)
-    tenures: dict[str, list[Period]] = {**roster.tenures, **dict.fromkeys(unread if present else (), present)}
+    memberships: dict[str, list[Period]] = {
+        **inventory.memberships,
+        **dict.fromkeys(unread if present else (), present),
+    }
     # A GPU that was lost before it was ever read is still one that the host should have.
     more = [(f.gpu, (max(f.opened, first), f.end)) for f in faults if f.gpu and _is_lost_unread(f, history)]
     if gaps and not gaps[0].after_reading and gaps[0].period not in absences:
         more += [(unseen_gpu(number + 1), gaps[0].period) for number in range(history.declared.gpus)]
     for gpu, period in more:
-        tenures[gpu] = periods.union([*tenures.get(gpu, []), period])
-    return tenures
+        memberships[gpu] = periods.union([*memberships.get(gpu, []), period])
+    return memberships

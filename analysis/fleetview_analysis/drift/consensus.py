@@ -57,7 +57,7 @@ class ValueCounts:
             self._steps[host] = step, recent
             self._count(step, recent, 1)
 
-    def stance(self) -> Consensus:
+    def consensus(self) -> Consensus:
         if len(self._votes) > 1 and (rollout := self._rollout()):
             return rollout
         top = self._votes.most_common(2)
@@ -83,7 +83,7 @@ class ValueCounts:
                 break
             sources = frozenset(before for before, value in self._recent if value == target)
             done, waiting = self._holders[target], sum(self._holders[source] for source in sources)
-            # Strays that return to the value which the rest always had are being mended, not rolled out.
+            # Strays that return to the value which the rest always had are being repaired, not rolled out.
             is_new = 2 * sum(self._moves[source, target] for source in sources) > done
             if waiting and is_new and 2 * (done + waiting) > size:
                 return Consensus(target, sources)

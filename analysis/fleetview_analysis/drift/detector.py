@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from fleetview_analysis.drift import incidents, keys, pending
-from fleetview_analysis.drift import intervals as spells
+from fleetview_analysis.drift import incidents, intervals, keys, pending
 from fleetview_analysis.drift.incidents import DriftGroup
 from fleetview_analysis.drift.intervals import DriftInterval
-from fleetview_analysis.drift.members import ComparedHost, KeyTimeline, PeerGroup, Terms, terms_by_host
+from fleetview_analysis.drift.members import ComparedHost, KeySeries, PeerGroup, Terms, terms_by_host
 from fleetview_analysis.model.incidents import Incident
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.components import THE_HOST, Component
@@ -24,16 +23,16 @@ SAID_BY = {
 
 # By host: the cause, start and end of each such incident.
 Told = Mapping[str, Sequence[tuple[str, Micros, Micros]]]
-# A track, and whether it is read for warnings rather than compared.
-_Subject = tuple[KeyTimeline, bool]
+# A series, and whether it is read for warnings rather than compared.
+_Subject = tuple[KeySeries, bool]
 
 
 @dataclass
 class _GroupState:
     members: dict[str, ComparedHost] = field(default_factory=dict)
     # Each by its end, so that a replay takes from the back alone.
-    spells: defaultdict[_Subject, list[DriftInterval]] = field(default_factory=lambda: defaultdict(list))
-    cases: defaultdict[str, list[DriftGroup]] = field(default_factory=lambda: defaultdict(list))
+    intervals: defaultdict[_Subject, list[DriftInterval]] = field(default_factory=lambda: defaultdict(list))
+    groups: defaultdict[str, list[DriftGroup]] = field(default_factory=lambda: defaultdict(list))
     due: dict[_Subject, Micros] = field(default_factory=dict)
     # From when each must be replayed.
     stale: dict[_Subject, Micros] = field(default_factory=dict)
@@ -56,7 +55,7 @@ class DriftTracker:
         self.regrouped = False
 
     def update(self, members: Iterable[ComparedHost], told: Told, now: Micros) -> Micros:
-        """Returns the time from which episodes may have changed: FOREVER if none has."""
+        """Returns the time from which incidents may have changed: FOREVER if none has."""
         current = {member.host: member for member in members}
         changed = [member for host, member in current.items() if self._members.get(host) is not member]
         self._terms |= terms_by_host(self._baseline, changed)
@@ -74,59 +73,63 @@ class DriftTracker:
         for state in self._groups.values():
             for subject, due in state.due.items():
                 if due <= now:
-                    # A spell that has now lasted long enough counts from its start.
+                    # An interval that has now lasted long enough counts from its start.
                     state.touch(subject, due - keys.PATIENCE)
             earliest = min(earliest, self._replay(state, now))
         return earliest
 
-    def episodes(self, since: Micros = 0) -> list[Incident]:
+    def incidents(self, since: Micros = 0) -> list[Incident]:
         """Those not closed before `since`."""
-        cases = (case for state in self._groups.values() for found in state.cases.values() for case in found)
-        return [case.episode for case in cases if (case.episode.closed or FOREVER) >= since]
+        groups = (group for state in self._groups.values() for found in state.groups.values() for group in found)
+        return [group.incident for group in groups if (group.incident.closed or FOREVER) >= since]
+
+    episodes = incidents  # OLD NAME
 
     def _remove(self, old: ComparedHost) -> None:
         before = self._groups[old.group]
         state = self._groups[old.group] = _GroupState(before.members)
         del state.members[old.host]
-        for subject in [*before.spells, *before.stale]:
+        for subject in [*before.intervals, *before.stale]:
             state.touch(subject, 0)
 
     def _replace(self, old: ComparedHost | None, new: ComparedHost) -> None:
         state = self._groups[new.group]
         state.members[new.host] = new
-        for track, steps in new.tracks.items():
-            before = old.tracks.get(track, []) if old else []
+        for series, steps in new.steps_by_series.items():
+            before = old.steps_by_series.get(series, []) if old else []
             if steps != before:
                 at = min(step.since for step in set(steps).symmetric_difference(before))
-                state.touch((track, False), at)
+                state.touch((series, False), at)
         for key in pending.RULES:
             differing = _warning_inputs(new, key) ^ (_warning_inputs(old, key) if old else set())
             if differing:
-                state.touch((KeyTimeline(key), True), min(at for at, *_ in differing))
+                state.touch((KeySeries(key), True), min(at for at, *_ in differing))
 
     def _note_told(self, told: Told) -> None:
         for host in [] if told is self._told else (told.keys() | self._told.keys()) & self._members.keys():
             for cause, opened, _ in set(told.get(host, ())).symmetric_difference(self._told.get(host, ())):
                 key, is_warning = SAID_BY[cause]
-                self._groups[self._members[host].group].touch((KeyTimeline(key), is_warning), opened)
+                self._groups[self._members[host].group].touch((KeySeries(key), is_warning), opened)
         self._told = told
 
     def _replay(self, state: _GroupState, now: Micros) -> Micros:
         starts: dict[str, Micros] = {}
         for subject, at in state.stale.items():
-            (track, is_warning), start, known = subject, min(at, now), state.spells[subject]
+            (series, is_warning), start, known = subject, min(at, now), state.intervals[subject]
             earlier = []
             while known and known[-1].until >= start:
                 earlier.append(known.pop())
             if is_warning:
-                heeding = (one for one in state.members.values() if not self._terms[one.host].ignores(track.key))
-                replay = spells.warnings(heeding, track, earlier, start)
+                heeding = (one for one in state.members.values() if not self._terms[one.host].ignores(series.key))
+                replay = intervals.warnings(heeding, series, earlier, start)
             else:
-                replay = spells.departures(state.members, self._terms, track, earlier, start, now)
-            known += replay.spells
-            ripe = (spell.began + self._patience(spell) for spell in replay.spells if spell.until == FOREVER)
+                replay = intervals.departures(state.members, self._terms, series, earlier, start, now)
+            known += replay.intervals
+            ripe = (
+                interval.began + self._patience(interval) for interval in replay.intervals if interval.until == FOREVER
+            )
             state.due[subject] = min([replay.due, *(at for at in ripe if at > now)])
-            if earlier or replay.spells:
+            if earlier or replay.intervals:
                 starts[_topic(subject)] = min(start, starts.get(_topic(subject), FOREVER))
         state.stale = {}
         for topic, start in starts.items():
@@ -134,35 +137,35 @@ class DriftTracker:
         return min(starts.values(), default=FOREVER)
 
     def _gather(self, state: _GroupState, topic: str, start: Micros, now: Micros) -> None:
-        settled = [case for case in state.cases[topic] if (case.episode.closed or FOREVER) < start]
-        unsettled = (case for case in state.cases[topic] if (case.episode.closed or FOREVER) >= start)
-        found = [spell for case in unsettled for spell in case.spells if spell.until < start]
-        for subject, known in state.spells.items():
-            for spell in reversed(known) if _topic(subject) == topic else ():
-                if spell.until < start:
+        settled = [group for group in state.groups[topic] if (group.incident.closed or FOREVER) < start]
+        unsettled = (group for group in state.groups[topic] if (group.incident.closed or FOREVER) >= start)
+        found = [interval for group in unsettled for interval in group.intervals if interval.until < start]
+        for subject, known in state.intervals.items():
+            for interval in reversed(known) if _topic(subject) == topic else ():
+                if interval.until < start:
                     break
-                if self._counts(spell, now):
-                    found.append(spell)
-        state.cases[topic] = settled + incidents.cases(found, state.members, topic)
+                if self._counts(interval, now):
+                    found.append(interval)
+        state.groups[topic] = settled + incidents.groups(found, state.members, topic)
 
-    def _counts(self, spell: DriftInterval, now: Micros) -> bool:
-        patience, subject = self._patience(spell), (spell.track.key, spell.found.kind == "pending")
-        if spell.disproved or (patience and min(spell.until, now) - spell.began < patience):
+    def _counts(self, interval: DriftInterval, now: Micros) -> bool:
+        patience, subject = self._patience(interval), (interval.series.key, interval.found.kind == "pending")
+        if interval.disproved or (patience and min(interval.until, now) - interval.began < patience):
             return False
-        if spell.track.key == keys.FABRIC_MANAGER and self._is_left_to_the_warning(spell):
+        if interval.series.key == keys.FABRIC_MANAGER and self._is_left_to_the_warning(interval):
             return False
-        told = self._told.get(spell.host, ())
-        return not any(SAID_BY[cause] == subject and a < spell.until and spell.since < z for cause, a, z in told)
+        told = self._told.get(interval.host, ())
+        return not any(SAID_BY[cause] == subject and a < interval.until and interval.since < z for cause, a, z in told)
 
-    def _is_left_to_the_warning(self, spell: DriftInterval) -> bool:
+    def _is_left_to_the_warning(self, interval: DriftInterval) -> bool:
         """Fabric Manager's version is right if it is the installed driver's. Peers only say whether to have one."""
-        found, member = spell.found, self._members[spell.host]
-        has_driver = bool(member.settings(KeyTimeline("driver.installed_version"), spell.since))
+        found, member = interval.found, self._members[interval.host]
+        has_driver = bool(member.settings(KeySeries("driver.installed_version"), interval.since))
         return has_driver and found.kind in ("peers", "split") and "none" not in (found.expected, *found.actual)
 
-    def _patience(self, spell: DriftInterval) -> Micros:
-        may_pass = spell.found.kind == "pending" or keys.about(spell.track.key).may_pass
-        return keys.PATIENCE if may_pass and not self._members[spell.host].config.imported else 0
+    def _patience(self, interval: DriftInterval) -> Micros:
+        may_pass = interval.found.kind == "pending" or keys.about(interval.series.key).may_pass
+        return keys.PATIENCE if may_pass and not self._members[interval.host].config.imported else 0
 
 
 def _topic(subject: _Subject) -> str:

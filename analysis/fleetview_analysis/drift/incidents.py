@@ -1,4 +1,4 @@
-"""Gathers spells into incidents: one for each cause, however many keys and hosts it touches."""
+"""Gathers intervals into incidents: one for each cause, however many keys and hosts it touches."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,47 +16,51 @@ from fleetview_core.util.times import FOREVER, Micros
 
 
 class DriftGroup(NamedTuple):
-    episode: Incident
-    spells: list[DriftInterval]
+    incident: Incident
+    intervals: list[DriftInterval]
 
 
-class _Stretch(NamedTuple):
+class _Overlap(NamedTuple):
     since: Micros
     until: Micros
-    spells: list[DriftInterval]
+    intervals: list[DriftInterval]
 
 
-def cases(spells: Iterable[DriftInterval], members: Mapping[str, ComparedHost], topic: str) -> list[DriftGroup]:
-    """A host's spells that touch are one. Hosts that went out of line in the same way, and overlap, are one too."""
+def groups(intervals: Iterable[DriftInterval], members: Mapping[str, ComparedHost], topic: str) -> list[DriftGroup]:
+    """A host's intervals that touch are one. Hosts that went out of line in the same way, and overlap, are one too."""
     by_host, alike = defaultdict(list), defaultdict(list)
-    for spell in spells:
-        by_host[spell.host].append(_Stretch(spell.since, spell.until, [spell]))
+    for interval in intervals:
+        by_host[interval.host].append(_Overlap(interval.since, interval.until, [interval]))
     for host, own in by_host.items():
-        for stretch in _joined(own):
-            first = min(stretch.spells, key=lambda spell: (spell.since, keys.rank(spell.track.key)))
+        for overlap in _joined(own):
+            first = min(overlap.intervals, key=lambda interval: (interval.since, keys.rank(interval.series.key)))
             way = () if first.found.kind == "split" else first.found.actual
-            alike[first.track, way, members[host].config.imported].append(stretch)
-    return [DriftGroup(_episode(one, members, topic), one.spells) for found in alike.values() for one in _joined(found)]
+            alike[first.series, way, members[host].config.imported].append(overlap)
+    return [
+        DriftGroup(_incident(one, members, topic), one.intervals) for found in alike.values() for one in _joined(found)
+    ]
 
 
-def _joined(stretches: list[_Stretch]) -> list[_Stretch]:
-    joined: list[_Stretch] = []
-    for stretch in sorted(stretches, key=lambda one: one.since):
-        if joined and stretch.since <= joined[-1].until:
-            joined[-1].spells.extend(stretch.spells)
-            joined[-1] = joined[-1]._replace(until=max(joined[-1].until, stretch.until))
+def _joined(overlaps: list[_Overlap]) -> list[_Overlap]:
+    joined: list[_Overlap] = []
+    for overlap in sorted(overlaps, key=lambda one: one.since):
+        if joined and overlap.since <= joined[-1].until:
+            joined[-1].intervals.extend(overlap.intervals)
+            joined[-1] = joined[-1]._replace(until=max(joined[-1].until, overlap.until))
         else:
-            joined.append(stretch._replace(spells=list(stretch.spells)))
+            joined.append(overlap._replace(intervals=list(overlap.intervals)))
     return joined
 
 
-def _episode(stretch: _Stretch, members: Mapping[str, ComparedHost], topic: str) -> Incident:
+def _incident(overlap: _Overlap, members: Mapping[str, ComparedHost], topic: str) -> Incident:
     """An open one is described by what is still wrong."""
-    spells = sorted(stretch.spells, key=lambda spell: (keys.rank(spell.track.key), spell.since, spell.host))
-    present = [spell for spell in spells if spell.until == FOREVER] or spells
-    lead, several = present[0], len({spell.host for spell in spells}) > 1
+    intervals = sorted(
+        overlap.intervals, key=lambda interval: (keys.rank(interval.series.key), interval.since, interval.host)
+    )
+    present = [interval for interval in intervals if interval.until == FOREVER] or intervals
+    lead, several = present[0], len({interval.host for interval in intervals}) > 1
     summary, fix = _words(lead, members[lead.host])
-    if (count := len({spell.host for spell in present})) > 1 and lead.found.kind != "split":
+    if (count := len({interval.host for interval in present})) > 1 and lead.found.kind != "split":
         summary = f"{count:,} hosts: {summary}"
     return Incident(
         host=FLEET if several else lead.host,
@@ -64,9 +68,9 @@ def _episode(stretch: _Stretch, members: Mapping[str, ComparedHost], topic: str)
         severity=CONFIG_DRIFT.severity,
         owner=CONFIG_DRIFT.owner,
         confidence=Confidence.LIKELY if lead.found.kind in ("peers", "split") else Confidence.CONFIRMED,
-        opened=stretch.since,
-        closed=None if stretch.until == FOREVER else stretch.until,
-        impacts=list(_impacts(spells, members, several)),
+        opened=overlap.since,
+        closed=None if overlap.until == FOREVER else overlap.until,
+        impacts=list(_impacts(intervals, members, several)),
         summary=summary,
         evidence=_evidence(present),
         fix=fix,
@@ -75,31 +79,31 @@ def _episode(stretch: _Stretch, members: Mapping[str, ComparedHost], topic: str)
     )
 
 
-def _words(spell: DriftInterval, member: ComparedHost) -> tuple[str, str]:
-    key = spell.track.key
-    if spell.found.kind == "pending" and (omen := pending.omen(member, key, spell.until - 1)):
-        return omen.summary, omen.fix
-    odd, known = _odd_gpus(spell, member)
+def _words(interval: DriftInterval, member: ComparedHost) -> tuple[str, str]:
+    key = interval.series.key
+    if interval.found.kind == "pending" and (change := pending.find(member, key, interval.until - 1)):
+        return change.summary, change.fix
+    odd, known = _odd_gpus(interval, member)
     share = f" on {len(odd)} of {known} GPUs" if odd else ""
-    return wording.summary(key, spell.found, share), wording.fix(key, spell.found)
+    return wording.summary(key, interval.found, share), wording.fix(key, interval.found)
 
 
-def _odd_gpus(spell: DriftInterval, member: ComparedHost) -> tuple[list[str], int]:
+def _odd_gpus(interval: DriftInterval, member: ComparedHost) -> tuple[list[str], int]:
     """Named only where they are not all of the host's; and how many report the key."""
-    if not spell.track.key.startswith("gpu."):
+    if not interval.series.key.startswith("gpu."):
         return [], 0
-    settings = member.settings(spell.track, spell.until - 1)
-    odd = [one.id for one, setting in settings.items() if one != THE_HOST and setting.value in spell.found.actual]
+    settings = member.settings(interval.series, interval.until - 1)
+    odd = [one.id for one, setting in settings.items() if one != THE_HOST and setting.value in interval.found.actual]
     return odd if len(odd) < len(settings) else [], len(settings)
 
 
-def _impacts(spells: list[DriftInterval], members: Mapping[str, ComparedHost], several: bool) -> Iterator[Impact]:
+def _impacts(intervals: list[DriftInterval], members: Mapping[str, ComparedHost], several: bool) -> Iterator[Impact]:
     by_host = defaultdict(list)
-    for spell in spells:
-        by_host[spell.host].append(spell)
-    for host, own in sorted(by_host.items(), key=lambda pair: (min(spell.since for spell in pair[1]), pair[0])):
-        since, until = min(spell.since for spell in own), max(spell.until for spell in own)
-        odd, _ = _odd_gpus(max(own, key=lambda spell: spell.until), members[host])
+    for interval in intervals:
+        by_host[interval.host].append(interval)
+    for host, own in sorted(by_host.items(), key=lambda pair: (min(interval.since for interval in pair[1]), pair[0])):
+        since, until = min(interval.since for interval in own), max(interval.until for interval in own)
+        odd, _ = _odd_gpus(max(own, key=lambda interval: interval.until), members[host])
         places: list[tuple[str | None, str | None]] = [
             (gpu.id, gpu.pci) for gpu in members[host].config.gpus if gpu.id in odd
         ]
@@ -107,10 +111,10 @@ def _impacts(spells: list[DriftInterval], members: Mapping[str, ComparedHost], s
             yield Impact(gpu, address, since, None if until == FOREVER else until, False, host if several else None)
 
 
-def _evidence(spells: list[DriftInterval]) -> list[str]:
+def _evidence(intervals: list[DriftInterval]) -> list[str]:
     hosts = defaultdict(list)
-    for spell in spells:
-        hosts[spell.track.key, spell.found].append(spell.host)
+    for interval in intervals:
+        hosts[interval.series.key, interval.found].append(interval.host)
     lines = []
     for (key, found), names in list(hosts.items())[:MAX_EVIDENCE_LINES]:
         expected = "" if found.expected is None else f", expected {found.expected}"

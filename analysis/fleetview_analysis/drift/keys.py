@@ -1,4 +1,4 @@
-"""What each configuration key is called, how much a difference in it matters, and how it is mended."""
+"""What each configuration key is called, how much a difference in it matters, and how it is repaired."""
 
 from dataclasses import dataclass
 

@@ -18,7 +18,7 @@ UNKNOWN = "unknown"
 Values = tuple[tuple[str, int], ...]
 
 
-class KeyTimeline(NamedTuple):
+class KeySeries(NamedTuple):
     key: str
     # Given only for a GPU's key on a host with several models, whose GPUs are compared model by model.
     model: str = ""
@@ -50,17 +50,18 @@ class ComparedHost:
         self.group = PeerGroup(config.pool, config.model)
         mixed = len({gpu.model for gpu in config.gpus if gpu.model}) > 1
         models = {THE_HOST: ""} | {GPU(gpu.id): (gpu.model or "") if mixed else "" for gpu in config.gpus}
-        self._timelines: defaultdict[KeyTimeline, dict[Component, list[Setting]]] = defaultdict(dict)
+        self._timelines: defaultdict[KeySeries, dict[Component, list[Setting]]] = defaultdict(dict)
         for (component, key), timeline in config.settings.items():
             if component in models:
                 # A driver is unloaded for a moment at every boot; one that stays so is `driver-not-loaded`.
                 loaded = [one for one in timeline if one.value != "none"] if key == keys.DRIVER else timeline
-                self._timelines[KeyTimeline(key, models[component])][component] = loaded
-        self.tracks = {track: self._steps(timelines) for track, timelines in self._timelines.items()}
+                self._timelines[KeySeries(key, models[component])][component] = loaded
+        self.steps_by_series = {series: self._steps(timelines) for series, timelines in self._timelines.items()}
+        self.tracks = self.steps_by_series  # OLD NAME
 
-    def settings(self, track: KeyTimeline, at: Micros) -> dict[Component, Setting]:
+    def settings(self, series: KeySeries, at: Micros) -> dict[Component, Setting]:
         found = {}
-        for component, timeline in self._timelines.get(track, {}).items():
+        for component, timeline in self._timelines.get(series, {}).items():
             position = bisect_right(timeline, at, key=lambda setting: setting.since)
             if position and timeline[position - 1].value != UNKNOWN:
                 found[component] = timeline[position - 1]

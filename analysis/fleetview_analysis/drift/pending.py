@@ -71,7 +71,7 @@ RULES = {
 }
 
 
-def omen(member: ComparedHost, key: str, at: Micros) -> PendingChange | None:
+def find(member: ComparedHost, key: str, at: Micros) -> PendingChange | None:
     if member.left and at >= member.left:
         return None
     rule, found = RULES[key], []
@@ -89,7 +89,7 @@ def omen(member: ComparedHost, key: str, at: Micros) -> PendingChange | None:
 
 
 def moments(member: ComparedHost, key: str, since: Micros) -> Iterator[Micros]:
-    """When the answer of `omen` can change."""
+    """When the answer of `find` can change."""
     for subject in subjects(member.config, key):
         for name in (key, RULES[key].other):
             for setting in reversed(member.config.settings.get((subject, name), [])):

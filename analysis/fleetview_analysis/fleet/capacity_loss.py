@@ -21,7 +21,7 @@ CLEAR_SHARE = 0.05
 USUAL_OVER = 7 * DAY
 # Hosts that fail of one cause within this time may have failed together.
 SUDDEN = 15 * MINUTE
-# A pessimistic host fails this often; coincidences among such hosts should pass for a drop about once a year.
+# A pessimistic host fails this often; coincidences among such hosts should pass for an outage about once a year.
 _HOST_FAILS_EVERY = 30 * DAY
 _COINCIDENCES_A_DAY = 1 / 300
 
@@ -45,7 +45,7 @@ class Size(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Loss:
     host: str
-    incident: str
+    incident_id: str
     cause: str
     since: Micros
     until: Micros
@@ -69,9 +69,9 @@ class FleetSizes:
             scope: list(accumulate(sorted(found), lambda a, b: (b[0], a[1] + b[1], a[2] + b[2]), initial=(0, 0, 0)))
             for scope, found in moves.items()
         }
-        known = ((key, episode) for key, episode in incidents.items() if episode.host in members)
-        found = (loss for key, episode in known for loss in _losses(key, episode, members[episode.host]))
-        self.losses = sorted(filter(self._is_a_fall, found), key=lambda loss: (loss.since, loss.host, loss.incident))
+        known = ((key, incident) for key, incident in incidents.items() if incident.host in members)
+        found = (loss for key, incident in known for loss in _losses(key, incident, members[incident.host]))
+        self.losses = sorted(filter(self._is_a_fall, found), key=lambda loss: (loss.since, loss.host, loss.incident_id))
         self._hourly: defaultdict[Scope, Counter[int]] = defaultdict(Counter)
 
     def size(self, scope: Scope, at: Micros) -> Size:
@@ -91,7 +91,7 @@ class FleetSizes:
         return sum(self.gpus_by_host(losses).values())
 
     def is_clear_share(self, losses: Iterable[Loss], size: Size) -> bool:
-        """Two dead hosts and a stray GPU are not a drop, so the others must carry their part."""
+        """Two dead hosts and a stray GPU are not a correlated outage, so the others must carry their part."""
         lost, needed = sorted(self.gpus_by_host(losses).values()), CLEAR_SHARE * size.gpus
         rest = sum(lost[: 1 - FEWEST_HOSTS])
         return len(lost) >= FEWEST_HOSTS and sum(lost) >= needed and rest * FEWEST_HOSTS >= needed
@@ -124,13 +124,13 @@ class FleetSizes:
         return loss.cause != causes.HOST_SILENT.id and member.first_seen > self._first_seen[member.pool] + SUDDEN
 
 
-def _losses(incident: str, episode: Incident, member: FleetHost) -> list[Loss]:
-    silent, by_period = episode.cause == causes.HOST_SILENT.id, defaultdict(list)
-    for impact in episode.impacts:
-        if silent or (impact.critical and impact.gpu):
+def _losses(incident_id: str, incident: Incident, member: FleetHost) -> list[Loss]:
+    not_reporting, by_period = incident.cause == causes.HOST_SILENT.id, defaultdict(list)
+    for impact in incident.impacts:
+        if not_reporting or (impact.critical and impact.gpu):
             by_period[impact.since, impact.until or FOREVER].append(impact)
     return [
-        Loss(episode.host, incident, episode.cause, since, until, tuple(impacts))
+        Loss(incident.host, incident_id, incident.cause, since, until, tuple(impacts))
         for period, impacts in by_period.items()
         for since, until in periods.split([period], periods.union(member.maintenance))[1]
     ]

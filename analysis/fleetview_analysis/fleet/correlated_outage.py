@@ -10,9 +10,9 @@ from fleetview_core.util.times import DAY, FOREVER, HOUR, MINUTE, Micros
 
 # Losses older than this are on their way to being the usual level.
 GRADUAL = 3 * DAY
-# A host that fails this near to a drop's is part of it, whatever its cause.
+# A host that fails this near to a correlated outage's is part of it, whatever its cause.
 AT_ONCE = 2 * MINUTE
-# A drop that is back within this time had not ended.
+# A correlated outage that is back within this time had not ended.
 CALM = 30 * MINUTE
 
 
@@ -47,109 +47,112 @@ class CorrelatedOutage:
 
     def takes_in(self, loss: Loss, in_scope: bool) -> bool:
         waited, same_cause = loss.since - self.latest_start, loss.cause in self.causes
-        # A reboot that is meant to mend a host belongs to it, and so does a relapse.
+        # A reboot that is meant to repair a host belongs to it, and so does a relapse.
         recovered = loss.since - self.back.get(loss.host, 0)
-        unmended = loss.host in self.lost or recovered <= (CALM if same_cause else AT_ONCE)
+        not_repaired = loss.host in self.lost or recovered <= (CALM if same_cause else AT_ONCE)
         goes_on = same_cause and waited <= max(HOUR, 2 * self.pace)
-        return self.closed is None and (unmended or goes_on or (in_scope and waited <= AT_ONCE))
+        return self.closed is None and (not_repaired or goes_on or (in_scope and waited <= AT_ONCE))
 
 
-def find(census: FleetSizes) -> list[CorrelatedOutage]:
+def find(sizes: FleetSizes) -> list[CorrelatedOutage]:
     """Oldest first."""
     starting, ending = defaultdict(list), defaultdict(list)
-    for loss in census.losses:
+    for loss in sizes.losses:
         starting[loss.since].append(loss)
         ending[loss.until].append(loss)
-    sweep = _Sweep(census)
+    sweep = _Sweep(sizes)
     for at in sorted((starting.keys() | ending.keys()) - {FOREVER}):
         sweep.step(at, starting[at], ending[at])
-    return sweep.drops
+    return sweep.outages
 
 
 class _Sweep:
-    def __init__(self, census: FleetSizes) -> None:
-        self._census = census
-        self.drops: list[CorrelatedOutage] = []
+    def __init__(self, sizes: FleetSizes) -> None:
+        self._sizes = sizes
+        self.outages: list[CorrelatedOutage] = []
         self._recent: list[CorrelatedOutage] = []
-        # Each loss that lasts, oldest first, with the drop that has it.
+        # Each loss that lasts, oldest first, with the correlated outage that has it.
         self._lasting: dict[Loss, CorrelatedOutage | None] = {}
 
     def step(self, at: Micros, starting: list[Loss], ending: list[Loss]) -> None:
-        self._recent = [drop for drop in self._recent if drop.closed is None or at - drop.closed <= CALM]
+        self._recent = [outage for outage in self._recent if outage.closed is None or at - outage.closed <= CALM]
         for loss in ending:
-            if drop := self._lasting.pop(loss):
-                drop.out[loss.host].discard(loss)
-                drop.back[loss.host] = at
-                self._count(drop, loss.host)
+            if outage := self._lasting.pop(loss):
+                outage.out[loss.host].discard(loss)
+                outage.back[loss.host] = at
+                self._count(outage, loss.host)
         for loss in starting:
             self._lasting[loss] = None
-            if drop := next(
-                (drop for drop in self._recent if drop.takes_in(loss, self._census.holds(drop.scope, loss))), None
+            if outage := next(
+                (outage for outage in self._recent if outage.takes_in(loss, self._sizes.holds(outage.scope, loss))),
+                None,
             ):
-                self._add(drop, loss)
+                self._add(outage, loss)
         for loss in starting:
-            if self._lasting[loss] is None and (found := self._new_drop(loss)):
+            if self._lasting[loss] is None and (found := self._new_outage(loss)):
                 self._begin(*found, at)
-        for drop in (drop for drop in self._recent if drop.closed is None):
-            lost = sum(drop.lost.values())
-            drop.peak = max(drop.peak, lost)
-            mostly_back = lost * 4 <= drop.peak and lost < CLEAR_SHARE * self._census.size(drop.scope, at).gpus
-            if len(drop.lost) < FEWEST_HOSTS or mostly_back:
-                drop.closed = at
+        for outage in (outage for outage in self._recent if outage.closed is None):
+            lost = sum(outage.lost.values())
+            outage.peak = max(outage.peak, lost)
+            mostly_back = lost * 4 <= outage.peak and lost < CLEAR_SHARE * self._sizes.size(outage.scope, at).gpus
+            if len(outage.lost) < FEWEST_HOSTS or mostly_back:
+                outage.closed = at
 
-    def _new_drop(self, latest: Loss) -> tuple[Scope, list[Loss]] | None:
-        census, at = self._census, latest.since
-        for scope in dict.fromkeys((census.members[latest.host].pool, None)):
-            size = census.size(scope, at)
-            lasting = [loss for loss in self._lasting if census.holds(scope, loss)]
+    def _new_outage(self, latest: Loss) -> tuple[Scope, list[Loss]] | None:
+        sizes, at = self._sizes, latest.since
+        for scope in dict.fromkeys((sizes.members[latest.host].pool, None)):
+            size = sizes.size(scope, at)
+            lasting = [loss for loss in self._lasting if sizes.holds(scope, loss)]
             free = [loss for loss in lasting if self._lasting[loss] is None and at - loss.since <= GRADUAL]
             alike = [loss for loss in free if loss.cause == latest.cause]
             sudden = [loss for loss in alike if at - loss.since <= SUDDEN]
             for skipped in range(len(sudden) - FEWEST_HOSTS + 1):
-                if census.is_no_coincidence(sudden[skipped:], size):
+                if sizes.is_no_coincidence(sudden[skipped:], size):
                     return scope, sudden[skipped:]
-            if not census.is_clear_share(free, size):
+            if not sizes.is_clear_share(free, size):
                 continue
-            usual = census.usual(scope, at)
-            if census.gpus(lasting) - usual >= CLEAR_SHARE * size.gpus:
-                return scope, alike if census.is_clear_share(alike, size) else self._newest(free, size)
+            usual = sizes.usual(scope, at)
+            if sizes.gpus(lasting) - usual >= CLEAR_SHARE * size.gpus:
+                return scope, alike if sizes.is_clear_share(alike, size) else self._newest(free, size)
         return None
 
     def _newest(self, losses: list[Loss], size: Size) -> list[Loss]:
-        """As few as make the drop: the older ones are the fleet's ordinary wear."""
-        enough = bisect_left(range(1, len(losses)), True, key=lambda n: self._census.is_clear_share(losses[-n:], size))
+        """As few as make the correlated outage: the older ones are the fleet's ordinary wear."""
+        enough = bisect_left(range(1, len(losses)), True, key=lambda n: self._sizes.is_clear_share(losses[-n:], size))
         return losses[-enough - 1 :]
 
     def _begin(self, scope: Scope, losses: list[Loss], at: Micros) -> None:
         hosts, causes = {loss.host for loss in losses}, {loss.cause for loss in losses}
 
-        def is_the_same(drop: CorrelatedOutage) -> bool:
-            if drop.closed is None:
-                return at - drop.latest_start <= (SUDDEN if causes & drop.causes else AT_ONCE * (scope == drop.scope))
-            return bool(causes & drop.causes) or hosts <= drop.hosts
+        def is_the_same(outage: CorrelatedOutage) -> bool:
+            if outage.closed is None:
+                return at - outage.latest_start <= (
+                    SUDDEN if causes & outage.causes else AT_ONCE * (scope == outage.scope)
+                )
+            return bool(causes & outage.causes) or hosts <= outage.hosts
 
-        drop = next(filter(is_the_same, self._recent), None)
-        if drop is None:
-            self.drops.append(drop := CorrelatedOutage(scope))
-            self._recent.append(drop)
-        elif drop.closed is not None:
-            drop.calms.append(at - drop.closed)
-            drop.closed = None
-        drop.causes |= causes
-        drop.pace = max(drop.pace, *(after.since - before.since for before, after in pairwise(losses)))
+        outage = next(filter(is_the_same, self._recent), None)
+        if outage is None:
+            self.outages.append(outage := CorrelatedOutage(scope))
+            self._recent.append(outage)
+        elif outage.closed is not None:
+            outage.calms.append(at - outage.closed)
+            outage.closed = None
+        outage.causes |= causes
+        outage.pace = max(outage.pace, *(after.since - before.since for before, after in pairwise(losses)))
         company = [loss for loss, owner in self._lasting.items() if owner is None and at - loss.since <= AT_ONCE]
-        for loss in dict.fromkeys([*losses, *(loss for loss in company if self._census.holds(scope, loss))]):
-            self._add(drop, loss)
+        for loss in dict.fromkeys([*losses, *(loss for loss in company if self._sizes.holds(scope, loss))]):
+            self._add(outage, loss)
 
-    def _add(self, drop: CorrelatedOutage, loss: Loss) -> None:
-        self._lasting[loss] = drop
-        drop.losses.append(loss)
-        if loss.cause in drop.causes and loss.host not in drop.hosts:
-            drop.latest_start = max(drop.latest_start, loss.since)
-        drop.hosts.add(loss.host)
-        drop.out.setdefault(loss.host, set()).add(loss)
-        self._count(drop, loss.host)
+    def _add(self, outage: CorrelatedOutage, loss: Loss) -> None:
+        self._lasting[loss] = outage
+        outage.losses.append(loss)
+        if loss.cause in outage.causes and loss.host not in outage.hosts:
+            outage.latest_start = max(outage.latest_start, loss.since)
+        outage.hosts.add(loss.host)
+        outage.out.setdefault(loss.host, set()).add(loss)
+        self._count(outage, loss.host)
 
-    def _count(self, drop: CorrelatedOutage, host: str) -> None:
-        drop.lost.pop(host, None)
-        drop.lost.update(self._census.gpus_by_host(drop.out[host]))
+    def _count(self, outage: CorrelatedOutage, host: str) -> None:
+        outage.lost.pop(host, None)
+        outage.lost.update(self._sizes.gpus_by_host(outage.out[host]))

@@ -38,8 +38,8 @@ class Record:
     gpus: Mapping[str, Gpu]
     # The time of its newest data.
     latest: Micros
-    # Its own incidents, oldest first, less those that were part of a drop or began in maintenance.
-    episodes: list[Incident] = field(default_factory=list)
+    # Its own incidents, oldest first, less those that were part of a correlated outage or began in maintenance.
+    incidents: list[Incident] = field(default_factory=list)
     # Its applications' Xids, oldest first, less those of jobs that raised the same on other hosts.
     hits: list[Hit] = field(default_factory=list)
     # By GPU (None for all): when it was reset, or its host rebooted.
@@ -61,16 +61,16 @@ def find(record: Record) -> list[Incident]:
 
 def _returning(record: Record) -> Iterator[Incident]:
     by_card: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
-    for number, episode in enumerate(record.episodes):
-        if Trait.BREAKS_GPU in causes.CAUSES[episode.cause].traits:
-            for gpu in {impact.gpu for impact in episode.impacts if impact.critical and impact.gpu}:
-                by_card[gpu, episode.cause].append(number)
-    # GPUs that fail in the very same incidents are one offender.
+    for number, incident in enumerate(record.incidents):
+        if Trait.BREAKS_GPU in causes.CAUSES[incident.cause].traits:
+            for gpu in {impact.gpu for impact in incident.impacts if impact.critical and impact.gpu}:
+                by_card[gpu, incident.cause].append(number)
+    # GPUs that fail in the very same incidents are one recurring fault.
     chains: defaultdict[tuple[int, ...], list[str]] = defaultdict(list)
     for (gpu, _), numbers in sorted(by_card.items()):
         chain: list[int] = []
         for earlier, later in pairwise(numbers):
-            before, after = record.episodes[earlier], record.episodes[later]
+            before, after = record.incidents[earlier], record.incidents[later]
             if chain and after.opened - (before.closed or FOREVER) > QUIET:
                 chains[tuple(chain)].append(gpu)
                 chain = []
@@ -79,7 +79,7 @@ def _returning(record: Record) -> Iterator[Incident]:
         if chain:
             chains[tuple(chain)].append(gpu)
     for members, gpus in chains.items():
-        yield _offender(record, [record.episodes[number] for number in members], gpus)
+        yield _recurring_fault(record, [record.incidents[number] for number in members], gpus)
 
 
 def _came_back(record: Record, gpu: str, before: Incident, after: Incident) -> bool:
@@ -90,7 +90,7 @@ def _came_back(record: Record, gpu: str, before: Incident, after: Incident) -> b
     return before.cause == causes.GPU_LOST.id or any(before.opened < at <= after.opened for at in resets)
 
 
-def _offender(record: Record, chain: list[Incident], gpus: list[str]) -> Incident:
+def _recurring_fault(record: Record, chain: list[Incident], gpus: list[str]) -> Incident:
     opened, last = chain[1].opened, chain[-1]
     closed = record.closing(gpus, last.opened, last.closed or FOREVER)
     which = record.name(gpus[0]) if len(gpus) == 1 else f"{len(gpus)} GPUs"

@@ -61,7 +61,7 @@ def rates(
     since: Micros,
     by: schemas.XidGrouping,
     table: XidTable,
-    contrasts: Mapping[Code, str],
+    attributions: Mapping[Code, str],
 ) -> list[schemas.XidRate]:
     """Worst code first. Each hit comes with its group; those before `since` are to compare with."""
     seconds, earlier = {name: watched for name, watched in watched_for.seconds.items() if watched}, watched_for.earlier
@@ -96,7 +96,7 @@ def rates(
                     gpu_days=round(days, 3) if days else None,
                     per_1000_gpu_days=round(1000 * watched / days, 3) if is_enough and (watched or not own) else None,
                     occurrences_before=before[name, kind, code] or (0 if earlier.get(name) else None),
-                    contrast=contrasts.get((kind, code)),
+                    contrast=attributions.get((kind, code)),
                 )
             )
     totals = Counter[tuple[str, int]]()

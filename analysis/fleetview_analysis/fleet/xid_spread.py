@@ -50,14 +50,14 @@ def find(hits: list[Hit], table: XidTable, explain: Explain, incidents: Incident
 def _one_job(hits: list[Hit], incidents: Incidents, latest: Micros) -> Incident:
     gpus, hosts = {(hit.host, hit.gpu) for hit in hits}, {hit.host for hit in hits}
     codes = ", ".join(map(str, dict.fromkeys(hit.code for hit in hits)))
-    episode = _parent(causes.APPLICATION_BUG, hits, incidents, latest, APPLICATION_QUIET)
-    episode.confidence = Confidence.CONFIRMED if hits[0].job else Confidence.LIKELY
-    episode.summary = (
+    incident = _parent(causes.APPLICATION_BUG, hits, incidents, latest, APPLICATION_QUIET)
+    incident.confidence = Confidence.CONFIRMED if hits[0].job else Confidence.LIKELY
+    incident.summary = (
         f"Xid {codes} on {len(gpus):,} GPUs of {len(hosts):,} hosts, all in {hits[0].described}, "
         "which points at the job"
     )
-    episode.topic = hits[0].culprit or ""
-    return episode
+    incident.topic = hits[0].culprit or ""
+    return incident
 
 
 def _rises(hits: list[Hit], explain: Explain, incidents: Incidents, latest: Micros) -> Iterator[Incident]:
@@ -71,9 +71,9 @@ def _rises(hits: list[Hit], explain: Explain, incidents: Incidents, latest: Micr
         *_, run = xid_hits.runs([hit for hit in hits if hit.host in found.holders], RISE)
         run = [hit for hit in run if hit.at >= min(found.changed_from, window[0].at)]
         name = f"{'SXid' if hits[0].kind == EventKind.SXID else 'Xid'} {hits[0].code}"
-        episode = _parent(causes.XID_RISE, run, incidents, latest, RISE)
-        episode.summary, episode.topic = found.sentence(f"logged {name}"), name
-        yield episode
+        incident = _parent(causes.XID_RISE, run, incidents, latest, RISE)
+        incident.summary, incident.topic = found.sentence(f"logged {name}"), name
+        yield incident
         hits = [hit for hit in hits if hit.at < min(run[0].at, window[0].at)]
 
 

@@ -42,20 +42,20 @@ def may_be_stray(first: Micros, last: Micros, following: Micros) -> bool:
     return following - last > (DAY if last - first < _BRIEF else _AGES)
 
 
-def stray_readings(spans: list[StateRun], first_sent: Micros, listening: list[Period]) -> Period | None:
+def stray_readings(runs: list[StateRun], first_sent: Micros, listening: list[Period]) -> Period | None:
     """A host's earliest readings, where they lie so far from its others that they come from an unset clock.
 
     `first_sent` is the time on the first reading that the collector had from it, and `listening` is when it ran.
     """
     found = None
-    first, last = (spans[0].first, spans[0].last) if spans else (0, 0)
-    for span in spans:
-        if span.first - last > max(DAY, longest_gap(span.interval)):
-            is_remote = span.first - last > _QUARTER and not periods.within(listening, first, last + 1)
-            if not (may_be_stray(first, last, span.first) and (is_remote or last + DAY < first_sent)):
+    first, last = (runs[0].first, runs[0].last) if runs else (0, 0)
+    for run in runs:
+        if run.first - last > max(DAY, longest_gap(run.interval)):
+            is_remote = run.first - last > _QUARTER and not periods.within(listening, first, last + 1)
+            if not (may_be_stray(first, last, run.first) and (is_remote or last + DAY < first_sent)):
                 break
-            found, first = (spans[0].first, last), span.first
-        last = max(last, span.last)
+            found, first = (runs[0].first, last), run.first
+        last = max(last, run.last)
     return found
 
 

@@ -14,7 +14,7 @@ class FaultRole(Enum):
     # The driver logged it.
     LOGGED = auto()
     # The recovery that the driver asks for. It belongs to the fault that led to it.
-    VERDICT = auto()
+    RECOVERY_ACTION = auto()
     # A failure that a GPU fault just before it would explain.
     SYMPTOM = auto()
     # Evidence for another fault, and nothing by itself.
@@ -33,7 +33,7 @@ class Fault:
     # These default to the cause's own.
     severity_given: Severity | None = None
     owner_given: Owner | None = None
-    action: Remedy | None = None
+    remedy: Remedy | None = None
     fix: str | None = None
     confidence: Confidence = Confidence.CONFIRMED
     # The container or environment that it concerns. Such a fault takes out only the GPUs that it names.

@@ -46,7 +46,7 @@ class StateRun:
     signals: Mapping[str, int]
     # The component was reset just before it. For a GPU, a driver reload counts too.
     restarted: bool = False
-    # The highest signals of the component's earlier spans, where those are left out of the history.
+    # The highest signals of the component's earlier state runs, where those are left out of the history.
     best_before: Mapping[str, int] | None = None
     at_first: Mapping[str, int] = field(default_factory=dict)
     serves: tuple[str, ...] = ()
@@ -78,7 +78,7 @@ class Declared:
     gpus: int = 0
     # When it was first expected, if that was before any reading.
     since: Micros | None = None
-    # In an autoscaled pool: silent for this long, it has left.
+    # In an autoscaled pool: after not reporting for this long, it has left.
     expires_after: Micros | None = None
     maintenance: tuple[Period, ...] = ()
     resolutions: tuple[ManualResolution, ...] = ()
@@ -93,18 +93,18 @@ class Declared:
 
 @dataclass
 class History:
-    """`spans`, `events` and `snapshots` are oldest first."""
+    """`runs`, `events` and `snapshots` are oldest first."""
 
     host: str
     gpus: list[Gpu] = field(default_factory=list)
     # Of the GPUs and the host.
-    spans: list[StateRun] = field(default_factory=list)
+    runs: list[StateRun] = field(default_factory=list)
     events: list[DriverEvent] = field(default_factory=list)
     origin: Origin = Origin.LIVE
     # Of the software topics.
     snapshots: list[Snapshot] = field(default_factory=list)
     # Of the other kinds of component.
-    other_spans: list[StateRun] = field(default_factory=list)
+    other_runs: list[StateRun] = field(default_factory=list)
     # When a reading would have been noticed: the collector was up, or other hosts reported.
     watched: list[Period] = field(default_factory=list)
     # The time up to which the host is known to have sent nothing more.
@@ -117,8 +117,8 @@ class History:
 
     def __post_init__(self) -> None:
         # A file names only errors. A live reading without the metric may be another sender's, and clears nothing.
-        for span in self.spans if self.origin == Origin.RECORDING else ():
-            span.signals = {"nvml_error": 0, **span.signals}
+        for run in self.runs if self.origin == Origin.RECORDING else ():
+            run.signals = {"nvml_error": 0, **run.signals}
 
     @classmethod
     def of(cls, facts: HostFacts, origin: Origin = Origin.RECORDING, imported: bool = True) -> "History":
@@ -127,41 +127,49 @@ class History:
         return cls(facts.host, facts.gpus, own, events, origin, facts.snapshots, others)
 
     @cached_property
-    def spans_by_component(self) -> dict[Component, list[StateRun]]:
+    def runs_by_component(self) -> dict[Component, list[StateRun]]:
         grouped = defaultdict(list)
-        for span in (*self.spans, *self.other_spans):
-            grouped[span.component].append(span)
+        for run in (*self.runs, *self.other_runs):
+            grouped[run.component].append(run)
         return dict(grouped)
 
     @cached_property
-    def spans_by_gpu(self) -> dict[str, list[StateRun]]:
-        return {one.id: spans for one, spans in self.spans_by_component.items() if one.kind == GPU.name}
+    def runs_by_gpu(self) -> dict[str, list[StateRun]]:
+        return {one.id: runs for one, runs in self.runs_by_component.items() if one.kind == GPU.name}
 
     @property
     def heartbeats(self) -> list[StateRun]:
-        return self.spans_by_component.get(THE_HOST, [])
+        return self.runs_by_component.get(THE_HOST, [])
 
     @cached_property
     def latest(self) -> Micros:
-        return max((fact.last for facts in (self.spans, self.other_spans, self.events) for fact in facts), default=0)
+        return max((fact.last for facts in (self.runs, self.other_runs, self.events) for fact in facts), default=0)
 
     @cached_property
     def last_reading(self) -> Micros:
-        return max((span.last for span in self.spans), default=0)
+        return max((run.last for run in self.runs), default=0)
 
     @cached_property
     def paused(self) -> list[Period]:
         """When the agent was paused. A reboot between two paused heartbeats is part of it."""
         found: list[Period] = []
         was_paused = False
-        for span, after in zip(self.heartbeats, [*self.heartbeats[1:], None], strict=False):
-            is_paused = span.signals.get("driver_state") == DriverState.PAUSED
-            gap = (after.first if after else self.quiet_until or 0) - span.last > longest_gap(span.interval)
-            end = span.last + span.interval if gap else after.first if after else FOREVER
+        for run, after in zip(self.heartbeats, [*self.heartbeats[1:], None], strict=False):
+            is_paused = run.signals.get("driver_state") == DriverState.PAUSED
+            gap = (after.first if after else self.quiet_until or 0) - run.last > longest_gap(run.interval)
+            end = run.last + run.interval if gap else after.first if after else FOREVER
             if is_paused:
-                found.append((found.pop()[0] if was_paused else span.first, end))
+                found.append((found.pop()[0] if was_paused else run.first, end))
             was_paused = is_paused
         return found
+
+    @property
+    def spans(self) -> list[StateRun]:  # OLD NAME
+        return self.runs
+
+    @spans.setter
+    def spans(self, runs: list[StateRun]) -> None:  # OLD NAME
+        self.runs = runs
 
     def gpu(self, gpu_id: str) -> Gpu:
         return self._gpus_by_id.get(gpu_id) or Gpu(gpu_id)
@@ -174,9 +182,9 @@ class History:
     def high_water(self) -> dict[tuple[str | None, str], list[int]]:
         """By model and signal: the best that each such GPU has shown."""
         reached = defaultdict(list)
-        for gpu, spans in self.spans_by_gpu.items():
+        for gpu, runs in self.runs_by_gpu.items():
             for key in HIGH_WATER_SIGNALS:
-                best = max((spans[0].best_before or {}).get(key, 0), *(span.signals.get(key, 0) for span in spans))
+                best = max((runs[0].best_before or {}).get(key, 0), *(run.signals.get(key, 0) for run in runs))
                 reached[self.gpu(gpu).model, key].append(best)
         return reached
 
@@ -193,7 +201,7 @@ def state_runs_of(readings: Iterable[Reading | ComponentReading], interval: Micr
     """The collector keeps the same state runs up to date in SQL."""
     uses = {(kind, use): keys_for(use, KINDS[kind].metrics) for kind in KINDS for use in Use}
     masks = {kind: [(one.key, one.signal_bits) for one in KINDS[kind].metrics if one.signal_bits] for kind in KINDS}
-    spans: list[StateRun] = []
+    runs: list[StateRun] = []
     latest: dict[Component, tuple[StateRun, int | None]] = {}
     for reading in sorted(readings, key=lambda reading: reading.at):
         component, values = reading.component, reading.values
@@ -203,17 +211,17 @@ def state_runs_of(readings: Iterable[Reading | ComponentReading], interval: Micr
         if kind == GPU.name and _saves_power_on_its_link(values):
             signals.pop("pcie_width", None)
         count = next((values.get(key) for key in uses[kind, Use.SHOWS_RESET]), None)
-        span, count_before = latest.get(component, (None, None))
+        run, count_before = latest.get(component, (None, None))
         restarted = count is not None and count_before is not None and count < count_before
-        same = span and not restarted and (span.signals, span.serves) == (signals, serves)
-        if span and same and reading.at - span.last <= longest_gap(interval):
-            span.last = reading.at
+        same = run and not restarted and (run.signals, run.serves) == (signals, serves)
+        if run and same and reading.at - run.last <= longest_gap(interval):
+            run.last = reading.at
         else:
-            span = StateRun(component, reading.at, reading.at, interval, signals, restarted, serves=serves)
-            span.at_first = {key: values[key] for key in uses[kind, Use.EVIDENCE] if key in values}
-            spans.append(span)
-        latest[component] = span, count
-    return spans
+            run = StateRun(component, reading.at, reading.at, interval, signals, restarted, serves=serves)
+            run.at_first = {key: values[key] for key in uses[kind, Use.EVIDENCE] if key in values}
+            runs.append(run)
+        latest[component] = run, count
+    return runs
 
 
 def _saves_power_on_its_link(values: Mapping[str, int]) -> bool:

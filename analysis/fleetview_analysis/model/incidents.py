@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from fleetview_core import schemas
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.causes import Confidence, Owner, Remedy, Severity
-from fleetview_core.catalog.components import Component, gpu_or_host
+from fleetview_core.catalog.components import THE_HOST, Component, gpu_or_host
 from fleetview_core.util.times import Micros
 
 
@@ -116,15 +116,18 @@ class Incident(Struct):
         return replace(self, closed=closed, impacts=impacts or self.impacts)
 
     def finding(self) -> schemas.Finding:
-        places = dict.fromkeys((hit.host or self.host, hit.gpu, hit.pci) for hit in self.present_impacts)
+        places = dict.fromkeys((hit.host or self.host, hit.gpu, hit.pci, hit.subject) for hit in self.present_impacts)
         return schemas.Finding(
             cause=self.cause,
             severity=self.severity.value,
             owner=self.owner.value,
             confidence=self.confidence.value,
-            subjects=[schemas.Subject(host=host, gpu=gpu, pci=address) for host, gpu, address in places],
+            subjects=[
+                schemas.Subject(host=host, gpu=gpu, pci=address, kind=one.kind, id=host if one == THE_HOST else one.id)
+                for host, gpu, address, one in places
+            ],
             hosts=self.present_hosts,
-            gpus=list(dict.fromkeys(gpu for _, gpu, _ in places if gpu)),
+            gpus=list(dict.fromkeys(gpu for _, gpu, *_ in places if gpu)),
             summary=self.summary,
             evidence=self.evidence,
             codes=self.codes,

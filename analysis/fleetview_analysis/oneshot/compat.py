@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fleetview_analysis.cuda import compatibility
 from fleetview_core import schemas
 from fleetview_core.catalog import toolkits
+from fleetview_core.catalog.components import HOST
 from fleetview_core.catalog.toolkits import spelled, version
 from fleetview_core.model.cuda_evidence import GpuInfo
 from fleetview_core.model.software import Build
@@ -70,7 +71,7 @@ def _finding(build: Build, platform: Platform, fit: compatibility.Fit) -> schema
         severity=fit.cause.severity.value,
         owner=fit.cause.owner.value,
         confidence="confirmed",
-        subjects=[schemas.Subject(host=host, gpu=None, pci=None) for host in platform.hosts],
+        subjects=[schemas.Subject(host=host, gpu=None, pci=None, kind=HOST.name, id=host) for host in platform.hosts],
         hosts=platform.hosts,
         gpus=[],
         summary=f"It will not run on {platform}: {fit.reason}",

@@ -9,7 +9,7 @@ from fleetview_analysis.cuda.explanations import POSSIBLE, Explanation
 from fleetview_analysis.diagnosis.diagnose import diagnose
 from fleetview_analysis.model.history import History
 from fleetview_analysis.model.incidents import Incident
-from fleetview_analysis.oneshot import result as verdict
+from fleetview_analysis.oneshot import result as results
 from fleetview_core import schemas
 from fleetview_core.catalog.causes import CAUSES, Owner, Severity
 from fleetview_core.catalog.events import EventKind
@@ -32,45 +32,45 @@ ERRORS_QUOTED = 3
 
 
 def judge(paste: Paste, table: XidTable) -> schemas.CheckResult:
-    episodes = [e for facts in paste.hosts for e in diagnose(History.of(facts), table).episodes]
-    still_open = [episode for episode in episodes if episode.closed is None]
-    result = verdict.of(still_open, paste.scenes)
+    incidents = [e for facts in paste.hosts for e in diagnose(History.of(facts), table).incidents]
+    still_open = [incident for incident in incidents if incident.closed is None]
+    result = results.of(still_open, paste.attempts)
     # Someone who pastes a log from before the reboot is asking about what it shows.
-    relevant = [episode for episode in episodes if not _is_mended(episode, paste)]
+    relevant = [incident for incident in incidents if not _is_repaired(incident, paste)]
     if relevant and not any(finding["confidence"] != "possible" for finding in result["findings"]):
-        result = verdict.of(relevant, paste.scenes)
+        result = results.of(relevant, paste.attempts)
     if all(finding["confidence"] == "possible" for finding in result["findings"]):
-        result["findings"][:0] = _hearsay(paste, table)
+        result["findings"][:0] = _mentioned_xid(paste, table)
         result["verdict"] = "problem" if result["findings"] else "healthy"
     result["notes"] += [
-        f"Over since {to_iso(episode.closed)[:19]}Z: {episode.cause}, {episode.summary}."
-        for episode in episodes[-5:]
-        if episode.closed
+        f"Over since {to_iso(incident.closed)[:19]}Z: {incident.cause}, {incident.summary}."
+        for incident in incidents[-5:]
+        if incident.closed
     ]
-    result["notes"] += _comparison(paste.scenes)
+    result["notes"] += _comparison(paste.attempts)
     if not result["findings"]:
         _settle_without_findings(paste, result)
     return result
 
 
-def _is_mended(episode: Incident, paste: Paste) -> bool:
+def _is_repaired(incident: Incident, paste: Paste) -> bool:
     """Whether the same text shows the GPUs answering since. A GPU's fault stays the likely question for a while."""
-    if episode.closed is None:
+    if incident.closed is None:
         return False
-    recent = 0 if episode.owner == Owner.HOST else RECENT
-    readings = (reading for facts in paste.hosts if facts.host == episode.host for reading in facts.readings)
-    return any(one.gpu and one.at >= episode.closed + recent and not one.values.get("nvml_error") for one in readings)
+    recent = 0 if incident.owner == Owner.HOST else RECENT
+    readings = (reading for facts in paste.hosts if facts.host == incident.host for reading in facts.readings)
+    return any(one.gpu and one.at >= incident.closed + recent and not one.values.get("nvml_error") for one in readings)
 
 
 def _unexplained(paste: Paste) -> list[str]:
     """The errors that are neither known to be harmless nor disproved by a kernel that ran after them."""
     explained = [
         quote
-        for scene in paste.scenes
-        for sign in (*_HARMLESS, Symptom.NO_NVSWITCH, *(_UNDERSTOOD if scene.has(Symptom.KERNEL_RAN) else ()))
-        for quote in scene.quotes.get(sign, [])
+        for attempt in paste.attempts
+        for symptom in (*_HARMLESS, Symptom.NO_NVSWITCH, *(_UNDERSTOOD if attempt.has(Symptom.KERNEL_RAN) else ()))
+        for quote in attempt.quotes.get(symptom, [])
     ]
-    has_no_use_for_manager = any(scene.has(Symptom.FABRIC_MANAGER_DOWN) for scene in paste.scenes)
+    has_no_use_for_manager = any(attempt.has(Symptom.FABRIC_MANAGER_DOWN) for attempt in paste.attempts)
     return [
         line
         for line in paste.errors
@@ -79,66 +79,68 @@ def _unexplained(paste: Paste) -> list[str]:
     ]
 
 
-def _hearsay(paste: Paste, table: XidTable) -> list[schemas.Finding]:
+def _mentioned_xid(paste: Paste, table: XidTable) -> list[schemas.Finding]:
     """The worst Xid that the text only names."""
     named = [
-        (table.explain(EventKind.XID, code), code, scene)
-        for scene in paste.scenes
-        if not scene.has(Symptom.KERNEL_RAN)
-        for code in scene.named_xids
+        (table.explain(EventKind.XID, code), code, attempt)
+        for attempt in paste.attempts
+        if not attempt.has(Symptom.KERNEL_RAN)
+        for code in attempt.named_xids
     ]
-    for meaning, code, scene in sorted(named, key=lambda one: -one[0].severity.rank):
+    for meaning, code, attempt in sorted(named, key=lambda one: -one[0].severity.rank):
         if meaning.severity != Severity.INFO:
-            scene.add("xid", scene.named_xids[code])
+            attempt.add("xid", attempt.named_xids[code])
             found = Explanation(CAUSES[meaning.cause], POSSIBLE, f"Xid {code}, {meaning.name}, is mentioned", ("xid",))
-            return [{**verdict.finding_of(found, scene, None), "codes": [code]}]
+            return [{**results.finding_of(found, attempt, None), "codes": [code]}]
     return []
 
 
 def _settle_without_findings(paste: Paste, result: schemas.CheckResult) -> None:
-    def seen(*signs: Symptom) -> bool:
-        return any(scene.has(*signs) for scene in paste.scenes)
+    def seen(*symptoms: Symptom) -> bool:
+        return any(attempt.has(*symptoms) for attempt in paste.attempts)
 
     gpus = sum(len({reading.gpu for reading in facts.readings if reading.gpu}) for facts in paste.hosts)
     driver_answers = (seen(Symptom.NVML_WORKS) or gpus) and not seen(Symptom.SOME_TROUBLE)
     works = seen(Symptom.KERNEL_RAN) or (not seen(Symptom.SOME_ERROR) and (seen(Symptom.CUDA_STARTS) or driver_answers))
     errors = _unexplained(paste)
     if works and not errors:
-        proof = [line for scene in paste.scenes for line in scene.quoted(Symptom.KERNEL_RAN, Symptom.CUDA_STARTS)][:1]
+        proof = [
+            line for attempt in paste.attempts for line in attempt.quoted(Symptom.KERNEL_RAN, Symptom.CUDA_STARTS)
+        ][:1]
         result["notes"] += [f"CUDA works: {line}" for line in proof] + [
-            note for sign, note in _HARMLESS.items() if seen(sign)
+            note for symptom, note in _HARMLESS.items() if seen(symptom)
         ]
         if not proof:
             result["not_checked"].append("CUDA itself: the text shows the driver answering, and no CUDA program")
         return
     result["verdict"] = "unknown"
-    errors = errors or [line for scene in paste.scenes for line in scene.quoted(Symptom.SOME_ERROR)][:1]
+    errors = errors or [line for attempt in paste.attempts for line in attempt.quoted(Symptom.SOME_ERROR)][:1]
     result["notes"] += [f"fleetview cannot explain this error: {line}" for line in errors[:ERRORS_QUOTED]]
     if len(errors) > ERRORS_QUOTED:
         result["notes"].append(f"Nor {counted(len(errors) - ERRORS_QUOTED, 'more error line')}.")
     result["next_steps"] += ["fleetview check", COLLECT_ENV, "sudo dmesg -T | grep -iE 'NVRM|Xid'"]
 
 
-def _comparison(scenes: list[CudaEvidence]) -> list[str]:
-    if len(scenes) < 2:
-        fits = (compatibility.fit(s.build, card, s.driver) for s in scenes if s.build for card in s.cards[:1])
+def _comparison(attempts: list[CudaEvidence]) -> list[str]:
+    if len(attempts) < 2:
+        fits = (compatibility.fit(s.build, card, s.driver) for s in attempts if s.build for card in s.cards[:1])
         return [f"The build runs here, but {fit.reason}." for fit in fits if fit.compiles_at_run_time]
     notes = []
-    for number, scene in enumerate(scenes, 1):
-        found = root_cause.explain(scene)
+    for number, attempt in enumerate(attempts, 1):
+        found = root_cause.explain(attempt)
         outcome = (
             found[0].cause.id
             if found
             else "works"
-            if scene.has(Symptom.KERNEL_RAN, Symptom.CUDA_STARTS)
+            if attempt.has(Symptom.KERNEL_RAN, Symptom.CUDA_STARTS)
             else "no fault shown"
         )
-        notes.append(f"Part {number}{f', {scene.build}' if scene.build else ''}: {outcome}.")
-    for number, (before, after) in enumerate(pairwise(scenes), 1):
+        notes.append(f"Part {number}{f', {attempt.build}' if attempt.build else ''}: {outcome}.")
+    for number, (before, after) in enumerate(pairwise(attempts), 1):
         pairs = {
             "build": (before.build, after.build),
             "driver": (before.driver, after.driver),
-            "GPU": tuple(", ".join(card.model or "?" for card in scene.cards) for scene in (before, after)),
+            "GPU": tuple(", ".join(card.model or "?" for card in attempt.cards) for attempt in (before, after)),
         }
         changes = [f"{what} {old} to {new}" for what, (old, new) in pairs.items() if old and new and old != new]
         notes += [f"Changed from part {number} to part {number + 1}: {'; '.join(changes)}."] if changes else []

@@ -1,4 +1,4 @@
-"""The one-off answers of `check` and `doctor`: a history's open incidents and its scenes' explanations, together."""
+"""The one-off answers of `check` and `doctor`: a history's open incidents and its attempts' explanations, together."""
 
 from collections.abc import Sequence
 
@@ -8,10 +8,11 @@ from fleetview_analysis.model.incidents import Incident
 from fleetview_core import schemas
 from fleetview_core.catalog import causes
 from fleetview_core.catalog.causes import Owner, Severity, Trait
+from fleetview_core.catalog.components import HOST
 from fleetview_core.model.cuda_evidence import CudaEvidence, Symptom
 
 
-def finding_of(explanation: Explanation, scene: CudaEvidence, host: str | None) -> schemas.Finding:
+def finding_of(explanation: Explanation, attempt: CudaEvidence, host: str | None) -> schemas.Finding:
     cause = explanation.cause
     # A guess does not take a GPU out of service.
     severity = Severity.WARNING if explanation.confidence == POSSIBLE else explanation.severity or cause.severity
@@ -20,11 +21,11 @@ def finding_of(explanation: Explanation, scene: CudaEvidence, host: str | None) 
         severity=severity.value,
         owner=cause.owner.value,
         confidence=explanation.confidence.value,
-        subjects=[schemas.Subject(host=host, gpu=None, pci=None)] if host else [],
+        subjects=[schemas.Subject(host=host, gpu=None, pci=None, kind=HOST.name, id=host)] if host else [],
         hosts=[host] if host else [],
         gpus=[],
         summary=explanation.summary,
-        evidence=scene.quoted(*explanation.grounds)[:8],
+        evidence=attempt.quoted(*explanation.grounds)[:8],
         codes=[],
         remedy=cause.remedy.at(severity).value,
         fix=causes.fill_fix(explanation.fix or cause.fix, ["GPU"]),
@@ -32,43 +33,43 @@ def finding_of(explanation: Explanation, scene: CudaEvidence, host: str | None) 
     )
 
 
-def of(episodes: Sequence[Incident], scenes: Sequence[CudaEvidence], host: str | None = None) -> schemas.CheckResult:
-    """Healthy until the caller says that too little was seen. Of several scenes, the latest comes first."""
-    explained = [(one, scene) for scene in reversed(scenes) for one in root_cause.explain(scene)]
+def of(incidents: Sequence[Incident], attempts: Sequence[CudaEvidence], host: str | None = None) -> schemas.CheckResult:
+    """Healthy until the caller says that too little was seen. Of several attempts, the latest comes first."""
+    explained = [(one, attempt) for attempt in reversed(attempts) for one in root_cause.explain(attempt)]
     sure = any(one.confidence != POSSIBLE for one, _ in explained)
     # A driver that is itself broken cannot start its GPUs, and says so of each.
-    if any(scene.has(Symptom.MODULE_REFUSED) for scene in scenes) or any(map(_breaks_driver, episodes)):
-        episodes = [e for e in episodes if (e.cause, e.confidence) != (causes.GPU_LOST.id, "likely") or host]
+    if any(attempt.has(Symptom.MODULE_REFUSED) for attempt in attempts) or any(map(_breaks_driver, incidents)):
+        incidents = [e for e in incidents if (e.cause, e.confidence) != (causes.GPU_LOST.id, "likely") or host]
     # The root-cause rules judge a broken driver with more to go on than an incident has.
     if sure:
-        episodes = [episode for episode in episodes if not _breaks_driver(episode) or host]
-    grave = sorted(
-        (e for e in episodes if e.severity == Severity.CRITICAL),
+        incidents = [incident for incident in incidents if not _breaks_driver(incident) or host]
+    critical = sorted(
+        (e for e in incidents if e.severity == Severity.CRITICAL),
         key=lambda e: (e.owner != Owner.HARDWARE, e.confidence != "confirmed"),
     )
-    if any(episode.owner == Owner.HARDWARE for episode in grave):
-        explained = [(one, scene) for one, scene in explained if Trait.MIMICKED not in one.cause.traits]
+    if any(incident.owner == Owner.HARDWARE for incident in critical):
+        explained = [(one, attempt) for one, attempt in explained if Trait.MIMICKED not in one.cause.traits]
     # Guesses are for when nothing better is known.
-    known = sure or any(episode.owner != Owner.APPLICATION for episode in episodes)
-    explained = [(one, scene) for one, scene in explained if not (known and one.confidence == POSSIBLE)]
+    known = sure or any(incident.owner != Owner.APPLICATION for incident in incidents)
+    explained = [(one, attempt) for one, attempt in explained if not (known and one.confidence == POSSIBLE)]
     hardware = [
-        e for e in episodes if e not in grave and e.owner == Owner.HARDWARE and e.cause != causes.PCIE_DEGRADED.id
+        e for e in incidents if e not in critical and e.owner == Owner.HARDWARE and e.cause != causes.PCIE_DEGRADED.id
     ]
     explained = [
-        (one, scene)
-        for one, scene in explained
+        (one, attempt)
+        for one, attempt in explained
         if not (hardware and one.cause == causes.APPLICATION_BUG and one.confidence != "confirmed")
     ]
-    told = {episode.cause for episode in grave}
-    findings = [episode.finding() for episode in grave]
-    for one, scene in explained:
+    told = {incident.cause for incident in critical}
+    findings = [incident.finding() for incident in critical]
+    for one, attempt in explained:
         if one.cause.id not in told and (
-            one.cause.id not in (e.cause for e in episodes) or one.cause == causes.APPLICATION_BUG
+            one.cause.id not in (e.cause for e in incidents) or one.cause == causes.APPLICATION_BUG
         ):
             told.add(one.cause.id)
-            findings.append(finding_of(one, scene, host))
-    mild = sorted((e for e in episodes if e.cause not in told), key=lambda e: e.owner == Owner.APPLICATION)
-    findings += [episode.finding() for episode in mild]
+            findings.append(finding_of(one, attempt, host))
+    mild = sorted((e for e in incidents if e.cause not in told), key=lambda e: e.owner == Owner.APPLICATION)
+    findings += [incident.finding() for incident in mild]
     steps = [one.next_step for one, _ in explained if one.next_step and one.confidence != "confirmed"]
     return schemas.CheckResult(
         verdict="problem" if findings else "healthy",
@@ -79,5 +80,5 @@ def of(episodes: Sequence[Incident], scenes: Sequence[CudaEvidence], host: str |
     )
 
 
-def _breaks_driver(episode: Incident) -> bool:
-    return Trait.BREAKS_DRIVER in causes.CAUSES[episode.cause].traits
+def _breaks_driver(incident: Incident) -> bool:
+    return Trait.BREAKS_DRIVER in causes.CAUSES[incident.cause].traits

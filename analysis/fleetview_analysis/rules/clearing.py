@@ -20,21 +20,21 @@ QUIET_WITHOUT = DAY
 PROBING = MINUTE
 
 
-class _Signs:
+class _Recovery:
     """One GPU's signs of recovery, each oldest first."""
 
-    def __init__(self, spans: list[StateRun]) -> None:
-        pairs = list(pairwise(spans))
-        told = [span for span in spans if "recovery_action" in span.signals]
-        self.spans = spans
-        self.good = [span for span in spans if span.answered]
-        self.told_fine = [span for span in told if span.answered and not span.signals["recovery_action"]]
-        self.resumed = [span.first for span in spans[:1]]
+    def __init__(self, runs: list[StateRun]) -> None:
+        pairs = list(pairwise(runs))
+        told = [run for run in runs if "recovery_action" in run.signals]
+        self.runs = runs
+        self.good = [run for run in runs if run.answered]
+        self.told_fine = [run for run in told if run.answered and not run.signals["recovery_action"]]
+        self.resumed = [run.first for run in runs[:1]]
         self.resumed += [
             after.first for before, after in pairs if after.first - before.last > longest_gap(before.interval)
         ]
         recovered = [after.first for before, after in pairs if not before.answered]
-        restarted = [span.first for span in spans if span.restarted]
+        restarted = [run.first for run in runs if run.restarted]
         withdrawn = [
             after.first
             for before, after in pairwise(told)
@@ -51,9 +51,9 @@ class Clearing:
         self._history = history
         self._restarts = [event.at for event in history.events if event.kind in RESTARTS]
         self._withdrawn: defaultdict[Component, list[Micros]] = defaultdict(list)
-        self._signs: dict[Component, _Signs] = {}
+        self._recoveries: dict[Component, _Recovery] = {}
 
-    def verdict_withdrawn(self, subject: Component, at: Micros) -> None:
+    def recovery_withdrawn(self, subject: Component, at: Micros) -> None:
         self._withdrawn[subject].append(at)
 
     def by_operator(self, fault: Fault) -> Micros | None:
@@ -78,59 +78,61 @@ class Clearing:
         restart = _next(self._restarts, since)
         if subject == THE_HOST:
             # An NVSwitch is reset only together with every GPU, and no one GPU shows that it was.
-            present = [name for name, spans in self._history.spans_by_gpu.items() if spans[-1].last > since]
+            present = [name for name, runs in self._history.runs_by_gpu.items() if runs[-1].last > since]
             each = [self._reset_of(self._of(GPU(name)), since, restart, critical) for name in present]
             return _finite(min(restart, max(each, default=FOREVER)))
-        signs = self._of(subject)
-        told_fine = self._reading(signs.told_fine, since + QUIET_WITH_DRIVERS_WORD)
+        recovery = self._of(subject)
+        told_fine = self._reading(recovery.told_fine, since + QUIET_WITH_DRIVERS_WORD)
         withdrawn = _next(self._withdrawn[subject], since - 1)
-        return _finite(min(self._reset_of(signs, since, restart, critical), told_fine, withdrawn))
+        return _finite(min(self._reset_of(recovery, since, restart, critical), told_fine, withdrawn))
 
     def after_return(self, subject: Component, since: Micros) -> Micros | None:
-        signs = self._of(subject)
-        if not signs.spans:
+        recovery = self._of(subject)
+        if not recovery.runs:
             # Never read, so it cannot be seen to return; if it is still gone, the driver says so again at boot.
             return _finite(_next(self._restarts, since + PROBING))
         # A reading under way when the GPU fell can be stamped just after its line.
-        returned = _next(signs.returns, since + signs.spans[0].interval // 2)
-        return _finite(self._reading(signs.good, min(returned, _next(self._restarts, since), since + STILL_ANSWERING)))
+        returned = _next(recovery.returns, since + recovery.runs[0].interval // 2)
+        return _finite(
+            self._reading(recovery.good, min(returned, _next(self._restarts, since), since + STILL_ANSWERING))
+        )
 
     def after_driver_reload(self, since: Micros) -> Micros | None:
-        working = (span.first for span in self._history.heartbeats if _driver(span) == DriverState.OK)
+        working = (run.first for run in self._history.heartbeats if _driver(run) == DriverState.OK)
         return _finite(min(_next(self._restarts, since), _next(list(working), since)))
 
     def driver_works(self, at: Micros) -> bool:
         """Whether the host's own library works with the module that was loaded at this time."""
         reloaded = _next(self._restarts, at)
-        spans = self._history.heartbeats or self._history.spans
-        states = {_driver(span) for span in spans if span.last + span.interval >= at and span.first < reloaded}
+        runs = self._history.heartbeats or self._history.runs
+        states = {_driver(run) for run in runs if run.last + run.interval >= at and run.first < reloaded}
         return DriverState.OK in states and DriverState.MISMATCH not in states
 
-    def _of(self, subject: Component) -> _Signs:
-        if subject not in self._signs:
-            self._signs[subject] = _Signs(self._history.spans_by_gpu.get(subject.id, []))
-        return self._signs[subject]
+    def _of(self, subject: Component) -> _Recovery:
+        if subject not in self._recoveries:
+            self._recoveries[subject] = _Recovery(self._history.runs_by_gpu.get(subject.id, []))
+        return self._recoveries[subject]
 
-    def _reset_of(self, signs: _Signs, since: Micros, restart: Micros, critical: bool) -> Micros:
-        if not signs.spans or signs.spans[-1].last < since:
+    def _reset_of(self, recovery: _Recovery, since: Micros, restart: Micros, critical: bool) -> Micros:
+        if not recovery.runs or recovery.runs[-1].last < since:
             # A log alone has no readings to wait for.
             return restart
         # A reset needs every NVML client gone, so one that left no other sign still left a gap in the readings.
-        unseen = max(since + QUIET_WITHOUT, _next(signs.resumed, since) if critical else 0)
-        return self._reading(signs.good, min(restart, _next(signs.resets, since), unseen))
+        unseen = max(since + QUIET_WITHOUT, _next(recovery.resumed, since) if critical else 0)
+        return self._reading(recovery.good, min(restart, _next(recovery.resets, since), unseen))
 
-    def _reading(self, spans: list[StateRun], start: Micros) -> Micros:
-        """The first of these spans' readings from `start` on."""
-        position = bisect_left(spans, start, key=lambda span: span.last)
-        if position < len(spans):
-            return max(spans[position].first, start)
+    def _reading(self, runs: list[StateRun], start: Micros) -> Micros:
+        """The first of these state runs' readings from `start` on."""
+        position = bisect_left(runs, start, key=lambda run: run.last)
+        if position < len(runs):
+            return max(runs[position].first, start)
         if self._history.latest - STILL_ANSWERING < start < FOREVER:
             self._history.look_again(start)
         return FOREVER
 
 
-def _driver(span: StateRun) -> int:
-    return span.signals.get("driver_state", DriverState.OK)
+def _driver(run: StateRun) -> int:
+    return run.signals.get("driver_state", DriverState.OK)
 
 
 def _next(moments: list[Micros], after: Micros) -> Micros:

@@ -1,4 +1,4 @@
-"""Finds the stretches of time for which a condition held."""
+"""Finds the periods of time for which a condition held."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ class ActivePeriod:
 
 def find(
     history: History,
-    spans: list[StateRun],
+    runs: list[StateRun],
     test: Test,
     *,
     lasting: Micros = 0,
@@ -54,45 +54,45 @@ def find(
     lapses: bool = True,
     settles: Callable[[StateRun], bool] | None = None,
 ) -> Iterator[ActivePeriod]:
-    """A stretch counts once it has held for `lasting`, or a span `settles` it. It ends once gone for `calm`."""
-    if not any(map(test, spans)):
+    """A period counts once it has held for `lasting`, or a state run `settles` it. It ends once gone for `calm`."""
+    if not any(map(test, runs)):
         return
-    for stretch in _candidates(history, spans, test, calm, lapses):
-        held = sum(span.last - span.first + span.interval for span in stretch.bad)
-        repeated = stretch.bad[-1].last > stretch.opened
-        if not lasting or (repeated and held >= lasting) or (settles and any(map(settles, stretch.bad))):
-            yield stretch
-        elif history.origin == Origin.RECORDING and all(test(span) is not False for span in spans):
-            stretch.sustained = False
-            yield stretch
-        elif stretch.closed is None:
+    for period in _candidates(history, runs, test, calm, lapses):
+        held = sum(run.last - run.first + run.interval for run in period.bad)
+        repeated = period.bad[-1].last > period.opened
+        if not lasting or (repeated and held >= lasting) or (settles and any(map(settles, period.bad))):
+            yield period
+        elif history.origin == Origin.RECORDING and all(test(run) is not False for run in runs):
+            period.sustained = False
+            yield period
+        elif period.closed is None:
             history.look_again()
 
 
 def flag(key: str) -> Test:
     """The condition that a signal is not zero."""
-    return lambda span: bool(span.signals[key]) if key in span.signals else None
+    return lambda run: bool(run.signals[key]) if key in run.signals else None
 
 
 def _candidates(
-    history: History, spans: list[StateRun], test: Test, calm: Micros, lapses: bool
+    history: History, runs: list[StateRun], test: Test, calm: Micros, lapses: bool
 ) -> Iterator[ActivePeriod]:
     bad: list[StateRun] = []
     good_since: Micros | None = None
     unsaid_since: Micros | None = None
-    for span in spans:
-        holds = test(span)
+    for run in runs:
+        holds = test(run)
         if holds:
-            bad.append(span)
+            bad.append(run)
             good_since = unsaid_since = None
         elif bad and holds is False:
-            good_since = span.first if good_since is None else good_since
-            if span.last - good_since + span.interval >= calm:
+            good_since = run.first if good_since is None else good_since
+            if run.last - good_since + run.interval >= calm:
                 yield ActivePeriod(bad, good_since)
                 bad, good_since = [], None
-        elif bad and lapses and span.answered:
-            unsaid_since = span.first if unsaid_since is None else unsaid_since
-            if span.last - unsaid_since >= LAPSE:
+        elif bad and lapses and run.answered:
+            unsaid_since = run.first if unsaid_since is None else unsaid_since
+            if run.last - unsaid_since >= LAPSE:
                 yield ActivePeriod(bad, good_since or unsaid_since)
                 bad, good_since = [], None
     if bad:

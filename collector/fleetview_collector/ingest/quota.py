@@ -14,15 +14,15 @@ HOST_IS_PRESENT_FOR = times.DAY
 MAX_DEVICES_EVER = 4_000_000
 
 
-def within(deliveries: list[IngestBatch], registry: Registry, rejections: Rejections) -> list[IngestBatch]:
+def within(batches: list[IngestBatch], registry: Registry, rejections: Rejections) -> list[IngestBatch]:
     """Those that fit. Requests that wait for one commit do not see each other, and may pass a limit together."""
     kept, hosts = [], registry.hosts
     new_hosts: set[str] = set()
     new_gpus: dict[str, set[str]] = {}
-    for delivery in deliveries:
-        facts, host = delivery.facts, hosts.get(delivery.facts.host)
+    for batch in batches:
+        facts, host = batch.facts, hosts.get(batch.facts.host)
         named = {*(gpu.id for gpu in facts.gpus), *(snapshot.gpu for snapshot in facts.snapshots)}
-        named.update(delivery.rows.gpus if delivery.rows else ())
+        named.update(batch.rows.gpus if batch.rows else ())
         fresh = named.difference(host.devices if host else {}, (NO_GPU,))
         added = fresh | new_gpus.get(facts.host, set()) if fresh else fresh
         if not host and facts.host not in new_hosts and not _has_room_for_hosts(registry, len(new_hosts) + 1):
@@ -32,20 +32,20 @@ def within(deliveries: list[IngestBatch], registry: Registry, rejections: Reject
         elif added and len(registry.devices) + len(added) > MAX_DEVICES_EVER:
             reason = f"the store has its limit of {MAX_DEVICES_EVER:,} GPUs, past and present"
         else:
-            kept.append(delivery)
+            kept.append(batch)
             if not host:
                 new_hosts.add(facts.host)
             if added:
                 new_gpus[facts.host] = added
             continue
-        rejections.add(reason, _parts(delivery), facts.host)
+        rejections.add(reason, _parts(batch), facts.host)
     return kept
 
 
-def check(deliveries: list[IngestBatch], registry: Registry) -> None:
+def check(batches: list[IngestBatch], registry: Registry) -> None:
     """For senders that have no partial success."""
     rejections = Rejections()
-    within(deliveries, registry, rejections)
+    within(batches, registry, rejections)
     if rejections.counts:
         raise FleetviewError(f"Not stored: {next(iter(rejections.counts))}.")
 
@@ -66,8 +66,8 @@ def _has_room_for_gpus(registry: Registry, host: Host | None, more: int) -> bool
     return present + more <= MAX_GPUS_PER_HOST
 
 
-def _parts(delivery: IngestBatch) -> int:
+def _parts(batch: IngestBatch) -> int:
     """Its data points, or else its log records."""
-    points = sum(len(one.values) for one in delivery.facts.component_readings)
-    points += int(np.isfinite(delivery.rows.values).sum()) if delivery.rows else 0
-    return points or len(delivery.facts.gpus) + len(delivery.facts.events) + len(delivery.facts.snapshots) or 1
+    points = sum(len(one.values) for one in batch.facts.component_readings)
+    points += int(np.isfinite(batch.rows.values).sum()) if batch.rows else 0
+    return points or len(batch.facts.gpus) + len(batch.facts.events) + len(batch.facts.snapshots) or 1

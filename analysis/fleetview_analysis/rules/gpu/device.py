@@ -30,119 +30,117 @@ _UNLISTED_FIX = (
 )
 
 
-def faults(history: History, gpu: str, spans: list[StateRun]) -> Iterator[Fault]:
-    for stretch in conditions.find(history, spans, _answers_with(NvmlError.GPU_IS_LOST)):
+def faults(history: History, gpu: str, runs: list[StateRun]) -> Iterator[Fault]:
+    for period in conditions.find(history, runs, _answers_with(NvmlError.GPU_IS_LOST)):
         evidence = "NVML answers: GPU is lost (error 15)"
-        yield stretch.fault(causes.GPU_LOST, "the driver has lost it", evidence)
+        yield period.fault(causes.GPU_LOST, "the driver has lost it", evidence)
 
-    for stretch in conditions.find(history, spans, _answers_with(NvmlError.NOT_FOUND), lasting=1):
-        listed, total = _listed(history, stretch.bad[-1])
+    for period in conditions.find(history, runs, _answers_with(NvmlError.NOT_FOUND), lasting=1):
+        listed, total = _listed(history, period.bad[-1])
         summary = f"it is on the PCI bus, and the driver does not list it ({listed} of {total} GPUs are listed)"
         evidence = f"{total} NVIDIA GPUs are on the PCI bus, and NVML lists {listed}"
-        yield stretch.fault(causes.GPU_LOST, summary, evidence, fix=_UNLISTED_FIX)
+        yield period.fault(causes.GPU_LOST, summary, evidence, fix=_UNLISTED_FIX)
     # Drivers before R565 say "unknown error" for a GPU that is gone. So does a driver with a problem of its own, but
     # then for every GPU. An agent that has lost its access to the devices sends no readings at all.
-    for stretch in conditions.find(history, spans, _answers_with(NvmlError.UNKNOWN), lasting=1):
-        siblings = _siblings(history, gpu, stretch.bad[-1])
-        if not siblings or any(span.answered for span in siblings):
+    for period in conditions.find(history, runs, _answers_with(NvmlError.UNKNOWN), lasting=1):
+        siblings = _siblings(history, gpu, period.bad[-1])
+        if not siblings or any(run.answered for run in siblings):
             evidence = "NVML answers: unknown error (999)" + ", while its siblings answer" * bool(siblings)
             summary = "it does not answer"
-            yield stretch.fault(causes.GPU_LOST, summary, evidence, confidence=Confidence.LIKELY)
+            yield period.fault(causes.GPU_LOST, summary, evidence, confidence=Confidence.LIKELY)
     for code, summary in (
         (NvmlError.INSUFFICIENT_POWER, "a power cable is missing"),
         (NvmlError.IRQ_ISSUE, "its interrupts fail"),
     ):
-        for stretch in conditions.find(history, spans, _answers_with(code)):
+        for period in conditions.find(history, runs, _answers_with(code)):
             evidence = f"NVML answers with error {code}"
-            yield stretch.fault(causes.GPU_FAULT, summary, evidence, action=Remedy.INSPECT)
+            yield period.fault(causes.GPU_FAULT, summary, evidence, remedy=Remedy.INSPECT)
 
     for test in (flag("recovery_action"), _answers_with(NvmlError.RESET_REQUIRED)):
-        for stretch in conditions.find(history, spans, test):
-            recovery = stretch.signal("recovery_action")
-            fault = recovery_actions.fault(recovery or Recovery.GPU_RESET, GPU(gpu), stretch.opened, stretch.closed)
+        for period in conditions.find(history, runs, test):
+            recovery = period.signal("recovery_action")
+            fault = recovery_actions.fault(recovery or Recovery.GPU_RESET, GPU(gpu), period.opened, period.closed)
             fault.evidence.append(f"NVML's recovery action: {recovery}" if recovery else "NVML answers: reset required")
             yield fault
 
-    yield from _slowdowns(history, spans)
+    yield from _slowdowns(history, runs)
 
     # MIG instances are torn down and made again when a layout changes.
-    for stretch in conditions.find(history, spans, _mig_is_empty, lasting=MINUTE):
+    for period in conditions.find(history, runs, _mig_is_empty, lasting=MINUTE):
         evidence = "MIG mode is enabled, and there are no MIG instances"
-        yield stretch.fault(
-            causes.MIG_NO_INSTANCE, "MIG is on with no instance", evidence, confidence=stretch.confidence
-        )
-    for stretch in conditions.find(history, spans, _is_unlicensed, lasting=LICENSING):
+        yield period.fault(causes.MIG_NO_INSTANCE, "MIG is on with no instance", evidence, confidence=period.confidence)
+    for period in conditions.find(history, runs, _is_unlicensed, lasting=LICENSING):
         evidence = "vGPU licence state: unlicensed"
-        yield stretch.fault(causes.VGPU_UNLICENSED, "it has no vGPU licence", evidence)
-    for stretch in conditions.find(history, spans, flag("inforom_corrupt")):
-        yield stretch.fault(
+        yield period.fault(causes.VGPU_UNLICENSED, "it has no vGPU licence", evidence)
+    for period in conditions.find(history, runs, flag("inforom_corrupt")):
+        yield period.fault(
             causes.GPU_FAULT,
             "its InfoROM is corrupt",
             "NVML answers: corrupted InfoROM (error 14)",
             severity_given=Severity.WARNING,
-            action=Remedy.WATCH,
+            remedy=Remedy.WATCH,
             fix="Jobs can run, but the GPU may forget its bad memory. Send the vendor nvidia-bug-report.sh's output.",
         )
 
-    for stretch in conditions.find(history, spans, _is_prohibited):
+    for period in conditions.find(history, runs, _is_prohibited):
         summary = "its compute mode is prohibited"
-        yield stretch.fault(causes.GPU_BUSY, summary, "Compute mode: prohibited")
+        yield period.fault(causes.GPU_BUSY, summary, "Compute mode: prohibited")
 
 
-def _slowdowns(history: History, spans: list[StateRun]) -> Iterator[Fault]:
-    for stretch in conditions.find(history, spans, flag("clock_reasons"), lasting=MINUTE, calm=MINUTE):
+def _slowdowns(history: History, runs: list[StateRun]) -> Iterator[Fault]:
+    for period in conditions.find(history, runs, flag("clock_reasons"), lasting=MINUTE, calm=MINUTE):
         kinds = [
             name
             for name, bit in (("thermal", HW_THERMAL), ("power brake", HW_POWER_BRAKE))
-            if any(span.signals["clock_reasons"] & bit for span in stretch.bad)
+            if any(run.signals["clock_reasons"] & bit for run in period.bad)
         ]
-        yield stretch.fault(
+        yield period.fault(
             causes.HW_SLOWDOWN,
             "hardware slowdown" + (f" ({' and '.join(kinds)})" if kinds else ""),
-            slowdown_in_words(stretch.bad[0].signals["clock_reasons"], stretch.bad[0].at_first),
-            *([] if stretch.sustained else ["The recording is too short to show whether it lasted"]),
-            severity_given=None if stretch.sustained else Severity.WARNING,
-            confidence=stretch.confidence,
+            slowdown_in_words(period.bad[0].signals["clock_reasons"], period.bad[0].at_first),
+            *([] if period.sustained else ["The recording is too short to show whether it lasted"]),
+            severity_given=None if period.sustained else Severity.WARNING,
+            confidence=period.confidence,
         )
 
 
 def _answers_with(code: NvmlError) -> Test:
-    def test(span: StateRun) -> bool | None:
-        error = span.signals.get("nvml_error")
+    def test(run: StateRun) -> bool | None:
+        error = run.signals.get("nvml_error")
         return error == code if error in (0, code) else None
 
     return test
 
 
-def _mig_is_empty(span: StateRun) -> bool | None:
-    enabled, instances = span.signals.get("mig_enabled"), span.signals.get("mig_instances")
+def _mig_is_empty(run: StateRun) -> bool | None:
+    enabled, instances = run.signals.get("mig_enabled"), run.signals.get("mig_instances")
     return None if enabled is None or (enabled and instances is None) else bool(enabled and not instances)
 
 
-def _is_prohibited(span: StateRun) -> bool | None:
-    return span.signals["compute_mode"] == PROHIBITED_MODE if "compute_mode" in span.signals else None
+def _is_prohibited(run: StateRun) -> bool | None:
+    return run.signals["compute_mode"] == PROHIBITED_MODE if "compute_mode" in run.signals else None
 
 
-def _is_unlicensed(span: StateRun) -> bool | None:
-    return not span.signals["vgpu_licensed"] if "vgpu_licensed" in span.signals else None
+def _is_unlicensed(run: StateRun) -> bool | None:
+    return not run.signals["vgpu_licensed"] if "vgpu_licensed" in run.signals else None
 
 
 def _siblings(history: History, gpu: str, during: StateRun) -> list[StateRun]:
-    """The other GPUs' spans that overlap this one."""
+    """The other GPUs' state runs that overlap this one."""
     return [
-        span
-        for sibling, spans in history.spans_by_gpu.items()
+        run
+        for sibling, runs in history.runs_by_gpu.items()
         if sibling != gpu
-        for span in spans
-        if span.first <= during.last and span.last >= during.first
+        for run in runs
+        if run.first <= during.last and run.last >= during.first
     ]
 
 
 def _listed(history: History, unlisted: StateRun) -> tuple[int, int]:
-    """How many GPUs the driver listed at this span's last reading, and how many there were."""
+    """How many GPUs the driver listed at this state run's last reading, and how many there were."""
     errors = {
-        span.component: span.signals.get("nvml_error")
-        for span in _siblings(history, unlisted.component.id, unlisted)
-        if span.last >= unlisted.last - unlisted.interval
+        run.component: run.signals.get("nvml_error")
+        for run in _siblings(history, unlisted.component.id, unlisted)
+        if run.last >= unlisted.last - unlisted.interval
     }
     return sum(error != NvmlError.NOT_FOUND for error in errors.values()), len(errors) + 1

@@ -51,7 +51,7 @@ def faults(history: History, table: XidTable) -> Iterator[Fault]:
     ]
     for event, subject, said in read:
         if said.recovery == 0 and table.explain(event.kind, event.code).xid_class == XidClass.VERDICT:
-            clearing.verdict_withdrawn(subject, event.at)
+            clearing.recovery_withdrawn(subject, event.at)
     bursts: dict[object, _Burst] = {}
     # By code: its latest line, and whether that was harmless.
     last_logged: dict[int | None, tuple[Micros, bool]] = {}
@@ -62,7 +62,7 @@ def faults(history: History, table: XidTable) -> Iterator[Fault]:
             said = said._replace(action=Remedy.RESTART_JOB) if was_harmless else said._replace(caused_by=None)
         fault = _fault(event, subject, said, table, clearing)
         last_logged[event.code] = event.last, fault.severity == Severity.INFO
-        key = (subject, fault.cause, fault.role, fault.severity, fault.action, fault.fix)
+        key = (subject, fault.cause, fault.role, fault.severity, fault.remedy, fault.fix)
         burst = bursts.get(key)
         if burst and event.at - burst.fault.latest > SECOND:
             burst.fault.closed = _cleared(burst.fault, clearing)
@@ -103,7 +103,7 @@ def _fault(event: DriverEvent, subject: Component, said: Details, table: XidTabl
         role=FaultRole.LOGGED if stands_alone else FaultRole.FOLLOW_ON,
         severity_given=meaning.severity,
         owner_given=meaning.owner,
-        action=meaning.action,
+        remedy=meaning.action,
         fix=meaning.fix,
         confidence=confidence,
     )
@@ -112,12 +112,12 @@ def _fault(event: DriverEvent, subject: Component, said: Details, table: XidTabl
         fault.confidence = Confidence.LIKELY
     if event.kind == EventKind.INIT_FAILED and (failure := failure_in(event.message)):
         fault.summary, fault.owner_given, fault.fix = failure.summary, failure.owner, failure.fix
-        fault.action = Remedy.INSPECT if failure.owner == Owner.HARDWARE else Remedy.REPAIR_HOST
-    if event.kind == EventKind.XID and code == REMAP_FAILED and fault.action == Remedy.RESET:
+        fault.remedy = Remedy.INSPECT if failure.owner == Owner.HARDWARE else Remedy.REPAIR_HOST
+    if event.kind == EventKind.XID and code == REMAP_FAILED and fault.remedy == Remedy.RESET:
         fault.fix = f"{Remedy.RESET.fix} If the Xid comes back, ask the vendor to replace the GPU."
     if event.kind == EventKind.API_MISMATCH and clearing.driver_works(event.at):
         fault.severity_given, fault.owner_given, fault.confidence = Severity.WARNING, Owner.IMAGE, Confidence.LIKELY
-        fault.action = Remedy.FIX_JOB
+        fault.remedy = Remedy.FIX_JOB
         fault.summary = "a program brought a driver library that differs from the kernel module"
         fault.fix = (
             "The host's own library works. Remove the copy of libcuda or libnvidia-ml from that program's image."
@@ -158,7 +158,7 @@ def _summary(kind: EventKind, code: int | None, meaning: Meaning, said: Details)
 
 def _in_slot_at(at: Micros, cards: list[str], history: History) -> str:
     """Of cards that have had one address: the last to be read before then, else the first afterwards."""
-    starts = [(span.first, gpu) for gpu in cards for span in history.spans_by_gpu.get(gpu, ())]
+    starts = [(run.first, gpu) for gpu in cards for run in history.runs_by_gpu.get(gpu, ())]
     return max(starts, key=lambda start: (start[0] <= at, -abs(start[0] - at)), default=(0, cards[0]))[1]
 
 
@@ -172,8 +172,8 @@ def _gpu_of(event: DriverEvent, history: History) -> str:
     if in_slot := [gpu.id for gpu in history.gpus if gpu.pci and gpu.pci == event.pci]:
         return in_slot[0] if len(in_slot) == 1 else _in_slot_at(event.at, in_slot, history)
     if event.kind == EventKind.INIT_FAILED and not event.pci:
-        unlisted = (span for span in history.spans if span.signals.get("nvml_error") == NvmlError.NOT_FOUND)
-        if found := next((span.component.id for span in unlisted if span.last >= event.at), None):
+        unlisted = (run for run in history.runs if run.signals.get("nvml_error") == NvmlError.NOT_FOUND)
+        if found := next((run.component.id for run in unlisted if run.last >= event.at), None):
             return found
     # A GPU that was lost before the agent first ran is known by its index alone.
     unplaced = [gpu.id for gpu in history.gpus if not gpu.pci and gpu.id.isdigit()]

@@ -28,22 +28,22 @@ _SUPERCHIP = re.compile(r"\bG[BH](10|[23]00)\b")
 _FEWER_LINKS = re.compile(r"\b[AH]800\b")
 
 
-def faults(history: History, gpu: str, spans: list[StateRun]) -> Iterator[Fault]:
-    yield from _narrowed_pcie(history, gpu, spans)
-    yield from _links_down(history, gpu, spans)
-    yield from _fabric(history, gpu, spans)
+def faults(history: History, gpu: str, runs: list[StateRun]) -> Iterator[Fault]:
+    yield from _narrowed_pcie(history, gpu, runs)
+    yield from _links_down(history, gpu, runs)
+    yield from _fabric(history, gpu, runs)
 
 
-def _narrowed_pcie(history: History, gpu: str, spans: list[StateRun]) -> Iterator[Fault]:
+def _narrowed_pcie(history: History, gpu: str, runs: list[StateRun]) -> Iterator[Fault]:
     """Healthy cloud GPUs sit at x8 of x16, so the card's own maximum is the last thing to compare with."""
-    widest_before = _best_so_far(spans, "pcie_width")
+    widest_before = _best_so_far(runs, "pcie_width")
     usual = _usual_among_siblings(history, gpu, "pcie_width")
     model = history.gpu(gpu).model
 
-    def expected(span: StateRun) -> tuple[int, str] | None:
-        width, possible = span.signals["pcie_width"], span.signals.get("pcie_max_width", 0)
-        if width < widest_before[span.first]:
-            return widest_before[span.first], "it ran at"
+    def expected(run: StateRun) -> tuple[int, str] | None:
+        width, possible = run.signals["pcie_width"], run.signals.get("pcie_max_width", 0)
+        if width < widest_before[run.first]:
+            return widest_before[run.first], "it ran at"
         if width < usual:
             return usual, "its siblings run at"
         if (
@@ -55,15 +55,15 @@ def _narrowed_pcie(history: History, gpu: str, spans: list[StateRun]) -> Iterato
             return possible, "it can run at"
         return None
 
-    def test(span: StateRun) -> bool | None:
-        return expected(span) is not None if span.signals.get("pcie_width") else None
+    def test(run: StateRun) -> bool | None:
+        return expected(run) is not None if run.signals.get("pcie_width") else None
 
-    for stretch in conditions.find(history, spans, test, lasting=MINUTE, calm=MINUTE):
-        lanes, against = expected(stretch.bad[-1]) or (0, "")
-        summary = f"PCIe link at x{stretch.signal('pcie_width')}; {against} x{lanes}"
-        has_narrowed = stretch.signal("pcie_width") < widest_before[stretch.bad[-1].first]
-        confidence = stretch.confidence if has_narrowed else Confidence.LIKELY
-        yield stretch.fault(causes.PCIE_DEGRADED, summary, summary, confidence=confidence)
+    for period in conditions.find(history, runs, test, lasting=MINUTE, calm=MINUTE):
+        lanes, against = expected(period.bad[-1]) or (0, "")
+        summary = f"PCIe link at x{period.signal('pcie_width')}; {against} x{lanes}"
+        has_narrowed = period.signal("pcie_width") < widest_before[period.bad[-1].first]
+        confidence = period.confidence if has_narrowed else Confidence.LIKELY
+        yield period.fault(causes.PCIE_DEGRADED, summary, summary, confidence=confidence)
 
 
 def _usual_among_siblings(history: History, gpu: str, key: str) -> int:
@@ -73,39 +73,39 @@ def _usual_among_siblings(history: History, gpu: str, key: str) -> int:
     return middle if len(reached) >= 4 and reached.count(middle) * 4 >= len(reached) * 3 else 0
 
 
-def _links_down(history: History, gpu: str, spans: list[StateRun]) -> Iterator[Fault]:
-    most_before, usual = _best_so_far(spans, "nvlink_active"), _usual_among_siblings(history, gpu, "nvlink_active")
+def _links_down(history: History, gpu: str, runs: list[StateRun]) -> Iterator[Fault]:
+    most_before, usual = _best_so_far(runs, "nvlink_active"), _usual_among_siblings(history, gpu, "nvlink_active")
 
-    def wired(span: StateRun) -> int:
+    def wired(run: StateRun) -> int:
         """The links that go to a switch. A virtual machine that is given one GPU is given none of them."""
-        signals, links = span.signals, span.signals.get("nvlink_links", 0)
+        signals, links = run.signals, run.signals.get("nvlink_links", 0)
         # Links are trained when Fabric Manager starts, and its absence is a fault of its own.
         trained = (
-            _registered(span) if "fabric_state" in signals else _has_switch(history) and signals.get("cuda_available")
+            _registered(run) if "fabric_state" in signals else _has_switch(history) and signals.get("cuda_available")
         )
-        if not trained or len(history.spans_by_gpu) < 2:
+        if not trained or len(history.runs_by_gpu) < 2:
             return 0
         return min(links, 1) if _FEWER_LINKS.search(history.gpu(gpu).model or "") else links
 
-    def test(span: StateRun) -> bool | None:
-        if "nvlink_active" not in span.signals:
+    def test(run: StateRun) -> bool | None:
+        if "nvlink_active" not in run.signals:
             return None
         # MIG switches NVLink off.
-        expected = 0 if span.signals.get("mig_enabled") else max(usual, most_before[span.first], wired(span))
-        return span.signals["nvlink_active"] < expected
+        expected = 0 if run.signals.get("mig_enabled") else max(usual, most_before[run.first], wired(run))
+        return run.signals["nvlink_active"] < expected
 
-    def is_cut_off(span: StateRun) -> bool:
+    def is_cut_off(run: StateRun) -> bool:
         """Once the links are trained, there is nothing to wait for."""
-        return span.signals["nvlink_active"] == 0 < wired(span) and span.last > span.first
+        return run.signals["nvlink_active"] == 0 < wired(run) and run.last > run.first
 
-    for stretch in conditions.find(history, spans, test, lasting=FABRIC_START, calm=MINUTE, settles=is_cut_off):
-        last = stretch.bad[-1]
+    for period in conditions.find(history, runs, test, lasting=FABRIC_START, calm=MINUTE, settles=is_cut_off):
+        last = period.bad[-1]
         up, own, links = last.signals["nvlink_active"], most_before[last.first], wired(last)
         if links > up and links >= own:
             summary = f"{up} of its {last.signals['nvlink_links']} NVLinks are up"
         else:
             summary = f"{up} NVLinks are up; " + (f"it had {own}" if own > up else f"its siblings have {usual}")
-        yield stretch.fault(
+        yield period.fault(
             causes.NVLINK_FAULT,
             summary,
             summary,
@@ -115,34 +115,34 @@ def _links_down(history: History, gpu: str, spans: list[StateRun]) -> Iterator[F
         )
 
 
-def _fabric(history: History, gpu: str, spans: list[StateRun]) -> Iterator[Fault]:
-    for stretch in conditions.find(history, spans, _not_registered, lasting=FABRIC_START):
-        state = _NOT_READY.get(stretch.signal("fabric_state"), "failed")
-        yield stretch.fault(
+def _fabric(history: History, gpu: str, runs: list[StateRun]) -> Iterator[Fault]:
+    for period in conditions.find(history, runs, _not_registered, lasting=FABRIC_START):
+        state = _NOT_READY.get(period.signal("fabric_state"), "failed")
+        yield period.fault(
             causes.FABRIC_MANAGER,
             f"registration with the NVLink fabric {state}",
-            f"Fabric state {stretch.signal('fabric_state')}, status {stretch.signal('fabric_status')}",
+            f"Fabric state {period.signal('fabric_state')}, status {period.signal('fabric_status')}",
             fix=causes.REMOTE_FABRIC_FIX if _switches_are_elsewhere(history, gpu) else None,
-            confidence=stretch.confidence,
+            confidence=period.confidence,
         )
     # A GPU with no switch to register with, such as a GH200, says the same as one that the fabric has left out.
-    if any(map(_is_left_out, spans)) and (_has_switch(history) or any(map(_registered, history.spans))):
-        for stretch in conditions.find(history, spans, _is_left_out, lasting=1):
+    if any(map(_is_left_out, runs)) and (_has_switch(history) or any(map(_registered, history.runs))):
+        for period in conditions.find(history, runs, _is_left_out, lasting=1):
             summary, evidence = "the NVLink fabric has left it out as degraded", "Fabric state completed, not supported"
-            yield stretch.fault(causes.NVLINK_FAULT, summary, evidence)
+            yield period.fault(causes.NVLINK_FAULT, summary, evidence)
     for health, severity in ((FabricHealth.UNHEALTHY, Severity.CRITICAL), (FabricHealth.LIMITED, Severity.WARNING)):
 
-        def test(span: StateRun, health: int = health) -> bool | None:
-            return span.signals["fabric_health"] == health if "fabric_health" in span.signals else None
+        def test(run: StateRun, health: int = health) -> bool | None:
+            return run.signals["fabric_health"] == health if "fabric_health" in run.signals else None
 
-        for stretch in conditions.find(history, spans, test, lasting=MINUTE // 2, calm=MINUTE):
+        for period in conditions.find(history, runs, test, lasting=MINUTE // 2, calm=MINUTE):
             word = health.name.lower()
-            yield stretch.fault(
+            yield period.fault(
                 causes.NVLINK_FAULT,
                 f"its NVLink fabric is {word}",
                 f"Fabric health summary: {word}",
                 severity_given=severity,
-                confidence=stretch.confidence,
+                confidence=period.confidence,
             )
 
 
@@ -157,24 +157,24 @@ def _switches_are_elsewhere(history: History, gpu: str) -> bool:
     return not local and bool(reports or _SUPERCHIP.search(history.gpu(gpu).model or ""))
 
 
-def _registered(span: StateRun) -> bool:
-    return span.signals.get("fabric_state") == FabricState.COMPLETED and not span.signals.get("fabric_status")
+def _registered(run: StateRun) -> bool:
+    return run.signals.get("fabric_state") == FabricState.COMPLETED and not run.signals.get("fabric_status")
 
 
-def _is_left_out(span: StateRun) -> bool | None:
-    state, status = span.signals.get("fabric_state"), span.signals.get("fabric_status")
+def _is_left_out(run: StateRun) -> bool | None:
+    state, status = run.signals.get("fabric_state"), run.signals.get("fabric_status")
     return (state, status) == (FabricState.COMPLETED, NvmlError.NOT_SUPPORTED) if state else None
 
 
-def _not_registered(span: StateRun) -> bool | None:
-    if not span.signals.get("fabric_state"):
+def _not_registered(run: StateRun) -> bool | None:
+    if not run.signals.get("fabric_state"):
         return None
-    return span.signals.get("fabric_status") != NvmlError.NOT_SUPPORTED and not _registered(span)
+    return run.signals.get("fabric_status") != NvmlError.NOT_SUPPORTED and not _registered(run)
 
 
-def _best_so_far(spans: list[StateRun], key: str) -> dict[int, int]:
-    """By the start of each span."""
-    best, by_start = (spans[0].best_before or {}).get(key, 0), {}
-    for span in spans:
-        best = by_start[span.first] = max(best, span.signals.get(key, 0))
+def _best_so_far(runs: list[StateRun], key: str) -> dict[int, int]:
+    """By the start of each state run."""
+    best, by_start = (runs[0].best_before or {}).get(key, 0), {}
+    for run in runs:
+        best = by_start[run.first] = max(best, run.signals.get(key, 0))
     return by_start

@@ -15,44 +15,44 @@ from fleetview_core.util.text import counted
 RETIRED_PAGES_LIMIT = 63
 
 
-def faults(history: History, gpu: str, spans: list[StateRun]) -> Iterator[Fault]:
-    def fault(stretch: ActivePeriod, summary: str, evidence: str, action: Remedy) -> Fault:
-        severity = Severity.WARNING if action == Remedy.RESET_LATER else None
-        return stretch.fault(causes.GPU_MEMORY_FAULT, summary, evidence, action=action, severity_given=severity)
+def faults(history: History, gpu: str, runs: list[StateRun]) -> Iterator[Fault]:
+    def fault(period: ActivePeriod, summary: str, evidence: str, remedy: Remedy) -> Fault:
+        severity = Severity.WARNING if remedy == Remedy.RESET_LATER else None
+        return period.fault(causes.GPU_MEMORY_FAULT, summary, evidence, remedy=remedy, severity_given=severity)
 
     for key, summary, evidence in (
         ("remap_failed", "row remapping has failed", "Remapping failure occurred: yes"),
         ("sram_threshold_exceeded", "too many uncorrectable SRAM errors", "SRAM threshold exceeded: yes"),
         ("unrepairable_memory", "it has memory that cannot be repaired", "Unrepairable memory: yes"),
     ):
-        for stretch in conditions.find(history, spans, flag(key), lapses=False):
-            yield fault(stretch, summary, evidence, Remedy.REPLACE)
+        for period in conditions.find(history, runs, flag(key), lapses=False):
+            yield fault(period, summary, evidence, Remedy.REPLACE)
 
-    for stretch in conditions.find(history, spans, _table_is_full, lapses=False):
-        single, double = stretch.signal("retired_corrected"), stretch.signal("retired_uncorrected")
+    for period in conditions.find(history, runs, _table_is_full, lapses=False):
+        single, double = period.signal("retired_corrected"), period.signal("retired_uncorrected")
         evidence = f"Retired pages: {single} for single-bit and {double} for double-bit errors"
-        yield fault(stretch, f"{single + double} memory pages retired, with no room for more", evidence, Remedy.REPLACE)
+        yield fault(period, f"{single + double} memory pages retired, with no room for more", evidence, Remedy.REPLACE)
 
-    for stretch in conditions.find(history, spans, flag("ecc_uncorrected")):
-        errors = stretch.signal("ecc_uncorrected")
+    for period in conditions.find(history, runs, flag("ecc_uncorrected")):
+        errors = period.signal("ecc_uncorrected")
         evidence = f"Uncorrectable ECC errors since the driver loaded: {errors:,}"
-        yield fault(stretch, counted(errors, "uncorrectable ECC error"), evidence, _reset_for(stretch))
-    for stretch in conditions.find(history, spans, flag("remap_pending")):
-        yield fault(stretch, "a row remap is waiting for a reset", "Pending row remap: yes", _reset_for(stretch))
-    for stretch in conditions.find(history, spans, flag("retirement_pending")):
+        yield fault(period, counted(errors, "uncorrectable ECC error"), evidence, _reset_for(period))
+    for period in conditions.find(history, runs, flag("remap_pending")):
+        yield fault(period, "a row remap is waiting for a reset", "Pending row remap: yes", _reset_for(period))
+    for period in conditions.find(history, runs, flag("retirement_pending")):
         # Until the reset, the bad page can still be handed to a job.
-        yield fault(stretch, "a page retirement is waiting for a reset", "Pending page retirement: yes", Remedy.RESET)
+        yield fault(period, "a page retirement is waiting for a reset", "Pending page retirement: yes", Remedy.RESET)
     for key, what in (("channel_repair_pending", "memory channel"), ("tpc_repair_pending", "compute unit (TPC)")):
-        for stretch in conditions.find(history, spans, flag(key)):
+        for period in conditions.find(history, runs, flag(key)):
             summary = f"the repair of a {what} is waiting for a reset"
-            yield fault(stretch, summary, f"Pending {what} repair: yes", Remedy.RESET_LATER)
+            yield fault(period, summary, f"Pending {what} repair: yes", Remedy.RESET_LATER)
 
 
-def _reset_for(stretch: ActivePeriod) -> Remedy:
+def _reset_for(period: ActivePeriod) -> Remedy:
     """A driver that asks for no recovery has fenced the bad memory off. An older one cannot say so."""
-    return Remedy.RESET_LATER if stretch.bad[-1].signals.get("recovery_action") == Recovery.NONE else Remedy.RESET
+    return Remedy.RESET_LATER if period.bad[-1].signals.get("recovery_action") == Recovery.NONE else Remedy.RESET
 
 
-def _table_is_full(span: StateRun) -> bool | None:
-    counts = [span.signals[key] for key in ("retired_corrected", "retired_uncorrected") if key in span.signals]
+def _table_is_full(run: StateRun) -> bool | None:
+    counts = [run.signals[key] for key in ("retired_corrected", "retired_uncorrected") if key in run.signals]
     return sum(counts) >= RETIRED_PAGES_LIMIT if counts else None

@@ -27,7 +27,7 @@ _ASKED: dict[int, tuple[str, Remedy, str | None]] = {
 
 
 def fault(recovery: int, subject: Component, opened: Micros, closed: Micros | None) -> Fault:
-    asked, action, fix = _ASKED.get(recovery, (f"recovery action {recovery}", Remedy.RESET, None))
+    asked, remedy, fix = _ASKED.get(recovery, (f"recovery action {recovery}", Remedy.RESET, None))
     severity = Severity.WARNING if recovery == Recovery.DRAIN_P2P else Severity.CRITICAL
     return Fault(
         causes.GPU_FAULT,
@@ -35,8 +35,8 @@ def fault(recovery: int, subject: Component, opened: Micros, closed: Micros | No
         opened,
         closed,
         f"the driver asks for {asked}",
-        role=FaultRole.VERDICT,
+        role=FaultRole.RECOVERY_ACTION,
         severity_given=severity,
-        action=action,
+        remedy=remedy,
         fix=fix,
     )

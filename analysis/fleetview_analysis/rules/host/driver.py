@@ -25,26 +25,26 @@ _DRIVER_FAULTS = {
 def driver_faults(history: History) -> Iterator[Fault]:
     for state, (cause, evidence) in _DRIVER_FAULTS.items():
 
-        def test(span: StateRun, state: int = state) -> bool | None:
-            found = span.signals.get("driver_state")
+        def test(run: StateRun, state: int = state) -> bool | None:
+            found = run.signals.get("driver_state")
             return found == state if found == DriverState.OK or found in _DRIVER_FAULTS else None
 
-        for stretch in conditions.find(history, history.heartbeats, test, lapses=False):
-            ends = [stretch.closed, _next_answer(history, stretch.bad[-1].last)]
+        for period in conditions.find(history, history.heartbeats, test, lapses=False):
+            ends = [period.closed, _next_answer(history, period.bad[-1].last)]
             ends += [
                 event.at
                 for event in history.events
-                if event.kind == EventKind.DRIVER_LOAD and event.at > stretch.bad[-1].last
+                if event.kind == EventKind.DRIVER_LOAD and event.at > period.bad[-1].last
             ]
             closed = min(filter(None, ends), default=None)
             # Someone who ran nvidia-smi and saved its complaint did so after the boot, on a host with GPUs.
             may_be_harmless = state == DriverState.NOT_LOADED and history.origin == Origin.LIVE
-            if may_be_harmless and _is_booting(history, stretch.opened, stretch.bad[-1].last):
+            if may_be_harmless and _is_booting(history, period.opened, period.bad[-1].last):
                 if closed is None:
                     history.look_again()
                 continue
             summary = cause.title[0].lower() + cause.title[1:]
-            fault = Fault(cause, THE_HOST, stretch.opened, closed, summary, [evidence])
+            fault = Fault(cause, THE_HOST, period.opened, closed, summary, [evidence])
             if state == DriverState.HUNG:
                 fault.role = FaultRole.SYMPTOM
             if may_be_harmless and not history.gpus:
@@ -61,5 +61,5 @@ def _is_booting(history: History, first: Micros, last: Micros) -> bool:
 
 def _next_answer(history: History, after: Micros) -> Micros | None:
     """Files and other senders have no heartbeat, but a GPU's reading shows that the driver works."""
-    spans = (span for spans in history.spans_by_gpu.values() for span in spans)
-    return min((span.first for span in spans if span.answered and span.first > after), default=None)
+    runs = (run for runs in history.runs_by_gpu.values() for run in runs)
+    return min((run.first for run in runs if run.answered and run.first > after), default=None)

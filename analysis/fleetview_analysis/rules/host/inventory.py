@@ -21,7 +21,7 @@ _SHORTEST_RECORDED_ABSENCE = 30 * SECOND
 
 
 @dataclass
-class _Run:
+class _Presence:
     """A GPU's unbroken readings."""
 
     gpu: str
@@ -37,42 +37,53 @@ class ExpectedInventory:
 
     def __init__(self, history: History, absences: list[Period]) -> None:
         self._history = history
-        self._runs = _runs(history.spans)
-        self.expected: dict[str, _Run] = {}
-        self.tenures: defaultdict[str, list[Period]] = defaultdict(list)
+        self._presences = _presences(history.runs)
+        self.expected: dict[str, _Presence] = {}
+        self.memberships: defaultdict[str, list[Period]] = defaultdict(list)
         # Latest first: when the host left, or one GPU did.
         departures = [(start, THE_HOST) for start, _ in absences]
         departures += [(at, gone) for at, gone in history.declared.departures if gone != THE_HOST]
         departures.sort(key=lambda departure: -departure[0])
-        for run in self._runs:
-            while departures and departures[-1][0] <= run.first:
+        for presence in self._presences:
+            while departures and departures[-1][0] <= presence.first:
                 self._depart(*departures.pop())
-            if run.gpu not in self.expected:
-                if gone := self._replaced_by(run):
-                    self._retire([gone.gpu], run.first)
-                self.tenures[run.gpu].append((run.first, FOREVER))
-            self.expected[run.gpu] = run
+            if presence.gpu not in self.expected:
+                if gone := self._replaced_by(presence):
+                    self._retire([gone.gpu], presence.first)
+                self.memberships[presence.gpu].append((presence.first, FOREVER))
+            self.expected[presence.gpu] = presence
         while departures:
             self._depart(*departures.pop())
 
     def during(self, start: Micros, end: Micros) -> list[str]:
-        return [gpu for gpu, tenures in self.tenures.items() if periods.within(tenures, start, max(end, start + 1))]
+        return [
+            gpu
+            for gpu, memberships in self.memberships.items()
+            if periods.within(memberships, start, max(end, start + 1))
+        ]
 
     def unread(self) -> list[str]:
         """Without a driver, a host's GPUs are known from the PCI bus alone."""
-        return [] if self.tenures else [gpu.id for gpu in self._history.gpus]
+        return [] if self.memberships else [gpu.id for gpu in self._history.gpus]
 
     def replaced_at(self, gpu: str, after: Micros) -> Micros | None:
-        return next((run.replaced for run in self._runs if run.gpu == gpu and (run.replaced or 0) > after), None)
+        return next(
+            (
+                presence.replaced
+                for presence in self._presences
+                if presence.gpu == gpu and (presence.replaced or 0) > after
+            ),
+            None,
+        )
 
     def missing(self) -> Iterator[Fault]:
-        for run in self._runs:
-            closed = run.replaced or run.next_first
-            start, end = run.last + run.interval, closed or FOREVER
+        for presence in self._presences:
+            closed = presence.replaced or presence.next_first
+            start, end = presence.last + presence.interval, closed or FOREVER
             absent = periods.split([(start, end)], self._listed)[0] if start < end else []
-            if self._shows_a_loss(run, absent):
-                yield self._fault(run, absent[0][0], closed)
-            elif closed is None and periods.length(absent) > run.interval // 2:
+            if self._shows_a_loss(presence, absent):
+                yield self._fault(presence, absent[0][0], closed)
+            elif closed is None and periods.length(absent) > presence.interval // 2:
                 self._history.look_again()
 
     def short_of_declared(self, accounted_for: int) -> Iterator[Fault]:
@@ -80,8 +91,8 @@ class ExpectedInventory:
         declared = self._history.declared.gpus
         if not declared or not self._listed:
             return
-        opened, interval = self._listed[0][0], self._history.spans[-1].interval
-        shown_from = sorted({start for tenures in self.tenures.values() for start, _ in tenures})
+        opened, interval = self._listed[0][0], self._history.runs[-1].interval
+        shown_from = sorted({start for memberships in self.memberships.values() for start, _ in memberships})
         counts = [(at, len(self.during(at, at))) for at in shown_from]
         for number in range(1, declared - accounted_for + 1):
             closed = next((at for at, count in counts if count >= number), None)
@@ -99,72 +110,74 @@ class ExpectedInventory:
     def _listed(self) -> list[Period]:
         """When the driver was listing its GPUs; without a heartbeat, when any GPU reported."""
         heartbeats = self._heartbeats
-        listings = [span for span in heartbeats if span.signals.get("driver_state") == DriverState.OK]
-        return periods.union(map(_covered, listings if heartbeats else self._runs))
+        listings = [run for run in heartbeats if run.signals.get("driver_state") == DriverState.OK]
+        return periods.union(map(_covered, listings if heartbeats else self._presences))
 
     def _depart(self, at: Micros, gone: Component) -> None:
-        leaving = (gpu for gpu, run in self.expected.items() if gone in (THE_HOST, GPU(gpu)) and run.last <= at)
+        leaving = (
+            gpu for gpu, presence in self.expected.items() if gone in (THE_HOST, GPU(gpu)) and presence.last <= at
+        )
         self._retire(list(leaving), at)
 
     def _retire(self, gpus: list[str], at: Micros) -> None:
         for gpu in gpus:
             self.expected.pop(gpu).replaced = at
-            self.tenures[gpu][-1] = (self.tenures[gpu][-1][0], at)
+            self.memberships[gpu][-1] = (self.memberships[gpu][-1][0], at)
 
-    def _fault(self, run: _Run, opened: Micros, closed: Micros | None) -> Fault:
-        present = sum(other.first <= opened + other.interval and other.last >= opened for other in self._runs)
+    def _fault(self, presence: _Presence, opened: Micros, closed: Micros | None) -> Fault:
+        present = sum(other.first <= opened + other.interval and other.last >= opened for other in self._presences)
         gone = sum(
             other.last < opened < (other.replaced or other.next_first or FOREVER) - other.interval
-            for other in self._runs
+            for other in self._presences
         )
         return Fault(
             causes.GPU_LOST,
-            GPU(run.gpu),
+            GPU(presence.gpu),
             opened,
             closed,
             f"missing; the host shows {present} of its {present + max(gone, 1)} GPUs",
-            [f"Last reading of {run.gpu}: {to_iso(run.last)[:19]}Z"],
+            [f"Last reading of {presence.gpu}: {to_iso(presence.last)[:19]}Z"],
             confidence=Confidence.CONFIRMED if self._heartbeats else Confidence.LIKELY,
         )
 
-    def _replaced_by(self, newcomer: _Run) -> _Run | None:
+    def _replaced_by(self, newcomer: _Presence) -> _Presence | None:
         soon = newcomer.first + longest_gap(newcomer.interval)
         absent = [
-            run
-            for run in self.expected.values()
-            if run.last < newcomer.first - newcomer.interval // 2 and (run.next_first or FOREVER) > soon
+            presence
+            for presence in self.expected.values()
+            if presence.last < newcomer.first - newcomer.interval // 2 and (presence.next_first or FOREVER) > soon
         ]
         slot = self._history.gpu(newcomer.gpu).pci
-        same_slot = [run for run in absent if slot and self._history.gpu(run.gpu).pci == slot]
+        same_slot = [presence for presence in absent if slot and self._history.gpu(presence.gpu).pci == slot]
         return next(iter(same_slot or self._replaced_in_another_slot(absent)), None)
 
     @property
     def _heartbeats(self) -> list[StateRun]:
         return self._history.heartbeats
 
-    def _replaced_in_another_slot(self, absent: list[_Run]) -> list[_Run]:
+    def _replaced_in_another_slot(self, absent: list[_Presence]) -> list[_Presence]:
         return absent
 
-    def _shows_a_loss(self, run: _Run, absent: list[Period]) -> bool:
-        return periods.length(absent) >= longest_gap(run.interval)
+    def _shows_a_loss(self, presence: _Presence, absent: list[Period]) -> bool:
+        return periods.length(absent) >= longest_gap(presence.interval)
 
 
 class RecordedInventory(ExpectedInventory):
     """Each file of a host may have been asked for other GPUs, and none says that it lists them all."""
 
     def unread(self) -> list[str]:
-        return [gpu.id for gpu in self._history.gpus if gpu.id not in self._history.spans_by_gpu]
+        return [gpu.id for gpu in self._history.gpus if gpu.id not in self._history.runs_by_gpu]
 
     @property
     def _heartbeats(self) -> list[StateRun]:
         return []
 
-    def _replaced_in_another_slot(self, absent: list[_Run]) -> list[_Run]:
+    def _replaced_in_another_slot(self, absent: list[_Presence]) -> list[_Presence]:
         return []
 
-    def _shows_a_loss(self, run: _Run, absent: list[Period]) -> bool:
-        in_same_file = [period for period in absent[:1] if period[0] == run.last + run.interval]
-        return periods.length(in_same_file) >= max(longest_gap(run.interval), _SHORTEST_RECORDED_ABSENCE)
+    def _shows_a_loss(self, presence: _Presence, absent: list[Period]) -> bool:
+        in_same_file = [period for period in absent[:1] if period[0] == presence.last + presence.interval]
+        return periods.length(in_same_file) >= max(longest_gap(presence.interval), _SHORTEST_RECORDED_ABSENCE)
 
 
 def unseen_gpu(number: int) -> str:
@@ -172,20 +185,22 @@ def unseen_gpu(number: int) -> str:
     return f"unseen-{number}"
 
 
-def _covered(span: StateRun | _Run) -> Period:
-    return span.first, span.last + span.interval
+def _covered(run: StateRun | _Presence) -> Period:
+    return run.first, run.last + run.interval
 
 
-def _runs(spans: list[StateRun]) -> list[_Run]:
-    by_gpu: defaultdict[str, list[_Run]] = defaultdict(list)
-    for span in spans:
-        if span.component == THE_HOST:
+def _presences(runs: list[StateRun]) -> list[_Presence]:
+    by_gpu: defaultdict[str, list[_Presence]] = defaultdict(list)
+    for run in runs:
+        if run.component == THE_HOST:
             continue
-        runs = by_gpu[span.component.id]
-        if runs and span.first - runs[-1].last <= longest_gap(max(span.interval, runs[-1].interval)):
-            runs[-1].last, runs[-1].interval = span.last, span.interval
+        presences = by_gpu[run.component.id]
+        if presences and run.first - presences[-1].last <= longest_gap(max(run.interval, presences[-1].interval)):
+            presences[-1].last, presences[-1].interval = run.last, run.interval
             continue
-        if runs:
-            runs[-1].next_first = span.first
-        runs.append(_Run(span.component.id, span.first, span.last, span.interval))
-    return sorted((run for runs in by_gpu.values() for run in runs), key=lambda run: run.first)
+        if presences:
+            presences[-1].next_first = run.first
+        presences.append(_Presence(run.component.id, run.first, run.last, run.interval))
+    return sorted(
+        (presence for presences in by_gpu.values() for presence in presences), key=lambda presence: presence.first
+    )

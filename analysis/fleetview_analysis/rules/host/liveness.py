@@ -28,15 +28,15 @@ class Gap(NamedTuple):
 
 def gaps(history: History) -> list[Gap]:
     found, declared = [], history.declared.since
-    first = history.spans[0].first if history.spans else None
+    first = history.runs[0].first if history.runs else None
     if declared and (first is None or first - declared > longest_gap(DEFAULT_INTERVAL)):
         found.append(Gap(declared, first, DEFAULT_INTERVAL, after_reading=False))
     previous: StateRun | None = None
-    for span in history.spans:
-        if previous and span.first - previous.last > longest_gap(max(span.interval, previous.interval)):
-            found.append(Gap(previous.last + previous.interval, span.first, previous.interval))
-        if not previous or span.last > previous.last:
-            previous = span
+    for run in history.runs:
+        if previous and run.first - previous.last > longest_gap(max(run.interval, previous.interval)):
+            found.append(Gap(previous.last + previous.interval, run.first, previous.interval))
+        if not previous or run.last > previous.last:
+            previous = run
     if previous and history.quiet_until and history.quiet_until - previous.last > longest_gap(previous.interval):
         found.append(Gap(previous.last + previous.interval, None, previous.interval))
     return found
@@ -47,8 +47,8 @@ def absences(history: History, found: list[Gap]) -> list[Period]:
     patience, now = history.declared.expires_after, history.quiet_until or 0
     away = [gap.period for gap in found if patience and (gap.resumed or now) - gap.start >= patience]
     for at in (at for at, gone in history.declared.departures if gone == THE_HOST):
-        if not any(span.first <= at < span.last for span in history.spans):
-            away.append((at, next((span.first for span in history.spans if span.first > at), FOREVER)))
+        if not any(run.first <= at < run.last for run in history.runs):
+            away.append((at, next((run.first for run in history.runs if run.first > at), FOREVER)))
     return periods.union(away)
 
 

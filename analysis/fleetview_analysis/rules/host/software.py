@@ -1,4 +1,4 @@
-"""Faults of CUDA on the host, of containers and of environments: the agent's reports, read as scenes."""
+"""Faults of CUDA on the host, of containers and of environments: from the agent's reports."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -27,7 +27,7 @@ from fleetview_core.util.times import MINUTE, Micros, to_iso
 
 _BLIPS, _BLIPS_IN = 5, 5 * MINUTE
 
-_SIGN_OF_CODE = {
+_SYMPTOM_OF_CODE = {
     34: Symptom.STUB_LIBRARY,
     102: Symptom.NOT_LICENSED,
     214: Symptom.ECC_ERROR,
@@ -39,7 +39,7 @@ _SIGN_OF_CODE = {
     # From a program these mean a bug. The probe's kernel has none.
     **dict.fromkeys((226, 700, 702, 710, 714, 715, 716, 718, 719), Symptom.WRONG_RESULT),
 }
-_SIGN_OF_STAGE = {"timeout": Symptom.DRIVER_STUCK, "wrong output": Symptom.WRONG_RESULT}
+_SYMPTOM_OF_STAGE = {"timeout": Symptom.DRIVER_STUCK, "wrong output": Symptom.WRONG_RESULT}
 
 
 def faults(history: History) -> Iterator[Fault]:
@@ -49,36 +49,39 @@ def faults(history: History) -> Iterator[Fault]:
     yield from _while_reported(history, Topic.ENVIRONMENTS, _environment_faults)
 
 
-def scene_of_probe(result: CudaResult, report: CudaReport) -> CudaEvidence:
-    scene = CudaEvidence(driver=report.module_version)
-    scene.add(
-        _SIGN_OF_CODE.get(result.code or 0) or _SIGN_OF_STAGE.get(result.stage, Symptom.CUDA_UNAVAILABLE), str(result)
+def evidence_of_probe(result: CudaResult, report: CudaReport) -> CudaEvidence:
+    attempt = CudaEvidence(driver=report.module_version)
+    attempt.add(
+        _SYMPTOM_OF_CODE.get(result.code or 0) or _SYMPTOM_OF_STAGE.get(result.stage, Symptom.CUDA_UNAVAILABLE),
+        str(result),
     )
-    scene.add(Symptom.NVML_WORKS, "NVML answers")
+    attempt.add(Symptom.NVML_WORKS, "NVML answers")
     if report.module_version:
-        scene.add("driver", f"The loaded module is {report.module_version}")
+        attempt.add("driver", f"The loaded module is {report.module_version}")
     if "/compat/" in (report.library or ""):
-        scene.add(Symptom.COMPAT_LIBRARY, f"libcuda is {report.library}")
+        attempt.add(Symptom.COMPAT_LIBRARY, f"libcuda is {report.library}")
     elif report.library_version and result.code in (803, 804):
-        scene.library = report.library_version
-        scene.add("library", f"libcuda is {report.library}")
+        attempt.library = report.library_version
+        attempt.add("library", f"libcuda is {report.library}")
     if result.stage == "missing" or any(one.outcome == "ok" for one in report.results.values()):
-        scene.add(Symptom.UVM_LOADED, "CUDA starts, so nvidia_uvm works")
+        attempt.add(Symptom.UVM_LOADED, "CUDA starts, so nvidia_uvm works")
     elif report.uvm_loaded is False or report.uvm_node is False:
-        scene.add(Symptom.UVM_ABSENT, "/dev/nvidia-uvm is missing" if report.uvm_loaded else "nvidia_uvm is not loaded")
+        attempt.add(
+            Symptom.UVM_ABSENT, "/dev/nvidia-uvm is missing" if report.uvm_loaded else "nvidia_uvm is not loaded"
+        )
     elif report.uvm_loaded:
-        scene.add(Symptom.UVM_LOADED, "nvidia_uvm is loaded")
+        attempt.add(Symptom.UVM_LOADED, "nvidia_uvm is loaded")
     if report.suspended and result.code == 999:
-        scene.add(Symptom.SUSPENDED, "The host has been suspended since it booted")
+        attempt.add(Symptom.SUSPENDED, "The host has been suspended since it booted")
     if report.nvswitch:
-        scene.add(Symptom.HAS_NVSWITCH, "The host has NVSwitches")
+        attempt.add(Symptom.HAS_NVSWITCH, "The host has NVSwitches")
     if report.not_ready:
-        scene.add(Symptom.NOT_SET_READY, "Confidential computing is on, and the GPUs' ready state is not set")
+        attempt.add(Symptom.NOT_SET_READY, "Confidential computing is on, and the GPUs' ready state is not set")
     if not (report.nvswitch or report.fabric_manager or report.fabric_manager_installed):
-        scene.add(Symptom.NO_NVSWITCH, "The host has no NVSwitch, and Fabric Manager is not installed")
+        attempt.add(Symptom.NO_NVSWITCH, "The host has no NVSwitch, and Fabric Manager is not installed")
     elif not report.fabric_manager and (report.nvswitch or result.code == 802):
-        scene.add(Symptom.FABRIC_MANAGER_DOWN, "nv-fabricmanager is not running")
-    return scene
+        attempt.add(Symptom.FABRIC_MANAGER_DOWN, "nv-fabricmanager is not running")
+    return attempt
 
 
 def _stopped_services(body: dict[str, Any], at: Micros, history: History) -> Iterator[Fault]:
@@ -98,24 +101,24 @@ def _stopped_services(body: dict[str, Any], at: Micros, history: History) -> Ite
 
 
 def _cuda_faults(history: History) -> Iterator[Fault]:
-    for gpu, spans in history.spans_by_gpu.items():
-        for stretch in _cuda_failures(history, spans):
-            fault = stretch.fault(causes.CUDA_UNAVAILABLE, "the CUDA check fails", role=FaultRole.SYMPTOM)
+    for gpu, runs in history.runs_by_gpu.items():
+        for period in _cuda_failures(history, runs):
+            fault = period.fault(causes.CUDA_UNAVAILABLE, "the CUDA check fails", role=FaultRole.SYMPTOM)
             during = [
-                report for at, report in history.cuda_reports if at <= stretch.bad[-1].last and gpu in report.results
+                report for at, report in history.cuda_reports if at <= period.bad[-1].last and gpu in report.results
             ]
             report = next((report for report in reversed(during) if report.results[gpu].outcome == "failed"), None)
             if report is None:
                 yield replace(fault, evidence=["fleetview.cuda.available is 0"])
                 continue
-            scene = scene_of_probe(report.results[gpu], report)
-            explanation = root_cause.explain(scene)[0]
-            fault.evidence = scene.quoted(*explanation.grounds) or [str(report.results[gpu])]
+            attempt = evidence_of_probe(report.results[gpu], report)
+            explanation = root_cause.explain(attempt)[0]
+            fault.evidence = attempt.quoted(*explanation.grounds) or [str(report.results[gpu])]
             if explanation.confidence != POSSIBLE:
                 fault.cause, fault.confidence, fault.fix = explanation.cause, explanation.confidence, explanation.fix
                 fault.summary = _uncapitalised(explanation.summary)
                 if not fault.cause.remedy.drains:
-                    fault.action, fault.fix = Remedy.REPAIR_HOST, fault.fix or fault.cause.fix
+                    fault.remedy, fault.fix = Remedy.REPAIR_HOST, fault.fix or fault.cause.fix
                 fault.role = FaultRole.SYMPTOM if fault.cause == causes.DRIVER_HUNG else FaultRole.STATE
                 # Whosever library it is, it is the one that this host's jobs load.
                 fault.severity_given, fault.owner_given = (
@@ -125,19 +128,19 @@ def _cuda_faults(history: History) -> Iterator[Fault]:
             yield fault
 
 
-def _cuda_failures(history: History, spans: list[StateRun]) -> Iterator[conditions.ActivePeriod]:
+def _cuda_failures(history: History, runs: list[StateRun]) -> Iterator[conditions.ActivePeriod]:
     """One failed reading is not yet a failure, unless it keeps happening."""
-    found = list(conditions.find(history, spans, _cuda_fails))
-    repeated = {stretch.opened for stretch in conditions.find(history, spans, _cuda_fails, lasting=1)}
-    starts = [stretch.opened for stretch in found]
-    for position, stretch in enumerate(found):
+    found = list(conditions.find(history, runs, _cuda_fails))
+    repeated = {period.opened for period in conditions.find(history, runs, _cuda_fails, lasting=1)}
+    starts = [period.opened for period in found]
+    for position, period in enumerate(found):
         around = range(max(0, position - _BLIPS + 1), min(position, len(found) - _BLIPS) + 1)
-        if stretch.opened in repeated or any(starts[i + _BLIPS - 1] - starts[i] <= _BLIPS_IN for i in around):
-            yield stretch
+        if period.opened in repeated or any(starts[i + _BLIPS - 1] - starts[i] <= _BLIPS_IN for i in around):
+            yield period
 
 
-def _cuda_fails(span: StateRun) -> bool | None:
-    return span.signals["cuda_available"] == 0 if "cuda_available" in span.signals else None
+def _cuda_fails(run: StateRun) -> bool | None:
+    return run.signals["cuda_available"] == 0 if "cuda_available" in run.signals else None
 
 
 def _while_reported(
@@ -158,29 +161,31 @@ def _while_reported(
     yield from current.values()
 
 
-def scene_of_container(container: Container, report: ContainerReport) -> CudaEvidence:
-    scene = CudaEvidence(engine=container.engine)
-    scene.add(Symptom.IN_CONTAINER, f"{container.name} runs under {container.engine}")
-    scene.add(Symptom.NVML_WORKS, "NVML answers on the host")
+def evidence_of_container(container: Container, report: ContainerReport) -> CudaEvidence:
+    attempt = CudaEvidence(engine=container.engine)
+    attempt.add(Symptom.IN_CONTAINER, f"{container.name} runs under {container.engine}")
+    attempt.add(Symptom.NVML_WORKS, "NVML answers on the host")
     if container.access == "revoked":
-        scene.add(Symptom.DEVICE_DENIED, f"{container.name}: {container.detail}")
+        attempt.add(Symptom.DEVICE_DENIED, f"{container.name}: {container.detail}")
         if container.reloaded:
-            scene.add(Symptom.RELOADED, f"systemd reloaded at {to_iso(container.reloaded)[:19]}Z")
+            attempt.add(Symptom.RELOADED, f"systemd reloaded at {to_iso(container.reloaded)[:19]}Z")
     elif container.at_risk:
-        scene.add(Symptom.UNKNOWN_TO_SYSTEMD, f"{container.name}: its unit's DeviceAllow list lacks its NVIDIA devices")
+        attempt.add(
+            Symptom.UNKNOWN_TO_SYSTEMD, f"{container.name}: its unit's DeviceAllow list lacks its NVIDIA devices"
+        )
     elif container.access == "none" and container.cuda_image:
-        scene.add(Symptom.NO_DEVICE, f"{container.name} runs a CUDA image and has no /dev/nvidia* devices")
+        attempt.add(Symptom.NO_DEVICE, f"{container.name} runs a CUDA image and has no /dev/nvidia* devices")
         others_have_gpus = any(other.engine == container.engine and other.gpus for other in report.containers)
         # Docker's --gpus calls the toolkit's hook itself, registered or not.
         has_hook = report.toolkit and container.engine == "docker"
         if not (report.registered.get(container.engine) or report.cdi or others_have_gpus or has_hook):
             toolkit = "" if report.toolkit else ", and nvidia-container-toolkit is not installed"
-            scene.add(
+            attempt.add(
                 Symptom.RUNTIME_UNREGISTERED, f"The settings of {container.engine} name no nvidia runtime{toolkit}"
             )
         else:
-            scene.add(Symptom.GPU_NOT_REQUESTED, scene.quoted(Symptom.NO_DEVICE)[0])
-    return scene
+            attempt.add(Symptom.GPU_NOT_REQUESTED, attempt.quoted(Symptom.NO_DEVICE)[0])
+    return attempt
 
 
 def _container_faults(body: dict[str, Any], at: Micros, history: History) -> Iterator[Fault]:
@@ -190,10 +195,10 @@ def _container_faults(body: dict[str, Any], at: Micros, history: History) -> Ite
             continue
         # Clusters run many pods on CUDA images that are meant to have no GPU, and `host` lists those.
         is_pod = container.engine in ("containerd", "cri-o")
-        scene = scene_of_container(container, report)
-        if is_pod and scene.has(Symptom.GPU_NOT_REQUESTED):
+        attempt = evidence_of_container(container, report)
+        if is_pod and attempt.has(Symptom.GPU_NOT_REQUESTED):
             continue
-        for explanation in root_cause.explain(scene):
+        for explanation in root_cause.explain(attempt):
             for subject in [GPU(gpu) for gpu in container.gpus] or [THE_HOST]:
                 yield Fault(
                     explanation.cause,
@@ -201,7 +206,7 @@ def _container_faults(body: dict[str, Any], at: Micros, history: History) -> Ite
                     min(at, container.reloaded or at),
                     None,
                     f"container {container.name}: {_uncapitalised(explanation.summary)}",
-                    scene.quoted(*explanation.grounds),
+                    attempt.quoted(*explanation.grounds),
                     fix=explanation.fix,
                     confidence=CONFIRMED if container.at_risk else explanation.confidence,
                     about=container.id,

@@ -1,4 +1,4 @@
-"""Live dcgm-exporter samples to deliveries."""
+"""Live dcgm-exporter samples to batches."""
 
 from collections.abc import Iterable
 

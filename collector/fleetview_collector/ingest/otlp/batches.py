@@ -31,8 +31,8 @@ def decode(bodies: list[bytes], cache: LayoutCache, now: Micros) -> list[IngestB
             continue
         messages = np.frombuffer(b"".join([bodies[n] for n in numbers]), np.uint8).reshape(len(numbers), -1)[:, start:]
         for rows, known, nanoseconds, raw in cache.lookup_all(messages):
-            for row, delivery in zip(rows, plans.fill_all(known, nanoseconds, raw, now), strict=True):
-                found[numbers[row]] = delivery
+            for row, batch in zip(rows, plans.fill_all(known, nanoseconds, raw, now), strict=True):
+                found[numbers[row]] = batch
     return found
 
 
@@ -59,6 +59,6 @@ class Batcher:
         try:
             found = decode([body for body, _ in waiting], self._cache, times.now())
         finally:
-            for (_, done), delivery in zip(waiting, found, strict=True):
+            for (_, done), batch in zip(waiting, found, strict=True):
                 if not done.cancelled():
-                    done.set_result(delivery)
+                    done.set_result(batch)

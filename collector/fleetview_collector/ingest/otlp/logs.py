@@ -1,4 +1,4 @@
-"""Log requests to deliveries: driver events, inventory and snapshots."""
+"""Log requests to batches: driver events, inventory and snapshots."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -36,7 +36,7 @@ def decode_message(request: ExportLogsServiceRequest, now: Micros) -> tuple[list
 
 
 def _decoded(messages: Iterable[ResourceLogs], now: Micros) -> tuple[list[IngestBatch], Rejections]:
-    deliveries, rejections = [], Rejections()
+    batches, rejections = [], Rejections()
     for resource in messages:
         records = (record for scope in resource.scope_logs for record in scope.log_records)
         try:
@@ -50,8 +50,8 @@ def _decoded(messages: Iterable[ResourceLogs], now: Micros) -> tuple[list[Ingest
             except Unusable as why:
                 rejections.add(str(why), host=facts.host)
         if facts.gpus or facts.events or facts.snapshots:
-            deliveries.append(IngestBatch(facts))
-    return deliveries, rejections
+            batches.append(IngestBatch(facts))
+    return batches, rejections
 
 
 def _add(record: LogRecord, facts: HostFacts, now: Micros) -> None:

@@ -1,4 +1,4 @@
-"""Metric requests to deliveries."""
+"""Metric requests to batches."""
 
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.metrics.v1.metrics_pb2 import ResourceMetrics
@@ -14,21 +14,21 @@ def decode(body: bytes, cache: LayoutCache, now: Micros) -> tuple[list[IngestBat
     parts = protobuf.resources(body)
     if parts is None:
         return decode_message(ExportMetricsServiceRequest.FromString(body), now, cache)
-    deliveries, rejections = [], Rejections()
+    batches, rejections = [], Rejections()
     for start, end in parts:
         serialised = body[start:end]
         if known := cache.lookup(serialised):
-            deliveries.append(plans.fill(*known, now, rejections))
+            batches.append(plans.fill(*known, now, rejections))
         else:
             message = ResourceMetrics.FromString(serialised)
             exported = relayed_dcgm.take(message, cache.exporters, now, rejections)
             plan = plans.plan(message)
             numbers = cache.learn(serialised, plan) if exported is None else None
-            deliveries += exported or []
-            deliveries.append(
+            batches += exported or []
+            batches.append(
                 plans.fill(plan, *numbers, now, rejections) if numbers else _fill(plan, message, now, rejections)
             )
-    return [delivery for delivery in deliveries if delivery], rejections
+    return [batch for batch in batches if batch], rejections
 
 
 def decode_message(
@@ -37,11 +37,11 @@ def decode_message(
     """The general decoder. Without the cache, a change in dcgm-exporter's Xid shows only within one request."""
     protobuf.check_resources(len(request.resource_metrics))
     rejections, exporters = Rejections(), (cache or LayoutCache()).exporters
-    deliveries: list[IngestBatch | None] = []
+    batches: list[IngestBatch | None] = []
     for message in request.resource_metrics:
-        deliveries += relayed_dcgm.take(message, exporters, now, rejections) or []
-        deliveries.append(_fill(plans.plan(message), message, now, rejections))
-    return [delivery for delivery in deliveries if delivery], rejections
+        batches += relayed_dcgm.take(message, exporters, now, rejections) or []
+        batches.append(_fill(plans.plan(message), message, now, rejections))
+    return [batch for batch in batches if batch], rejections
 
 
 def _fill(plan: plans.Plan, message: ResourceMetrics, now: Micros, rejections: Rejections) -> IngestBatch | None:

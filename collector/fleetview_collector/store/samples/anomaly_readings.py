@@ -1,4 +1,4 @@
-"""Every read of raw readings that the anomaly job makes. Here a host is a number, and a GPU is its device key."""
+"""Every read of raw readings that the anomaly detector makes. Here a host is a number, and a GPU is its device key."""
 
 import contextlib
 from collections.abc import Iterator, Sequence

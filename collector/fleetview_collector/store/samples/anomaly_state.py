@@ -71,13 +71,13 @@ def save(
 ) -> None:
     """Each checkpoint comes with whether it is to last."""
     saved = [(*source, one.until, lasting, list(one.gpus), one.records) for source, one, lasting in checkpoints]
-    stretches = [
-        source._asdict() | {"decided": stretch.decided, "stretch": msgspec.json.encode(stretch).decode()}
-        for source, stretch in ended
+    anomalies = [
+        source._asdict() | {"decided": anomaly.decided, "stretch": msgspec.json.encode(anomaly).decode()}
+        for source, anomaly in ended
     ]
     with transaction(cursor):
-        if stretches:
-            cursor.execute(f"INSERT INTO anomaly_stretch FROM {rows_of('anomaly_stretch')}", as_parameter(stretches))
+        if anomalies:
+            cursor.execute(f"INSERT INTO anomaly_stretch FROM {rows_of('anomaly_stretch')}", as_parameter(anomalies))
         if saved:
             outdated = {Source(host, imported): until - _KEPT_FOR for host, imported, until, *_ in saved}
             _delete(cursor, "anomaly_checkpoint", "NOT lasting AND until < mark", outdated)
@@ -87,15 +87,18 @@ def save(
             cursor.unregister("saved")
 
 
-def ended_stretches(cursor: Cursor, hosts: list[str], imported: bool) -> defaultdict[str, list[AnomalousPeriod]]:
+def ended_anomalies(cursor: Cursor, hosts: list[str], imported: bool) -> defaultdict[str, list[AnomalousPeriod]]:
     found = defaultdict(list)
     cursor.execute(
         "SELECT host, stretch FROM anomaly_stretch WHERE imported = ? AND host IN (SELECT unnest(?::VARCHAR[]))",
         [imported, hosts],
     )
-    for host, stretch in cursor.fetchall():
-        found[host].append(_DECODER.decode(stretch))
+    for host, anomaly in cursor.fetchall():
+        found[host].append(_DECODER.decode(anomaly))
     return found
+
+
+ended_stretches = ended_anomalies  # OLD NAME
 
 
 def _marks(minutes: Mapping[Source, int]) -> dict[str, object]:

@@ -13,7 +13,7 @@ from fleetview_collector.store.samples import sealed
 from fleetview_core.catalog.metrics import METRICS
 from fleetview_core.util.times import MINUTE, Micros
 
-KEY, TIME, STEP, IMPORTED, DELIVERY = range(5)
+KEY, TIME, STEP, IMPORTED, BATCH = range(5)
 
 
 @dataclass
@@ -84,23 +84,23 @@ def _merge(cursor: Cursor, incoming: Table, within: Integers, any_close: bool) -
     changed: set[int] = set()
     joined: set[tuple[int, int]] = set()
     for row, tolerance in enumerate(within.tolist(), len(stored)):
-        key, at, _, _, delivery = head[row]
+        key, at, _, _, batch = head[row]
         known = readings[key]
         near = known[bisect_left(known, (at - tolerance, 0)) : bisect_left(known, (at + tolerance + 1, 0))]
         # Only the nearest: parts of one reading have no other reading between them.
         for other_at, other in sorted(near, key=lambda reading: abs(reading[0] - at))[:1]:
             # Near but not at the same time, a different value or a second row of one request is another reading.
-            if other_at == at or not ((other, delivery) in joined or (np.abs(values[other] - values[row]) > 0).any()):
+            if other_at == at or not ((other, batch) in joined or (np.abs(values[other] - values[row]) > 0).any()):
                 gained = np.isnan(values[other]) & ~np.isnan(values[row])
                 if gained.any():
                     values[other, gained] = values[row, gained]
                     changed.add(other)
-                joined.add((other, delivery))
+                joined.add((other, batch))
                 break
         else:
             insort(known, (at, row))
             changed.add(row)
-            joined.add((row, delivery))
+            joined.add((row, batch))
     rows = np.array(sorted(changed), np.int64)
     outdated = table.head[rows[rows < len(stored)]]
     if len(outdated):

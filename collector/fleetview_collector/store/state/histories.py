@@ -39,7 +39,7 @@ def load(cursor: Cursor, registry: Registry, since: dict[Host, Micros]) -> dict[
     """A host's own history first. Files imported under a live host's name are judged apart from it, and whole."""
     devices = {host: list(host.devices.values()) for host in since}
     by_key = {device.key: since[host] for host, listed in devices.items() for device in listed}
-    all_spans, software = state_runs.by_host(cursor, registry, by_key), records.software_by_device(cursor, by_key)
+    all_runs, software = state_runs.by_host(cursor, registry, by_key), records.software_by_device(cursor, by_key)
     all_events = records.events_by_host(cursor, {host.name: at for host, at in since.items()})
     others = state_runs.others_by_host(cursor, registry, {host.name: at for host, at in since.items()})
     found = {}
@@ -47,13 +47,13 @@ def load(cursor: Cursor, registry: Registry, since: dict[Host, Micros]) -> dict[
         gpus, events = [device.gpu for device in listed if device.gpu.id], all_events[host.name]
         live, recording = (host.name, Origin.LIVE), (host.name, Origin.RECORDING)
         imported = [event for event in events if event.source == IMPORTED]
-        recorded = History(host.name, gpus, all_spans[recording], imported, Origin.RECORDING)
-        # Spans beyond its newest reading date from a clock that has since been put back.
-        own_spans = [span for span in all_spans[live] if span.first <= host.newest]
+        recorded = History(host.name, gpus, all_runs[recording], imported, Origin.RECORDING)
+        # State runs beyond its newest reading date from a clock that has since been put back.
+        own_runs = [run for run in all_runs[live] if run.first <= host.newest]
         own_events = clocks.not_after_arrival([event for event in events if event.source != IMPORTED], host.ahead)
-        own = History(host.name, gpus, own_spans, own_events)
-        own.other_spans, recorded.other_spans = others[live], others[recording]
+        own = History(host.name, gpus, own_runs, own_events)
+        own.other_runs, recorded.other_runs = others[live], others[recording]
         found[host] = [own] if host.live else []
-        found[host] += [recorded] if recorded.spans or recorded.other_spans or recorded.events or not host.live else []
+        found[host] += [recorded] if recorded.runs or recorded.other_runs or recorded.events or not host.live else []
         found[host][0].snapshots = [snapshot for device in listed for snapshot in software[device.key]]
     return found
