@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from fleetview.main import main
-from fleetview_agent.app.collect_once import Surveyor
+from fleetview_agent.app.collect_once import collect_once
 from fleetview_analysis.oneshot import check
 from fleetview_controller import outcome as formats
 from fleetview_controller.outcome import CheckOutcome
@@ -34,7 +34,7 @@ def run(*arguments):
 
 
 def look(host, expected=None):
-    survey = Surveyor(AgentSettings(host_root=str(host.root), kernel_log=str(host.kernel_log))).survey(30, 0, False)
+    survey, _ = collect_once(AgentSettings(host_root=str(host.root), kernel_log=str(host.kernel_log)), 30, 0, False)
     table = XidTable({}, {})
     return CheckOutcome(check.judge(survey, table, expected), check.disabling(survey, table, expected))
 

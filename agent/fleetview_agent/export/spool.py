@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from fleetview_core.model.source_health import HEALTHY, SourceHealth, SourceState
 from fleetview_core.util import times
 from fleetview_core.util.folders import write_atomically
 from fleetview_core.util.text import counted
@@ -60,10 +61,10 @@ class Spool:
         self._numbers = {signal: array("q", sorted(numbers)) for signal, numbers in self._numbers.items()}
 
     @property
-    def state(self) -> str:
+    def health(self) -> SourceHealth:
         if self._lost and times.now() - self._lost_at < DAY:
-            return f"lost data: {self._lost_because}"
-        return f"failed: {self._disk_problem}" if self._disk_problem else "ok"
+            return SourceHealth(SourceState.LOST_DATA, self._lost_because)
+        return SourceHealth(SourceState.FAILED, self._disk_problem) if self._disk_problem else HEALTHY
 
     def __len__(self) -> int:
         return sum(map(len, self._numbers.values()))

@@ -1,8 +1,9 @@
-"""Turns kernel lines and NVML's Xids into events: each Xid once, the first of a kind at once, storms as counts."""
+"""Turns kernel lines and NVML's Xids into events. The first of a kind is sent at once, and its repeats as a count."""
 
+import math
 from collections import deque
+from typing import NamedTuple
 
-from fleetview_agent.sources.kernel_log.kmsg import Line
 from fleetview_core.catalog.events import EventKind
 from fleetview_core.catalog.xids import details
 from fleetview_core.model.facts import DriverEvent, stable_id
@@ -15,10 +16,20 @@ WAIT_FOR_KERNEL = 0.4
 SAME_XID: Micros = 5 * SECOND
 # A line this soon after one like it is a repeat.
 REPEAT: Micros = 10 * SECOND
-# Repeats leave after this many seconds; the wait doubles while the storm lasts.
+# Repeats are held for this many seconds. The wait doubles while they keep coming.
 FIRST_HOLD, LONGEST_HOLD = 1.0, 8.0
 
 _Xid = tuple[str | None, int | None]
+
+
+class Line(NamedTuple):
+    """One message of the driver's."""
+
+    id: str
+    at: Micros
+    message: Message
+    gpu: str | None = None
+    source: str = "kernel"
 
 
 class EventMerger:
@@ -32,7 +43,7 @@ class EventMerger:
         self._kernel_logged: dict[_Xid, Micros] = {}
         self._sent_for_nvml: dict[_Xid, Line] = {}
         self._hold = FIRST_HOLD
-        self._release_at: float | None = None
+        self._release_at = math.inf
         self._released = 0.0
 
     @property
@@ -40,10 +51,9 @@ class EventMerger:
         return not self._held
 
     @property
-    def due(self) -> float | None:
+    def due(self) -> float:
         """When `take` next has something to do."""
-        moments = (self._release_at, self._from_nvml[0][0] if self._from_nvml else None)
-        return min((moment for moment in moments if moment is not None), default=None)
+        return min(self._release_at, self._from_nvml[0][0] if self._from_nvml else math.inf)
 
     def add_kernel_line(self, line: Line, now: float) -> None:
         if line.message.kind == EventKind.XID:
@@ -68,9 +78,9 @@ class EventMerger:
             xid = (line.message.pci, line.message.code)
             if line.at - self._kernel_logged.get(xid, 0) > SAME_XID and self._merge(line, now):
                 self._sent_for_nvml[xid] = line
-        if everything or (self._release_at is not None and now >= self._release_at):
+        if everything or now >= self._release_at:
             self._ready += self._held.values()
-            self._held, self._release_at, self._released = {}, None, now
+            self._held, self._release_at, self._released = {}, math.inf, now
         ready, self._ready = self._ready, []
         if ready:
             oldest = max(event.last for event in ready) - REPEAT
@@ -79,10 +89,10 @@ class EventMerger:
 
     def _merge(self, line: Line, now: float) -> bool:
         """Whether the line is an event of its own."""
-        message, said = line.message, details(line.message.text)
-        key = (message.kind, message.code, message.pci or line.gpu, line.source, said._replace(process=None))
+        message, parsed = line.message, details(line.message.text)
+        key = (message.kind, message.code, message.pci or line.gpu, line.source, parsed._replace(process=None))
         # The order of recovery actions and driver loads matters, so they are never merged.
-        merges = said.recovery is None and message.kind != EventKind.DRIVER_LOAD
+        merges = parsed.recovery is None and message.kind != EventKind.DRIVER_LOAD
         is_repeat = merges and (message.is_detail or abs(line.at - self._last_seen.get(key, 0)) <= REPEAT)
         self._last_seen[key] = line.at
         held = self._held.get(key)
@@ -95,7 +105,7 @@ class EventMerger:
             held.count, held.last = held.count + 1, max(held.last, line.at)
         else:
             self._held[key] = _event(line)
-            if self._release_at is None:
+            if self._release_at == math.inf:
                 self._hold = min(2 * self._hold, LONGEST_HOLD) if now - self._released < FIRST_HOLD else FIRST_HOLD
                 self._release_at = now + self._hold
         return not is_repeat

@@ -137,7 +137,7 @@ class HostFiles:
         candidates = (root / folder / name for root in roots for folder in _LIBRARY_FOLDERS)
         return next(filter(os.path.exists, candidates), None)
 
-    def config(self) -> dict[str, str]:
+    def versions(self) -> dict[str, str]:
         release = self.read("etc/os-release") or self.read("usr/lib/os-release") or ""
         name = re.search(r"^PRETTY_NAME=[\"']?([^\"'\n]+)", release, re.MULTILINE)
         found = {

@@ -1,24 +1,17 @@
-"""Work that may block: in a child process with a deadline, and repeated in a thread of its own."""
+"""Runs work that may hang or crash in a child process, with a deadline."""
 
 import contextlib
-import logging
 import os
 import signal
 import subprocess
 import sys
-import threading
-import time
-from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 
-log = logging.getLogger(__name__)
-
 # A child stuck in the driver or on a dead mount survives SIGKILL. With this many left over, no other is started.
 MAX_STUCK = 2
-
-Result = TypeVar("Result")
 
 
 class NoAnswer(Exception):
@@ -47,7 +40,7 @@ class SubprocessRunner:
         except OSError as error:
             raise NoAnswer(f"cannot start a process: {error.strerror}") from None
         try:
-            output, complaint = child.communicate(msgspec.json.encode(request), timeout)
+            output, stderr = child.communicate(msgspec.json.encode(request), timeout)
         except subprocess.TimeoutExpired:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
@@ -60,48 +53,7 @@ class SubprocessRunner:
         try:
             return msgspec.json.decode(output.strip().rpartition(b"\n")[2])
         except msgspec.DecodeError:
-            last_words = complaint.decode(errors="replace").strip().rpartition("\n")[2][:200]
+            last_line = stderr.decode(errors="replace").strip().rpartition("\n")[2][:200]
             faulted = -child.returncode in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)
-            reason = f"it crashed ({last_words or f'exit status {child.returncode}'})"
+            reason = f"it crashed ({last_line or f'exit status {child.returncode}'})"
             raise NoAnswer(reason, faulted=faulted) from None
-
-
-class PeriodicTask(Generic[Result]):
-    """Calls `work` every `period` seconds, or sooner when asked. `finished` is called from its thread."""
-
-    def __init__(self, work: Callable[[], Result], period: float, finished: Callable[[], None]) -> None:
-        self._work, self._period, self._finished = work, period, finished
-        self._asked = threading.Event()
-        self._thread = threading.Thread(target=self._run, daemon=True)
-        self._latest: tuple[Result, float] | None = None
-        self._problem: str | None = None
-
-    def ask(self) -> None:
-        """The first call starts it."""
-        self._asked.set()
-        if not self._thread.is_alive():
-            self._thread.start()
-
-    def latest(self, patience: float) -> Result | None:
-        """None before the first result, and once the work is `patience` seconds overdue."""
-        if self._latest and time.monotonic() - self._latest[1] <= self._period + patience:
-            return self._latest[0]
-        return None
-
-    def problem(self, patience: float) -> str | None:
-        overdue = self._latest is not None and self.latest(patience) is None
-        return self._problem or ("failed: its last look has not returned" if overdue else None)
-
-    def _run(self) -> None:
-        while True:
-            self._asked.clear()
-            try:
-                self._latest, self._problem = (self._work(), time.monotonic()), None
-            except Exception as error:
-                if self._problem is None:
-                    log.exception("A source failed")
-                self._problem = f"failed: {error!r}"
-            self._finished()
-            # However often it is asked, it rests between runs.
-            time.sleep(min(5, self._period / 4))
-            self._asked.wait(self._period - min(5, self._period / 4))

@@ -7,7 +7,9 @@ from typing import Any
 import click
 
 from fleetview.support import deadline, options
-from fleetview_agent.app.collect_once import PYTHON_SECONDS, Surveyor
+from fleetview_agent.app.collect_once import collect_once
+from fleetview_agent.app.user_python import PYTHON_SECONDS, run_tensor_test
+from fleetview_agent.sources.cuda.checker import Target
 from fleetview_analysis.oneshot import check
 from fleetview_controller import outcome as formats
 from fleetview_controller.outcome import CheckOutcome
@@ -156,17 +158,18 @@ def _look(
     settings = options.settings()
     if python and not shutil.which(python):
         raise FleetviewError(f"--python {python}: no such program.")
-    surveyor, table = Surveyor(settings.agent), XidTable(settings.xid, settings.sxid)
+    table = XidTable(settings.xid, settings.sxid)
     waiting = f"Waiting up to {start_seconds:g} s for the driver and CUDA, which start slowly without persistence mode."
     progress = threading.Timer(QUICK_SECONDS - 1, click.echo, [waiting], {"err": True})
     progress.daemon = True
     if start_seconds:
         progress.start()
     try:
-        survey = check.with_hang_settled(surveyor.survey(seconds, start_seconds, active), table)
+        survey, targets = collect_once(settings.agent, seconds, start_seconds, active)
+        survey = check.with_hang_settled(survey, table)
     finally:
         progress.cancel()
-    attempts = _exercise(surveyor, survey, python) if python else []
+    attempts = _exercise(targets, survey, python) if python else []
     kernels = [found.outcome for found in survey.cuda.results.values() if found.active]
     return CheckOutcome(
         check.judge(survey, table, expect_gpus, attempts),
@@ -195,12 +198,12 @@ def _show(
         results.show_details(outcome.result | {"notes": outcome.result["notes"][outcome.level == formats.OK :]})
 
 
-def _exercise(surveyor: Surveyor, survey: Survey, python: str) -> list[CudaEvidence]:
+def _exercise(targets: list[Target], survey: Survey, python: str) -> list[CudaEvidence]:
     """Once for each kind of GPU, on an idle one that the caller may use."""
     visible, indexes = survey.visible_devices, {gpu.id: str(gpu.index) for gpu in survey.facts.gpus}
     allowed = [
         target
-        for target in surveyor.targets
+        for target in targets
         if visible is None
         or any(
             name == indexes[target.id] or (len(name) > 4 and target.selector.startswith(name))
@@ -214,8 +217,8 @@ def _exercise(surveyor: Surveyor, survey: Survey, python: str) -> list[CudaEvide
         return [CudaEvidence()]
     attempts = []
     for target in [*idle.values()] or (None,):
-        printed = clean(surveyor.exercise(python, target.selector if target else None)).strip()
-        attempt = check.on_this_host(paste.scene_of(Lines.of(printed)), survey, target.id if target else None)
+        printed = clean(run_tensor_test(python, target.selector if target else None)).strip()
+        attempt = check.on_this_host(paste.evidence_of(Lines.of(printed)), survey, target.id if target else None)
         if "The matrix product is wrong" in printed:
             attempt.add(Symptom.WRONG_RESULT, "The matrix product is wrong")
         elif not attempt.has(Symptom.KERNEL_RAN):

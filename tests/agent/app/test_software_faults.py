@@ -121,11 +121,11 @@ def test_an_environment_is_read_with_its_owners_rights_only(machine):
     assert EnvironmentWatcher(HostFiles(machine.root), []).read({42: ["g"]}).environments[0].builds
     (machine.root / SITE / "torch/version.py").chmod(0o600)
     watcher = EnvironmentWatcher(HostFiles(machine.root), [])
-    assert (watcher.read({42: ["g"]}).environments, "Permission denied" in watcher.state) == ([], True)
+    assert (watcher.read({42: ["g"]}).environments, "Permission denied" in watcher.health.detail) == ([], True)
 
 
 def test_a_read_that_hangs_is_given_up(machine):
     (machine.root / "proc/42").mkdir()
     os.mkfifo(machine.root / "proc/42/maps")
     watcher = EnvironmentWatcher(HostFiles(machine.root), [], timeout=1)
-    assert (watcher.read({42: ["g"]}).environments, "no answer" in watcher.state) == ([], True)
+    assert (watcher.read({42: ["g"]}).environments, "no answer" in watcher.health.detail) == ([], True)

@@ -30,7 +30,7 @@ def test_a_full_spool_gives_up_its_oldest_metrics_before_any_event(tmp_path):
     spool.add("logs", b"xid")
     for number in range(6):
         spool.add("metrics", b"%d" % number)
-    assert "the spool was full" in spool.state
+    assert "the spool was full" in spool.health.detail
     reopened = Spool(tmp_path, limit=4 * 4096)
     assert (payloads(reopened, "logs"), payloads(reopened, "metrics")) == ([b"xid"], [b"5", b"4", b"3"])
 
@@ -51,7 +51,7 @@ def test_a_torn_file_costs_only_itself(tmp_path, kept):
     for payload in (b"a", b"b", b"c"):
         spool.add("metrics", payload)
     os.truncate(sorted(tmp_path.iterdir())[1], kept)
-    assert (payloads(spool, "metrics"), "damaged" in spool.state) == ([b"c", b"a"], True)
+    assert (payloads(spool, "metrics"), "damaged" in spool.health.detail) == ([b"c", b"a"], True)
 
 
 def test_with_an_unwritable_spool_data_still_goes_out(tmp_path):
@@ -59,7 +59,7 @@ def test_with_an_unwritable_spool_data_still_goes_out(tmp_path):
     shutil.rmtree(tmp_path / "spool")
     (tmp_path / "spool").touch()
     spool.add("logs", b"xid")
-    assert (payloads(spool, "logs"), spool.state.startswith("failed")) == ([b"xid"], True)
+    assert (payloads(spool, "logs"), spool.health.state == "failed") == ([b"xid"], True)
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def deliver(tmp_path):
             eventually(lambda: not spool.count("metrics"))
             sender.stop(5)
             server.shutdown()
-        return taken, spool.state
+        return taken, spool.health.to_wire()
 
     return run
 
@@ -116,12 +116,9 @@ def test_another_receiver_gets_the_oldest_first_and_what_it_refuses_is_dropped(d
     assert (taken, "HTTP 400" in state) == (entries[:40] + entries[41:], True)
 
 
-def test_a_reused_layout_gives_the_bytes_that_the_sdk_would():
+def test_a_reused_layout_gives_the_same_bytes_as_a_new_one():
     host = SimulatedHost("gpu001", H100, 1)
     encoder = Encoder(host.blank(), 1)
-    for step in range(3):
-        found = host.read(START + step)
-        reused = encoder.metrics(found)
-    fresh = Encoder(host.blank(), 1)
-    fresh._lay_out(found)
-    assert reused == fresh._request.SerializeToString()
+    for step in range(6):
+        found = host.read(START + step)[step % 2 :]
+        assert encoder.metrics(found) == Encoder(host.blank(), 1).metrics(found)

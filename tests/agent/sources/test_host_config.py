@@ -10,9 +10,11 @@ import time
 import pytest
 
 from fleetview_agent.sources.containers import systemd
+from fleetview_agent.sources.context import Context
 from fleetview_agent.sources.host_config.kernel import comparable
-from fleetview_agent.sources.host_config.reader import HostConfigReader
+from fleetview_agent.sources.host_config.source import HostConfigSource
 from fleetview_agent.system.host import HostFiles
+from fleetview_core.config.settings import AgentSettings
 from fleetview_core.util import times
 from tests.rig.programs import eventually
 
@@ -21,7 +23,7 @@ MODULE = "updates/dkms/nvidia.ko.zst: kernel/drm.ko\n"
 
 
 def read(machine):
-    return HostConfigReader(HostFiles(machine.root)).read()
+    return HostConfigSource(Context(AgentSettings(host_root=str(machine.root)))).read()
 
 
 def package(name, version, state="installed"):
@@ -52,7 +54,7 @@ def test_the_stack_is_read_and_what_is_removed_becomes_none(machine):
         "proc/driver/nvidia/params": 'EnableGpuFirmware: 18\nRegistryDwords: ""\nExcludedGpus: "GPU-1"\nPool: 0\n',
     }.items():
         machine.write(path, content)
-    reader = HostConfigReader(HostFiles(machine.root))
+    reader = HostConfigSource(Context(AgentSettings(host_root=str(machine.root))))
     assert {key: value for key, value in reader.read().items() if value != "none"} == {
         "fabric_manager.version": "570.86.15",
         "container.toolkit": "1.17.4",
@@ -124,7 +126,7 @@ def test_the_next_kernel_and_its_module(machine, files, expected):
 
 def test_a_driver_library_that_has_gone_does_not_keep_its_version(machine):
     machine.write("usr/bin/env", "")
-    assert HostFiles(machine.root).config()["driver.installed_version"] == "unknown"
+    assert HostFiles(machine.root).versions()["driver.installed_version"] == "unknown"
 
 
 def test_the_boots_own_first_load_is_no_reload(machine):

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetview_agent.sources.events import EventMerger
-from fleetview_agent.sources.kernel_log.kmsg import KernelLog, Line
+from fleetview_agent.sources.events import EventMerger, Line
+from fleetview_agent.sources.kernel_log.kmsg import KernelLog
 from fleetview_core.parsers.kernel.messages import MessageReader
 from fleetview_core.util.times import SECOND, now
 from tests.rig.facts import START, pci
@@ -74,8 +74,8 @@ def test_records_of_several_lines_and_forgeries(machine):
 def test_what_is_not_the_kernel_log_is_reported(machine):
     machine.kernel_log.write_text("Feb  9 07:04:05 n1 kernel: up\n")
     log = follow(machine)
-    assert (log.read(), "not in the format" in log.state) == ([], True)
+    assert (log.read(), "not in the format" in log.health.detail) == ([], True)
     machine.kernel_log.unlink()
     machine.kernel_log.symlink_to("/dev/null")
     log = follow(machine)
-    assert (log.read(), "may mask it" in log.state, log.fileno()) == ([], True, None)
+    assert (log.read(), "may mask it" in log.health.detail, log.fileno()) == ([], True, None)

@@ -12,24 +12,24 @@ from fleetview_agent.sources.containers.discovery import name_of
 from fleetview_agent.system.host import HostFiles, container_id
 from fleetview_agent.system.subprocesses import NoAnswer, SubprocessRunner
 from fleetview_core.model.software import Build, Environment, EnvironmentReport
+from fleetview_core.model.source_health import HEALTHY, SourceHealth, SourceState
 
 # A job with the wrong build dies at once, so its environment is remembered for this many seconds.
 REMEMBERED = 3600
 SECONDS_TO_READ = 20
 MOST_ENVIRONMENTS = 64
 MOST_PROCESSES_PER_READ = 16
-# The settings' environments are read at every so many looks.
+# The environments that the settings list are included in one read out of this many.
 LISTED_EVERY = 10
 
 _Place = tuple[str | None, str]
 
 
 class EnvironmentWatcher:
-    def __init__(
-        self, host: HostFiles, listed: Sequence[str], timeout: float = SECONDS_TO_READ, deadline: float = math.inf
-    ) -> None:
-        self._deadline = deadline
-        self._host, self._listed, self._timeout = host, listed, timeout
+    def __init__(self, host: HostFiles, listed: Sequence[str], timeout: float = SECONDS_TO_READ) -> None:
+        self._host, self._listed = host, listed
+        # The seconds that one environment may take, and the monotonic time by which all must have been read.
+        self.timeout, self.deadline = timeout, math.inf
         self._reader = SubprocessRunner("fleetview_agent.sources.environments.reader")
         self._cache: dict[str, list[Build]] = {}
         self._places_of: dict[int, list[_Place]] = {}
@@ -39,8 +39,9 @@ class EnvironmentWatcher:
         self._reads = 0
 
     @property
-    def state(self) -> str:
-        return next((f"not checked: a GPU process's files: {problem}" for problem in self._problems.values()), "ok")
+    def health(self) -> SourceHealth:
+        problem = next(iter(self._problems.values()), None)
+        return SourceHealth(SourceState.NOT_CHECKED, f"a GPU process's files: {problem}") if problem else HEALTHY
 
     def read(self, gpus_by_pid: Mapping[int, list[str]]) -> EnvironmentReport:
         now = time.monotonic()
@@ -86,11 +87,11 @@ class EnvironmentWatcher:
         return [Environment(path, builds=builds, problem=problem)]
 
     def _ask(self, path: str, is_process: bool) -> dict[str, Any]:
-        if time.monotonic() + self._timeout > self._deadline:
+        if time.monotonic() + self.timeout > self.deadline:
             return {"error": "no time was left"}
         try:
             answer: dict[str, Any] = self._reader.run(
-                {"path": path, "is_process": is_process, "cache": self._cache}, self._timeout
+                {"path": path, "is_process": is_process, "cache": self._cache}, self.timeout
             )
         except NoAnswer as error:
             return {"error": str(error)}

@@ -5,26 +5,19 @@ import os
 import stat
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
+from fleetview_agent.sources.events import Line
 from fleetview_core.catalog.events import EventKind
 from fleetview_core.model.facts import stable_id
+from fleetview_core.model.source_health import HEALTHY, SourceHealth, SourceState
 from fleetview_core.parsers.kernel.messages import START, Message, MessageReader, parse_kmsg
 from fleetview_core.util import times
 from fleetview_core.util.folders import write_atomically
 from fleetview_core.util.times import HOUR, SECOND, Micros
 
-# A storm must leave time for the heartbeat.
-_READS_PER_TURN = 500
+# A flood of lines must leave time for the heartbeat.
+_READS_PER_POLL = 500
 _MAX_LINE_BYTES = 2**16
-
-
-class Line(NamedTuple):
-    id: str
-    at: Micros
-    message: Message
-    gpu: str | None = None
-    source: str = "kernel"
 
 
 class KernelLog:
@@ -48,10 +41,12 @@ class KernelLog:
         self.has_more = False
 
     @property
-    def state(self) -> str:
-        if self._problem is None and self._lost and times.now() - self._lost_at < HOUR:
-            return f"partial: {self._lost:,} records were overwritten before they were read"
-        return self._problem or "ok"
+    def health(self) -> SourceHealth:
+        if self._problem:
+            return SourceHealth(SourceState.UNREADABLE, self._problem)
+        if self._lost and times.now() - self._lost_at < HOUR:
+            return SourceHealth(SourceState.PARTIAL, f"{self._lost:,} records were overwritten before they were read")
+        return HEALTHY
 
     @property
     def needs_polling(self) -> bool:
@@ -62,28 +57,28 @@ class KernelLog:
         return self._descriptor if self._is_device else None
 
     def open(self) -> None:
-        """Does nothing if it is open. A failure shows in `state`."""
+        """Does nothing if it is open. A failure shows in `health`."""
         if self._descriptor is not None:
             return
         try:
             self._descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
         except OSError as error:
             advice = " (needs root or CAP_SYSLOG)" if isinstance(error, PermissionError) else ""
-            self._problem = f"unreadable: {self._path}: {error.strerror}{advice}"
+            self._problem = f"{self._path}: {error.strerror}{advice}"
             return
         self._is_device = stat.S_ISCHR(os.fstat(self._descriptor).st_mode)
         self._problem, self._caught_up, self.has_more = None, False, True
 
     def rewind(self) -> None:
-        """Reads this boot's log again, for a collector that has not heard it."""
-        self._close()
+        """Reads this boot's log again, for a collector that does not have it."""
+        self.close()
         self._sequence, self._unread = -1, b""
         self.open()
 
     def read(self) -> list[Line]:
         lines: list[Line] = []
         self.has_more = False
-        for _ in range(_READS_PER_TURN if self._is_device else 2):
+        for _ in range(_READS_PER_POLL if self._is_device else 2):
             chunk = self._read_chunk()
             if not chunk:
                 self._caught_up = True
@@ -119,10 +114,10 @@ class KernelLog:
         return b""
 
     def _give_up(self, reason: str) -> None:
-        self._close()
-        self._problem = f"unreadable: {self._path}: {reason}"
+        self.close()
+        self._problem = f"{self._path}: {reason}"
 
-    def _close(self) -> None:
+    def close(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
         self._descriptor, self._is_device = None, False
@@ -131,7 +126,7 @@ class KernelLog:
         record = parse_kmsg(text)
         if record is None:
             if text.strip() and not text.startswith(" ") and self._sequence < 0:
-                self._problem = f"unreadable: {self._path} is not in the format of /dev/kmsg"
+                self._problem = f"{self._path} is not in the format of /dev/kmsg"
             return []
         self._problem = None
         if record.sequence <= self._sequence:

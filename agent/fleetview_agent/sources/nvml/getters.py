@@ -2,7 +2,8 @@
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import pynvml as nvml
@@ -203,7 +204,7 @@ def read_all(handle: Handle) -> dict[str, Answer]:
             answers.update(dict.fromkeys(keys, error.with_traceback(None)))
             if error.value == NvmlError.GPU_IS_LOST:
                 return answers
-    answers.update(zip(FIELDS, _fields(handle, list(FIELDS.values())), strict=True))
+    answers.update(zip(FIELDS, _fields(handle, tuple(FIELDS.values())), strict=True))
     answers.update(_nvlink(handle, answers["nvlink_links"]))
     # All ones is NVML's other way to say "not available".
     return answers | {
@@ -211,12 +212,26 @@ def read_all(handle: Handle) -> dict[str, Answer]:
     }
 
 
-def _fields(handle: Handle, wanted: Sequence[int | tuple[int, int]]) -> list[Answer]:
-    """The call can succeed while single entries fail."""
+class _FieldValue(ctypes.Structure):
+    """pynvml's own class runs Python code for each attribute, which was over half the cost of a reading."""
+
+    _fields_ = nvml.c_nvmlFieldValue_t._fields_
+
+
+@functools.cache
+def _field_request(fields: tuple[int, ...], links: int) -> "ctypes.Array[_FieldValue]":
+    entries = [_FieldValue(fieldId=field, scopeId=link) for field in fields for link in range(links)]
+    return (_FieldValue * len(entries))(*entries)
+
+
+def _fields(handle: Handle, fields: tuple[int, ...], links: int = 1) -> list[Answer]:
+    """Each field of each link. The call can succeed while single entries fail."""
+    entries = type(request := _field_request(fields, links)).from_buffer_copy(request)
     try:
-        entries = nvml.nvmlDeviceGetFieldValues(handle, wanted)
+        if code := nvml._nvmlGetFunctionPointer("nvmlDeviceGetFieldValues")(handle, len(entries), entries):
+            raise nvml.NVMLError(code)
     except nvml.NVMLError as error:
-        return [error.with_traceback(None)] * len(wanted)
+        return [error.with_traceback(None)] * len(entries)
     return [
         nvml.NVMLError(code)
         if (code := entry.nvmlReturn)
@@ -229,10 +244,7 @@ def _nvlink(handle: Handle, count: Answer) -> dict[str, Answer]:
     if not isinstance(count, int) or not 0 < count <= _MAX_LINKS:
         return dict.fromkeys(("nvlink_active", *_LINK_COUNTERS), _UNSUPPORTED if isinstance(count, int) else count)
 
-    def per_link(field: int) -> list[Answer]:
-        return _fields(handle, [(field, link) for link in range(count)])
-
-    states = per_link(nvml.NVML_FI_DEV_NVLINK_GET_STATE)
+    states = _fields(handle, (nvml.NVML_FI_DEV_NVLINK_GET_STATE,), count)
     if not any(isinstance(state, int) for state in states):
         states = [_link_state(handle, link) for link in range(count)]
     answers = {
@@ -240,7 +252,7 @@ def _nvlink(handle: Handle, count: Answer) -> dict[str, Answer]:
     }
     for key, fields in _LINK_COUNTERS.items():
         for field in fields:
-            answers[key] = _total(per_link(field))
+            answers[key] = _total(_fields(handle, (field,), count))
             if isinstance(answers[key], int):
                 break
     return answers

@@ -12,12 +12,13 @@ import msgspec
 from fleetview_agent.system.host import HostFiles
 from fleetview_agent.system.subprocesses import MAX_STUCK
 from fleetview_core.catalog.nvml_codes import DriverState, NvmlError
+from fleetview_core.config.settings import AgentSettings
 
 log = logging.getLogger(__name__)
 log.addHandler(logging.NullHandler())
 
-# The pause before another try doubles, up to this many intervals.
-LONGEST_PAUSE = 6
+# The wait before another try doubles, up to this many intervals.
+LONGEST_BACKOFF = 6
 READINGS_PER_CONFIG = 6
 
 Message = dict[str, Any]
@@ -33,14 +34,12 @@ def slow_start(seconds: float) -> str:
 class Supervisor:
     """All times are the caller's monotonic seconds."""
 
-    def __init__(
-        self, host: HostFiles, interval: float, timeout: float, start_timeout: float, stderr: int | None = None
-    ) -> None:
-        self._host, self._interval, self._stderr = host, interval, stderr
-        self._timeout, self._start_timeout = timeout, start_timeout
-        self.is_starting = False
+    def __init__(self, host: HostFiles, settings: AgentSettings, stderr: int | None) -> None:
+        self._host, self._interval, self._stderr = host, settings.interval, stderr
+        self._timeout, self._start_timeout = settings.driver_timeout, settings.start_timeout
+        self.is_starting = self._was_slow_to_start = False
         self._worker: subprocess.Popen[bytes] | None = None
-        self._dismissed: list[subprocess.Popen[bytes]] = []
+        self._killed: list[subprocess.Popen[bytes]] = []
         self._unread = b""
         self._requests = self._failures = 0
         self._not_before = 0.0
@@ -52,7 +51,7 @@ class Supervisor:
 
     def request(self, now: float) -> bool:
         """Asks for a reading. False when there is no worker to ask, or it is still busy with the last one."""
-        self._dismissed = [worker for worker in self._dismissed if worker.poll() is None]
+        self._killed = [worker for worker in self._killed if worker.poll() is None]
         if self.deadline is not None or not (self._worker or self._start(now)):
             return False
         assert self._worker and self._worker.stdin
@@ -80,7 +79,7 @@ class Supervisor:
                 self.is_starting, self.deadline = False, now + self._timeout * (1 + min(self._failures, 6))
             elif message["type"] == "reading":
                 self.deadline, self._failures = None, 0
-                self._become(DriverState.OK, "")
+                self._set_state(DriverState.OK, "")
             elif message["type"] == "failed":
                 self._fail(now, self._state_of(message["code"]), message["reason"])
         return messages
@@ -89,38 +88,39 @@ class Supervisor:
         if self.deadline is None or now < self.deadline:
             return
         # A healthy driver can be this slow to start, but not twice in a row with more time, nor after a hang.
-        if self.is_starting and self.state != DriverState.HUNG and self.detail != slow_start(self._start_timeout):
+        if self.is_starting and self.state != DriverState.HUNG and not self._was_slow_to_start:
             self._fail(now, DriverState.UNOBSERVABLE, slow_start(self._start_timeout))
+            self._was_slow_to_start = True
         else:
             self._fail(now, DriverState.HUNG, "no answer in time")
 
     def replace_worker(self) -> None:
         """Only a new process loads a newly installed library."""
         if self.deadline is None:
-            self._dismiss()
+            self._kill_worker()
             self._not_before = 0
 
     def pause(self) -> None:
         self.close()
-        self._become(DriverState.PAUSED, "")
+        self._set_state(DriverState.PAUSED, "")
 
     def resume(self) -> None:
         self._not_before = self._failures = 0
-        self._become(DriverState.WAITING, "")
+        self._set_state(DriverState.WAITING, "")
 
-    def lingering(self) -> list[int]:
-        """The pids of dismissed workers that have not exited, and so may still hold the driver."""
-        return [worker.pid for worker in self._dismissed if worker.poll() is None]
+    def stuck_workers(self) -> list[int]:
+        """The pids of killed workers that have not exited, and so may still hold the driver."""
+        return [worker.pid for worker in self._killed if worker.poll() is None]
 
     def close(self) -> None:
         if self._worker and self._worker.stdin and self.deadline is None:
             self._worker.stdin.close()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._worker.wait(1)
-        self._dismiss()
+        self._kill_worker()
 
     def _start(self, now: float) -> bool:
-        if now < self._not_before or len(self._dismissed) >= MAX_STUCK:
+        if now < self._not_before or len(self._killed) >= MAX_STUCK:
             return False
         try:
             # -P keeps the working folder off the import path. Its own session keeps Ctrl-C from reaching it.
@@ -145,21 +145,21 @@ class Supervisor:
         return DriverState.UNOBSERVABLE
 
     def _fail(self, now: float, state: DriverState, detail: str) -> None:
-        self._dismiss()
-        self._not_before = now + self._interval * (min(2**self._failures, LONGEST_PAUSE) - 1)
+        self._kill_worker()
+        self._not_before = now + self._interval * (min(2**self._failures, LONGEST_BACKOFF) - 1)
         self._failures = min(self._failures + 1, 10)
-        self._become(state, detail)
+        self._set_state(state, detail)
 
-    def _become(self, state: DriverState, detail: str) -> None:
+    def _set_state(self, state: DriverState, detail: str) -> None:
         if (state, detail) != (self.state, self.detail):
             log.log(logging.WARNING if detail else logging.INFO, "Driver: %s%s", state.label, detail and f", {detail}")
-        self.state, self.detail = state, detail
+        self.state, self.detail, self._was_slow_to_start = state, detail, False
 
-    def _dismiss(self) -> None:
+    def _kill_worker(self) -> None:
         if self._worker:
             self._worker.kill()
             for pipe in (self._worker.stdin, self._worker.stdout):
                 if pipe:
                     pipe.close()
-            self._dismissed.append(self._worker)
+            self._killed.append(self._worker)
         self._worker, self._unread, self.deadline = None, b"", None

@@ -20,6 +20,7 @@ import pynvml as nvml
 from fleetview_agent.sources.nvml.devices import Devices, address_of, describe
 from fleetview_agent.sources.nvml.getters import Handle
 from fleetview_core.catalog.nvml_codes import NvmlError
+from fleetview_core.model.source_health import HEALTHY, SourceHealth, SourceState
 
 _PR_SET_PDEATHSIG = 1
 _EVENT_WAIT_MS = 5000
@@ -46,16 +47,12 @@ class XidWatcher:
     def __init__(self, output: Output) -> None:
         self._output = output
         self._identities: dict[int | None, dict[str, str]] = {}
-        self._problem: str | None = None
+        self.health = HEALTHY
         self._events = None
         try:
             self._events = nvml.nvmlEventSetCreate()
         except nvml.NVMLError as error:
             self._note(error)
-
-    @property
-    def state(self) -> str:
-        return self._problem or "ok"
 
     def watch(self, handle: Handle, identity: dict[str, str]) -> None:
         if self._events is None:
@@ -88,7 +85,8 @@ class XidWatcher:
 
     def _note(self, error: Any) -> None:
         absent = error.value in (NvmlError.NOT_SUPPORTED, NvmlError.FUNCTION_NOT_FOUND)
-        self._problem = "unsupported" if absent else f"failed: {describe(error.value)}"
+        failed = SourceHealth(SourceState.FAILED, describe(error.value))
+        self.health = SourceHealth(SourceState.UNSUPPORTED) if absent else failed
 
 
 def _initialise(driver_library: str) -> None:
@@ -121,7 +119,7 @@ def main() -> None:
         output.send(type="started")
         for request in sys.stdin:
             reading = devices.read(with_config="config" in request)
-            output.send(type="reading", events=watcher.state, **reading)
+            output.send(type="reading", events=watcher.health, **reading)
     except nvml.NVMLError as error:
         output.send(type="failed", code=error.value, reason=describe(error.value))
     # Exiting closes the driver's handles; nvmlShutdown would race the thread that waits for events.

@@ -1,0 +1,72 @@
+"""Reports the driver's events, from the kernel log and from NVML."""
+
+import logging
+import math
+import time
+from pathlib import Path
+
+from fleetview_agent.sources.base import Source
+from fleetview_agent.sources.context import CheckLimits, Context
+from fleetview_agent.sources.kernel_log.kmsg import KernelLog
+from fleetview_core.model.software import Survey
+from fleetview_core.model.source_health import HEALTHY, SourceHealth
+
+log = logging.getLogger(__name__)
+
+FILE_POLL_SECONDS = 0.2
+
+
+class KernelLogSource(Source):
+    name = "kernel-log"
+
+    def __init__(self, context: Context) -> None:
+        self._facts, self._events, self._ignored = context.facts, context.driver_events, context.settings.ignore_gpus
+        path, cursor = Path(context.settings.kernel_log), context.state_file("kernel-log.cursor")
+        self._log = KernelLog(path, cursor, context.boot_id, context.boot_time, context.clock.now)
+        self._logged_health = HEALTHY
+
+    def fileno(self) -> int | None:
+        return self._log.fileno()
+
+    def next_poll(self) -> float:
+        delay = 0 if self._log.has_more else FILE_POLL_SECONDS if self._log.needs_polling else math.inf
+        return min(time.monotonic() + delay, self._events.due)
+
+    def poll(self, now: float, readable: bool) -> None:
+        self._log.open()
+        self._read(now)
+        self._report(now)
+
+    def health(self) -> dict[str, SourceHealth]:
+        health = self._log.health
+        if health not in (HEALTHY, self._logged_health):
+            log.warning("Kernel log: %s. Xid errors are seen only while NVML reports them.", health.to_wire())
+        self._logged_health = health
+        return {self.name: health}
+
+    def resend(self) -> None:
+        self._log.rewind()
+
+    def finish_once(self, limits: CheckLimits, result: Survey) -> None:
+        deadline = time.monotonic() + limits.seconds / 2
+        self._log.open()
+        while self._log.has_more and time.monotonic() < deadline:
+            self._read(0)
+        if self._log.has_more or self._log.health != HEALTHY:
+            problem = "too long to read in time" if self._log.has_more else self._log.health.to_wire()
+            result.unseen.append(f"Xid errors: the kernel log is {problem}")
+
+    def close(self) -> None:
+        self._report(time.monotonic(), everything=True)
+        self._log.close()
+
+    def _read(self, now: float) -> None:
+        for line in self._log.read():
+            if line.message.pci not in self._ignored:
+                self._events.add_kernel_line(line, now)
+
+    def _report(self, now: float, everything: bool = False) -> None:
+        if events := self._events.take(now, everything):
+            self._facts.pending.events += events
+            if self._events.holds_nothing:
+                self._facts.when_spooled.append(self._log.save_cursor)
