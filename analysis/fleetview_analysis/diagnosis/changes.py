@@ -44,9 +44,15 @@ def onsets(incident: Incident) -> dict[str, Micros]:
 
 
 def before(
-    began: Mapping[str, Micros], configs: Mapping[str, HostConfig], milestones: Mapping[str, list[Milestone]]
+    began: Mapping[str, Micros],
+    configs: Mapping[str, HostConfig],
+    milestones: Mapping[str, list[Milestone]],
+    exact: bool = True,
 ) -> list[schemas.Change]:
-    """Like changes on several hosts are one. Those on the most hosts come first, then the latest."""
+    """Like changes on several hosts are one. Those on the most hosts come first, then the latest.
+
+    Unless `exact`, a milestone's time is only the latest that it can have had, as in a saved dmesg.
+    """
     found: defaultdict[_What, dict[str, Micros]] = defaultdict(dict)
     for host, onset in began.items():
         for change in configs[host].changes(onset - JUST_BEFORE, onset + READ_LATE) if host in configs else ():
@@ -60,16 +66,16 @@ def before(
             if onset - JUST_BEFORE <= at <= onset and not part_of_boot:
                 found[_What(str(kind))][host] = at
     ranked = sorted(found.items(), key=lambda item: (-len(item[1]), -min(item[1].values()), item[0].key or ""))
-    return [_view(what, when, began) for what, when in ranked[:MOST_CHANGES]]
+    return [_view(what, when, began, exact or bool(what.key)) for what, when in ranked[:MOST_CHANGES]]
 
 
-def lead_time(delays: list[Micros]) -> str:
+def lead_time(delays: list[Micros], exact: bool = True) -> str:
     """The median, as words that follow a change."""
     delay = sorted(delays)[len(delays) // 2]
-    return f"{spelled_duration(delay)} earlier" if delay > 0 else "as it began"
+    return f"{'' if exact else 'at least '}{spelled_duration(delay)} earlier" if delay > 0 else "as it began"
 
 
-def _view(what: _What, when: dict[str, Micros], began: Mapping[str, Micros]) -> schemas.Change:
+def _view(what: _What, when: dict[str, Micros], began: Mapping[str, Micros], exact: bool) -> schemas.Change:
     said = f"{what.key} went from {what.before} to {what.after}" if what.key else _HAPPENINGS[EventKind(what.kind)]
     where = f" on {len(when):,} of {len(began):,} hosts" if len(began) > 1 else ""
     return schemas.Change(
@@ -79,5 +85,5 @@ def _view(what: _What, when: dict[str, Micros], began: Mapping[str, Micros]) -> 
         key=what.key,
         before=what.before,
         after=what.after,
-        summary=f"{said}{where}, {lead_time([began[host] - at for host, at in when.items()])}",
+        summary=f"{said}{where}, {lead_time([began[host] - at for host, at in when.items()], exact)}",
     )

@@ -20,7 +20,7 @@ QUIET = 7 * DAY
 FEWEST_JOBS, FEWEST_ALIKE_JOBS = 3, 5
 
 _SHARED_PART_FIX = (
-    "Resets do not fix it, and it hits several GPUs at once: drain the host, and have its baseboard, risers and "
+    "Resets have not fixed it, and it hits several GPUs at once: drain the host, and have its baseboard, risers and "
     "power checked. `fleetview gpu UUID` prints each card's history for the vendor."
 )
 _ACROSS_JOBS_FIX = (

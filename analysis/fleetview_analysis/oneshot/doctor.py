@@ -12,7 +12,7 @@ from fleetview_analysis.model.incidents import Incident
 from fleetview_analysis.oneshot import result as results
 from fleetview_core import schemas
 from fleetview_core.catalog.causes import CAUSES, Owner, Severity
-from fleetview_core.catalog.events import EventKind
+from fleetview_core.catalog.events import RESTARTS, EventKind
 from fleetview_core.catalog.xids import XidTable
 from fleetview_core.model.cuda_evidence import CudaEvidence, Symptom
 from fleetview_core.parsers.paste.paste import OUTCOMES, Paste
@@ -27,6 +27,7 @@ _HARMLESS = {
 
 
 _UNDERSTOOD = tuple(set(OUTCOMES) - {Symptom.SOME_ERROR, Symptom.KERNEL_RAN, Symptom.CUDA_STARTS})
+_NOT_UNDERSTOOD = "fleetview does not understand this line, so it cannot rule out a fault"
 RECENT = 2 * DAY
 ERRORS_QUOTED = 3
 
@@ -47,10 +48,24 @@ def judge(paste: Paste, table: XidTable) -> schemas.CheckResult:
         for incident in incidents[-5:]
         if incident.closed
     ]
+    for incident in (one for one in relevant if one.owner == Owner.HARDWARE and one.severity == Severity.CRITICAL):
+        if restart := _restart_that_closed(incident, paste):
+            result["notes"].append(f"{restart}. The text does not show whether the GPU works again.")
+            result["next_steps"] = list(dict.fromkeys([*result["next_steps"], "fleetview check"]))
+            break
     result["notes"] += _comparison(paste.attempts)
     if not result["findings"]:
         _settle_without_findings(paste, result)
     return result
+
+
+def _restart_that_closed(incident: Incident, paste: Paste) -> str | None:
+    events = (event for facts in paste.hosts if facts.host == incident.host for event in facts.events)
+    restart = next((event for event in events if event.kind in RESTARTS and event.at == incident.closed), None)
+    if restart is None:
+        return None
+    what = "The host has rebooted" if restart.kind == EventKind.BOOT else "The driver has been loaded again"
+    return f"{what} since, at {to_iso(restart.at)[:19]}Z"
 
 
 def _is_repaired(incident: Incident, paste: Paste) -> bool:
@@ -62,8 +77,8 @@ def _is_repaired(incident: Incident, paste: Paste) -> bool:
     return any(one.gpu and one.at >= incident.closed + recent and not one.values.get("nvml_error") for one in readings)
 
 
-def _unexplained(paste: Paste) -> list[str]:
-    """The errors that are neither known to be harmless nor disproved by a kernel that ran after them."""
+def _unexplained(paste: Paste, lines: list[str]) -> list[str]:
+    """The lines that are neither known to be harmless nor disproved by a kernel that ran after them."""
     explained = [
         quote
         for attempt in paste.attempts
@@ -73,7 +88,7 @@ def _unexplained(paste: Paste) -> list[str]:
     has_no_use_for_manager = any(attempt.has(Symptom.FABRIC_MANAGER_DOWN) for attempt in paste.attempts)
     return [
         line
-        for line in paste.errors
+        for line in lines
         if not any(line in quote or quote in line for quote in explained)
         and not (has_no_use_for_manager and re.search("(?i)fabric ?manager", line))
     ]
@@ -102,7 +117,7 @@ def _settle_without_findings(paste: Paste, result: schemas.CheckResult) -> None:
     gpus = sum(len({reading.gpu for reading in facts.readings if reading.gpu}) for facts in paste.hosts)
     driver_answers = (seen(Symptom.NVML_WORKS) or gpus) and not seen(Symptom.SOME_TROUBLE)
     works = seen(Symptom.KERNEL_RAN) or (not seen(Symptom.SOME_ERROR) and (seen(Symptom.CUDA_STARTS) or driver_answers))
-    errors = _unexplained(paste)
+    errors, unread = _unexplained(paste, paste.errors), _unexplained(paste, paste.unrecognised)
     if works and not errors:
         proof = [
             line for attempt in paste.attempts for line in attempt.quoted(Symptom.KERNEL_RAN, Symptom.CUDA_STARTS)
@@ -112,6 +127,9 @@ def _settle_without_findings(paste: Paste, result: schemas.CheckResult) -> None:
         ]
         if not proof:
             result["not_checked"].append("CUDA itself: the text shows the driver answering, and no CUDA program")
+        if unread:
+            result["verdict"] = "unknown"
+            result["notes"] += [f"{_NOT_UNDERSTOOD}: {line}" for line in unread[:ERRORS_QUOTED]]
         return
     result["verdict"] = "unknown"
     errors = errors or [line for attempt in paste.attempts for line in attempt.quoted(Symptom.SOME_ERROR)][:1]

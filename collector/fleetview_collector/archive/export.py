@@ -10,9 +10,9 @@ import polars as pl
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_collector.archive.layout import WHOLE, Manifest, Part, SampleFile
+from fleetview_collector.archive.tables import TABLES, Table
 from fleetview_collector.store.db import schema
 from fleetview_collector.store.db.database import quoted, scalar, transaction
-from fleetview_collector.store.db.schema import MILESTONE_KINDS, VIEWS, timestamp
 from fleetview_collector.store.samples import sealed
 from fleetview_collector.store.samples.sealed import SHARD_KEYS
 from fleetview_core.catalog.components import GPU, KINDS, ComponentKind
@@ -35,55 +35,6 @@ class HostRecord(msgspec.Struct):
 _HOST_NOW = (
     '[{"host": "TEXT", "first_seen": "BIGINT", "last_seen": "BIGINT", "departed": "BIGINT", "retired": "TEXT[]"}]'
 )
-
-
-class _Table(NamedTuple):
-    rows: str
-    # The columns of a row's first time, by whose month it is filed, and of its last, which is null while it lasts.
-    since: str = ""
-    until: str = ""
-
-
-# The time from which this collector's data counts. See `Manifest.begins`.
-_BEGINS = "getvariable('begins')"
-_TABLES = {
-    "hosts": _Table(
-        f"""SELECT host, pool, machine_id, imported, simulated,
-            {", ".join(f"{timestamp(name)} AS {name}" for name in ("first_seen", "last_seen", "departed"))}
-        FROM ({VIEWS["hosts"]}) LEFT JOIN host_now USING (host)"""
-    ),
-    "gpus": _Table(
-        """SELECT host, gpu, model, pci, gpu_index AS "index", serial, gpu_key,
-            coalesce(list_contains(retired, gpu), false) AS retired
-        FROM device LEFT JOIN host_now USING (host) WHERE gpu != ''"""
-    ),
-    "events": _Table(
-        f"""SELECT {timestamp("ts")} AS ts, host, gpu, pci, kind, code, count, message,
-            {timestamp("last_ts")} AS last_ts, source, job, "user", id
-        FROM ({schema.RESOLVED_EVENTS}) LEFT JOIN event_owner USING (host, id)
-        WHERE kind NOT IN ({MILESTONE_KINDS}) AND arrived >= {_BEGINS}""",
-        "ts",
-        "last_ts",
-    ),
-    "restarts": _Table(f"FROM ({VIEWS['restarts']}) WHERE epoch_us(ts) >= {_BEGINS}", "ts", "ts"),
-    "config": _Table(VIEWS["config"], "since", "until"),
-    "availability": _Table(
-        f"""SELECT host, gpu, state, cause, driver, {timestamp(f"greatest(since, {_BEGINS})")} AS since,
-            {timestamp(f"nullif(until, {FOREVER})")} AS until, repaired IS NOT NULL AS failure,
-            {timestamp(f"nullif(repaired, {FOREVER})")} AS repaired
-        FROM (SELECT * REPLACE (if(since >= {_BEGINS}, repaired, NULL) AS repaired) FROM availability)
-        WHERE until > {_BEGINS}""",
-        "since",
-        "until",
-    ),
-    "incidents": _Table(
-        f"""FROM ({VIEWS["incidents"]}) JOIN (SELECT id, episode AS detail FROM incident) USING (id)
-        WHERE imported OR closed IS NULL OR epoch_us(closed) >= {_BEGINS}""",
-        "opened",
-        "closed",
-    ),
-    "actions": _Table(f"FROM ({VIEWS['actions']}) JOIN (SELECT id, detail FROM action) USING (id)"),
-}
 
 
 class Waiting(NamedTuple):
@@ -114,7 +65,7 @@ def prepare(cursor: Cursor, archived: Manifest, hosts: list[HostRecord], folder:
             f"CREATE OR REPLACE TEMP TABLE host_now AS SELECT unnest(from_json(?, '{_HOST_NOW}'), recursive := true)",
             [msgspec.json.encode(hosts).decode()],
         )
-        for name, table in _TABLES.items():
+        for name, table in TABLES.items():
             update.tables[name] = parts = _parts(cursor, archived, name, table)
             for month, part in parts.items():
                 if part != archived.parts(name).get(month):
@@ -177,11 +128,11 @@ def _public(one: Waiting) -> str:
     return schema.public_readings(one.kind, rows)
 
 
-def _month(table: _Table) -> str:
+def _month(table: Table) -> str:
     return f"strftime({table.since}::TIMESTAMP, '%Y-%m')" if table.since else quoted(WHOLE)
 
 
-def _parts(cursor: Cursor, archived: Manifest, name: str, table: _Table) -> dict[str, Part]:
+def _parts(cursor: Cursor, archived: Manifest, name: str, table: Table) -> dict[str, Part]:
     """Each is named by its content, so that uploading it again changes nothing."""
     period = f"0, {FOREVER}"
     if table.since:

@@ -67,7 +67,10 @@ _LATER = {
     **dict.fromkeys((Remedy.RESET, Remedy.REBOOT), Remedy.RESET_LATER),
     **dict.fromkeys((Remedy.INSPECT, Remedy.REPLACE), Remedy.INSPECT_LATER),
 }
-_RESET = "stop its NVML clients (`fleetview agent pause` for ours) and run `nvidia-smi --gpu-reset -i {gpus}`"
+_RESET = (
+    "stop the programs that have it open (for fleetview's agent: `fleetview agent pause`) and run "
+    "`nvidia-smi --gpu-reset -i {gpus}`"
+)
 _ACTION_FIXES = {
     Remedy.NONE: "Nothing to do.",
     Remedy.WATCH: "Nothing to drain yet. If it repeats, run nvidia-bug-report.sh and ask the vendor.",
@@ -135,8 +138,8 @@ class Cause(NamedTuple):
 
 
 _AFTER_RESET = (
-    "At the first good reading after a reset, driver reload or reboot, or when the driver withdraws its verdict. "
-    "Failing those, after an hour without a repeat where the driver says that no recovery is needed, else a day."
+    "At the first good reading after a GPU reset, a driver reload or a reboot, or when the driver stops asking for a "
+    "recovery. Otherwise after a day without a repeat, or after an hour if the driver says that no recovery is needed."
 )
 
 _IN_THE_ENVIRONMENT = "Run `fleetview check --python PATH` with that environment's Python."
@@ -274,7 +277,7 @@ CONTAINER_GPU_AT_RISK = Cause(
     Owner.HOST,
     Severity.WARNING,
     Remedy.RECONFIGURE,
-    f"Hold off `systemctl daemon-reload` and package upgrades while it runs. For good, {_LASTING_FIX}",
+    f"Hold off `systemctl daemon-reload` and package upgrades while it runs. To fix it permanently, {_LASTING_FIX}",
     _WHEN_IT_ENDS,
     "For a new container, `systemctl show -p DeviceAllow UNIT` must list devices of major 195.",
 )
@@ -320,7 +323,7 @@ APPLICATION_BUG = Cause(
     Remedy.RESTART_JOB,
     "Nothing to drain. The job's owner should run it again under compute-sanitizer or with CUDA_LAUNCH_BLOCKING=1.",
     "After 30 minutes without a repeat.",
-    "`fleetview check --active` passes on the same GPU, which shows that the fault is the program's.",
+    "`fleetview check --active` passes on the same GPU, which shows that the fault is in the program.",
     job_effect=JobEffect.ENDS_IF_CRITICAL,
     traits=Trait.MIMICKED | Trait.OWN_FIX,
 )
@@ -483,7 +486,7 @@ PCIE_DEGRADED = Cause(
     Remedy.INSPECT_LATER,
     "Transfers are slower. At the next maintenance, power-cycle the host; if the link stays narrow, reseat the GPU "
     "and its riser.",
-    "When the link is back at its width.",
+    "When the link has all its lanes again.",
 )
 HOST_SILENT = Cause(
     "host-silent",
@@ -492,7 +495,7 @@ HOST_SILENT = Cause(
     Severity.WARNING,
     Remedy.INVESTIGATE,
     "Its GPUs' state is unknown. Check that the host is up, that its agent runs, and that it can reach the collector.",
-    "At its next reading. Retracted if the missing readings arrive later.",
+    "At its next reading. If the missing readings arrive later, the incident is withdrawn.",
     job_effect=JobEffect.ENDS,
     if_still_open="If the host is retired, use `fleetview forget`.",
 )
@@ -516,17 +519,17 @@ AVAILABILITY_DROP = Cause(
     Remedy.INVESTIGATE,
     "Look for what the hosts share: a change just before, a rack, a switch or a power feed. Each host's own incident "
     "has its fix.",
-    "When three quarters of the GPUs are back, and those still out would not count as a correlated outage.",
+    "When three quarters of the GPUs are usable again, and those that are not would be too few to open such an incident.",
     "`fleetview status` shows the GPUs usable again.",
 )
 CONFIG_DRIFT = Cause(
     "config-drift",
-    "A host's configuration departs from its peers' or from the baseline",
+    "A host's configuration differs from that of similar hosts, or from the baseline",
     Owner.HOST,
     Severity.WARNING,
     Remedy.RECONFIGURE,
-    "Bring the host back in line, or declare the difference in the baseline. `fleetview drift` lists each one.",
-    "When the host agrees again.",
+    "Change the host to match, or allow the difference in the baseline. `fleetview drift` lists each difference.",
+    "When the host's configuration matches again.",
     "`fleetview drift --check --hosts HOST` exits with 0.",
 )
 THERMAL_OUTLIER = Cause(
@@ -538,20 +541,20 @@ THERMAL_OUTLIER = Cause(
     "Check its airflow or coolant, its fans and its heat sink before it starts to throttle. If its neighbours are "
     "hot too, check the inlet.",
     "When it is back near its expected temperature under load.",
-    "`fleetview gpu UUID` shows it near its siblings under load.",
+    "`fleetview gpu UUID` shows it near the host's other GPUs under load.",
     if_still_open=_ONCE_IDLE,
 )
 STRAGGLER = Cause(
     "straggler",
-    "A GPU runs at a lower clock than equally busy peers",
+    "A GPU runs at a lower clock than the equally busy GPUs of its host",
     Owner.HARDWARE,
     Severity.WARNING,
     Remedy.INVESTIGATE,
     "It slows every job that waits for it. Look for a clock lock or a lower power limit (`nvidia-smi -q -d "
     "CLOCK,POWER,PERFORMANCE`), and undo a lock with `nvidia-smi -rgc`. If there is neither, reset it, then ask the "
     "vendor.",
-    "When it keeps up with its peers under load.",
-    "`fleetview gpu UUID` shows its clock near its siblings' under load.",
+    "When it keeps up with the host's other GPUs under load.",
+    "`fleetview gpu UUID` shows its clock near that of the host's other GPUs under load.",
     if_still_open=_ONCE_IDLE,
 )
 ERRORS_ACCELERATING = Cause(
@@ -562,18 +565,18 @@ ERRORS_ACCELERATING = Cause(
     Remedy.INSPECT_LATER,
     "Jobs still get right results, but the part may be failing. At the next maintenance, reset the GPU for ECC "
     "errors, and reseat it for PCIe or NVLink errors.",
-    "When the rate falls back.",
-    "`fleetview gpu UUID` shows the counter at rest.",
+    "When the errors are back at their usual rate.",
+    "`fleetview gpu UUID` shows that the counter has stopped rising.",
 )
 UNUSUAL_BEHAVIOUR = Cause(
     "unusual-behaviour",
-    "A GPU behaves unlike its peers, in a way that no rule names",
+    "A GPU behaves unlike the host's other GPUs, in a way that no rule names",
     Owner.HARDWARE,
     Severity.INFO,
     Remedy.WATCH,
     "Nothing to drain. Keep it in mind if a job on this GPU misbehaves.",
-    "When it behaves like its peers again.",
-    "`fleetview gpu UUID` compares it with its siblings.",
+    "When it behaves like the host's other GPUs again.",
+    "`fleetview gpu UUID` compares it with the host's other GPUs.",
     if_still_open=_ONCE_IDLE,
 )
 REPEAT_OFFENDER = Cause(
@@ -582,19 +585,19 @@ REPEAT_OFFENDER = Cause(
     Owner.HARDWARE,
     Severity.CRITICAL,
     Remedy.REPLACE,
-    "Resets do not fix it. Drain the GPU and have it replaced; `fleetview gpu {gpus}` prints its history for the "
+    "Resets have not fixed it. Drain the GPU and have it replaced; `fleetview gpu {gpus}` prints its history for the "
     "vendor.",
     "When the card is replaced, or after a week without a repeat.",
 )
 XID_RISE = Cause(
     "xid-rise",
-    "An Xid has spread among hosts that share something",
+    "The same Xid is appearing on several hosts that have something in common",
     Owner.HOST,
     Severity.WARNING,
     Remedy.INVESTIGATE,
     "Stop any rollout of what these hosts share, and undo it on one of them to see whether the Xid stops.",
     "After a day without that Xid on those hosts.",
-    "`fleetview events --group-by driver` shows like rates again.",
+    "`fleetview events --group-by driver` shows similar rates for each driver again.",
 )
 
 CAUSES = {cause.id: cause for cause in list(globals().values()) if isinstance(cause, Cause)}

@@ -1,5 +1,7 @@
 """The tables, and the public views over them. Times are stored as microseconds since the Unix epoch."""
 
+from typing import NamedTuple
+
 from duckdb import DuckDBPyConnection
 
 from fleetview_collector.store.db import alert_tables, anomaly_tables
@@ -8,6 +10,9 @@ from fleetview_core.catalog.components import GPU, ComponentKind, other_kinds
 from fleetview_core.catalog.events import MILESTONES
 from fleetview_core.catalog.metrics import METRICS, Metric, Use, keys_for
 from fleetview_core.util.times import FOREVER
+
+# Another name for BIGINT, which marks the columns that views and the archive give as timestamps.
+TIME = "INT64"
 
 # `arrived` is the time of the commit, and rises with every commit. A row that `replaces` has gained values, and stands
 # in for any frozen or sealed row of the same device and time.
@@ -85,27 +90,26 @@ TABLES = {
     },
     "driver_event": {
         **dict.fromkeys(("host", "id", "kind", "gpu", "pci", "message", "source"), "VARCHAR"),
-        **dict.fromkeys(("ts", "last_ts", "code", "count", "arrived"), "BIGINT"),
+        **dict.fromkeys(("ts", "last_ts"), TIME),
+        **dict.fromkeys(("code", "count", "arrived"), "BIGINT"),
     },
     "snapshot": {"gpu_key": "INTEGER", "topic": "VARCHAR", "ts": "BIGINT", "body": "VARCHAR", "arrived": "BIGINT"},
     "import_fingerprint": {"host": "VARCHAR", "fingerprint": "VARCHAR", "first_reading": "BIGINT"},
     "incident": {
         **dict.fromkeys(("id", "job", "host", "cause", "severity", "state", "episode"), "VARCHAR"),
-        **dict.fromkeys(("opened", "closed", "revision"), "BIGINT"),
+        **dict.fromkeys(("opened", "closed"), TIME),
+        "revision": "BIGINT",
         **dict.fromkeys(("hosts", "children"), "VARCHAR[]"),
         "imported": "BOOLEAN",
     },
     "availability": {
         **dict.fromkeys(("host", "gpu", "state", "cause", "driver"), "VARCHAR"),
-        **dict.fromkeys(("since", "until", "repaired"), "BIGINT"),
+        **dict.fromkeys(("since", "until", "repaired"), TIME),
     },
     "action": {
-        **dict.fromkeys(
-            ("id", "kind", "author", "comment", "incident", "gpu", "cause", "ended_by", "detail"), "VARCHAR"
-        ),
-        **dict.fromkeys(("ts", "until"), "BIGINT"),
-        "hosts": "VARCHAR[]",
-        "maintenance": "BOOLEAN",
+        **{"id": "VARCHAR", "ts": TIME, "kind": "VARCHAR", "author": "VARCHAR", "comment": "VARCHAR"},
+        **{"hosts": "VARCHAR[]", "incident": "VARCHAR", "gpu": "VARCHAR", "cause": "VARCHAR"},
+        **{"maintenance": "BOOLEAN", "until": TIME, "ended_by": "VARCHAR", "detail": "VARCHAR"},
     },
     # Who was running on a GPU when it logged an event.
     "event_owner": dict.fromkeys(("host", "id", "job", "user"), "VARCHAR"),
@@ -115,6 +119,26 @@ TABLES = {
     **anomaly_tables.TABLES,
     **alert_tables.TABLES,
 }
+
+
+class Published(NamedTuple):
+    """A table that is public as it is. Its view, its files in the archive and their way back are all generated."""
+
+    table: str
+    # The columns of a row's first time, by whose month the archive files it, and of its last, null while it lasts.
+    since: str = ""
+    until: str = ""
+    # Columns that the archive has, and the view has not.
+    hidden: tuple[str, ...] = ()
+
+    def rows(self, leaving_out: tuple[str, ...] = ()) -> str:
+        columns = ((f'"{name}"', kind) for name, kind in TABLES[self.table].items() if name not in leaving_out)
+        listed = (f"{timestamp(name)} AS {name}" if kind == TIME else name for name, kind in columns)
+        return f"SELECT {', '.join(listed)} FROM {self.table}"
+
+
+# By public name.
+PUBLISHED = {"actions": Published("action", hidden=("detail",))}
 
 UNSEALED = "(FROM reading UNION ALL BY NAME FROM frozen_reading)"
 
@@ -223,11 +247,7 @@ VIEWS = {
             {timestamp(f"nullif(until, {FOREVER})")} AS until
         FROM availability
     """,
-    "actions": f"""
-        SELECT id, {timestamp("ts")} AS ts, kind, author, comment, hosts, incident, gpu, cause, maintenance,
-            {timestamp("until")} AS until, ended_by
-        FROM action
-    """,
+    **{view: one.rows(leaving_out=one.hidden) for view, one in PUBLISHED.items()},
     "incidents": f"""
         SELECT id, cause, severity, episode->>'owner' AS owner, episode->>'confidence' AS confidence, state, parent,
             {timestamp("opened")} AS opened, {timestamp("closed")} AS closed, nullif(host, '') AS host, hosts,
