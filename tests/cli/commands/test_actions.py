@@ -1,3 +1,5 @@
+"""ack, silence, resolve and forget."""
+
 import json
 
 import pytest
@@ -5,7 +7,7 @@ import pytest
 import fleetview
 from fleetview_core.util.times import MINUTE, SECOND, from_iso, now, to_iso
 from tests.rig.facts import gpus, readings, uuid, xid
-from tests.rig.fleets import at, card, send_host
+from tests.rig.fleets import at, send_host
 
 
 def live(served, host, which=(0, 1), ago=20, events=(), **values):
@@ -138,52 +140,20 @@ def test_a_viewer_cannot_act(served):
         fleetview.connect(served.url, served.token("viewer")).silence("a", "1h")
 
 
-def test_the_past_is_answered_as_it_stood(served):
-    start = now() - 60 * MINUTE
-    send_host(served, "a", 61, start=start, fails=[(10, 20)], drivers=[(0, "1"), (30, "2")])
-    send_host(served, "b", 61, start=start, silent=[(12, 40)])
-    served.client.analyze()
-    then = to_iso(at(15.5, start))
-    assert served.client.status(at=then)["gpus"] == {
-        "total": 4,
-        "available": 0,
-        "unavailable": 2,
-        "unknown": 2,
-        "maintenance": 0,
-    }
-    host = served.client.host("a", at=then)
-    assert (host["driver"], host["gpus"][0]["cuda"], host["incidents"][0]["closed"]) == ("1", "failed", None)
-    assert [one["cause"] for one in served.client.incidents(at=then)] == ["cuda-unavailable", "host-silent"]
-    assert served.client.status(at=to_iso(start - MINUTE))["hosts"]["total"] == 0
-    series = served.client.series("b", card("b", 0), since=to_iso(start), points=61, metrics=["cuda_available"])
-    assert 26 <= series["metrics"]["cuda_available"]["own"].count(None) <= 30
-
-
-def test_filters_choose_hosts_incidents_and_events_alike(served):
-    for number, pool in enumerate(["train", "train", "infer"]):
-        start = now() - 5 * MINUTE
-        events = [xid(9, 0, [119, 13, 13][number], start=start)]
-        send_host(served, f"g{number}", 6, start=start, pool=pool, drivers=[(0, f"5{7 + number}0.1")], events=events)
-    served.client.analyze()
-    for text, expected in {
-        "pool:train": "g0 g1",
-        "!pool:train": "g2",
-        "g[1-9] driver:580,570": "g1",
-        "cause:gsp": "g0",
-        "owner:application": "g1 g2",
-        "' OR 1=1 --": "",
-    }.items():
-        incidents = [one for one in served.client.incidents(filter=text) if one["cause"] != "config-drift"]
-        assert " ".join(sorted(one["hosts"][0] for one in incidents)) == expected
-        assert " ".join(sorted(one["host"] for one in served.client.events(filter=text))) == expected
-        assert " ".join(one["host"] for one in served.client.hosts(filter=text, sort="name")) == expected
-    assert served.command("hosts", "pool:train", "--list").output == "g[0-1]\n"
-    assert served.command("hosts", "--pool", "infer", "--list").output == "g2\n"
-    assert "580.1" in served.command("availability", "--group-by", "driver").output
-
-
 def test_the_shell_completes_hosts(served, site):
     live(served, "gpu001")
     assert "_FLEETVIEW_COMPLETE" in site.run("completion", "bash").stdout
     words = {"_FLEETVIEW_COMPLETE": "bash_complete", "COMP_WORDS": "fleetview host gp", "COMP_CWORD": "2"}
     assert site.run(environment=words).stdout == "plain,gpu001\n"
+
+
+def test_a_refused_resolve_leaves_the_incident_as_it_was(served):
+    start = now() - 5 * MINUTE
+    values = readings(0, 0, 100, start=start, remap_failed=0) + readings(0, 100, 310, start=start, remap_failed=1)
+    served.send(gpus=gpus(1), readings=values, events=[xid(100, 0, 64, start=start)])
+    (before,) = served.incidents()
+    steps = served.client.incident(before["id"])["timeline"]
+    assert served.command("resolve", before["id"]).exit_code == 1
+    assert served.incidents() == [before] and before["codes"] == [64]
+    assert served.client.incident(before["id"])["timeline"] == steps
+    assert served.client.query("FROM actions") == []

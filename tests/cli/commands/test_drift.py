@@ -11,6 +11,7 @@ from fleetview_core.util import times
 from fleetview_core.util.times import DAY, HOUR
 from tests.rig import served as rig
 from tests.rig.facts import START, gpus, heartbeats, uuid
+from tests.rig.fleets import send_host
 
 OLD, NEW = "550.90.07", "570.86.15"
 
@@ -166,3 +167,12 @@ def test_imported_captures_count_whatever_their_age(served, tmp_path):
         assert served.command("import", file, "--host", host, "--pool", "p").exit_code == 0
     assert [(row["host"], row["expected"], row["imported"]) for row in served.client.drift()] == [("c", OLD, True)]
     assert [(one["hosts"], one["imported"]) for one in served.incidents()] == [(["c"], True)]
+
+
+def test_drift_since_tells_of_an_upgrade_that_was_rolled_back(served):
+    drivers = [(0, "570.86"), (60, "580.95"), (90, "570.86")]
+    send_host(served, "a", 121, start=times.now() - 2 * HOUR, drivers=drivers)
+    assert [row["summary"] for row in served.client.drift(since="100m")] == [
+        "Driver went to 580.95, and then back to 570.86"
+    ]
+    assert served.client.drift(since="20m") == []

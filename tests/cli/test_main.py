@@ -1,3 +1,5 @@
+"""What holds for every command: help, errors and outside text."""
+
 import json
 import socket
 
@@ -6,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from fleetview.main import main
-from fleetview_core.model.facts import NO_GPU, Snapshot, Topic
+from fleetview_core.model.facts import Snapshot, Topic
 from fleetview_core.util.times import now
 from tests.rig.facts import gpus, readings, uuid, xid
 
@@ -24,16 +26,6 @@ def test_outside_text_stays_text_and_fits_the_terminal(served):
         assert r"x[/y]\x1b[2J" in shown and "\x1b" not in shown
         assert command == ["events"] or max(map(len, shown.splitlines())) <= 80
         assert json.loads(served.command(*command, "--json").stdout)
-
-
-def test_events_name_the_hosts_whose_kernel_log_is_unread(served):
-    at = now()
-    for host, state in (("a", "ok"), ("b", "failed: permission denied")):
-        sources = Snapshot(Topic.SOURCES, NO_GPU, at, {"kernel-log": state})
-        served.send(host, gpus=gpus(1), readings=readings(0, 0, 10, start=at), snapshots=[sources])
-    served.client.analyze()
-    assert "kernel log on b, so events may be missing" in served.command("events", "--since", "1h").stderr
-    assert served.command("events", "--hosts", "a").stderr == ""
 
 
 @pytest.mark.parametrize(
