@@ -519,7 +519,7 @@ AVAILABILITY_DROP = Cause(
     Remedy.INVESTIGATE,
     "Look for what the hosts share: a change just before, a rack, a switch or a power feed. Each host's own incident "
     "has its fix.",
-    "When three quarters of the GPUs are usable again, and those that are not would be too few to open such an incident.",
+    "When three quarters of the GPUs are usable again, and the rest would be too few to open such an incident.",
     "`fleetview status` shows the GPUs usable again.",
 )
 CONFIG_DRIFT = Cause(

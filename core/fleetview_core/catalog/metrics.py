@@ -83,15 +83,6 @@ class Metric(NamedTuple):
     def to_column(self, stored: int) -> int | float:
         return stored if self.unit.per_column == 1 else stored / self.unit.per_column
 
-    def attributes(self, gpu: str) -> dict[str, str]:
-        """The attributes of this metric's point for one GPU."""
-        attributes = {"hw.id": gpu} if gpu else {}
-        if self.wire_name in ("hw.power", "hw.energy", "hw.errors"):
-            attributes["hw.type"] = "gpu"
-        if self.selector:
-            attributes[self.selector[0]] = self.selector[1]
-        return attributes
-
 
 def keys_for(use: Use, metrics: Iterable[Metric]) -> tuple[str, ...]:
     return tuple(metric.key for metric in metrics if use in metric.uses)
