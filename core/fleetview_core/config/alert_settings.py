@@ -4,18 +4,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-# The dotted keys that take a duration such as "5m", and those that take a path. `notify.NAME.x` is `notify.x`.
-DURATIONS = (
-    "alerts.group_wait",
-    "alerts.group_interval",
-    "alerts.resolve_wait",
-    "alerts.repeat",
-    "alerts.heartbeat_interval",
-)
-PATHS = ("alerts.heartbeat_url_file", "notify.url_file", "notify.token_file", "notify.ca_file")
+from fleetview_core.config.setting_types import Duration, OptionalPath
 
 Kind = Literal["alertmanager", "webhook", "apprise"]
-_Wait = Annotated[float, Meta(ge=0, le=3600)]
+_Wait = Annotated[Duration, Meta(ge=0, le=3600)]
 
 
 class AlertSettings(Struct, forbid_unknown_fields=True):
@@ -24,19 +16,19 @@ class AlertSettings(Struct, forbid_unknown_fields=True):
     # A state that is back within ten minutes is the same incident, and should not be a second page.
     resolve_wait: _Wait = 600.0
     # Zero sends no reminders.
-    repeat: Annotated[float, Meta(ge=0, le=30 * 86400)] = 0.0
+    repeat: Annotated[Duration, Meta(ge=0, le=30 * 86400)] = 0.0
     heartbeat_url: str | None = None
-    heartbeat_url_file: str | None = None
-    heartbeat_interval: Annotated[float, Meta(ge=0.1, le=86400)] = 60.0
+    heartbeat_url_file: OptionalPath = None
+    heartbeat_interval: Annotated[Duration, Meta(ge=0.1, le=86400)] = 60.0
 
 
 class NotifySettings(Struct, forbid_unknown_fields=True):
     # Left out, it is a webhook for an http(s) URL and apprise for any other.
     kind: Kind | None = None
     url: str | None = None
-    url_file: str | None = None
-    token_file: str | None = None
-    ca_file: str | None = None
+    url_file: OptionalPath = None
+    token_file: OptionalPath = None
+    ca_file: OptionalPath = None
     incidents: bool = True
     # The mildest that it gets. Left out, it is critical for a pager and warning for any other.
     severity: str | None = None

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from fleetview_core.parsers.files import read_toml
+from fleetview_core.config.toml_files import read_toml
 from fleetview_core.util import hostlists
 from fleetview_core.util.errors import FleetviewError, suggestion
 from fleetview_core.util.versions import Allowed
@@ -62,9 +62,9 @@ class Baseline:
         return next((section.expected[key] for section in self.sections if key in section.expected), None)
 
     def ignores(self, key: str) -> bool:
-        """The narrowest section that speaks of the key decides, and there a named key outranks a pattern."""
-        speaking = (one for one in self.sections if key in one.expected or one.ignores(key))
-        section = next(speaking, None)
+        """The narrowest section that mentions the key decides. A named key outranks a pattern."""
+        mentioning = (one for one in self.sections if key in one.expected or one.ignores(key))
+        section = next(mentioning, None)
         return section is not None and (key not in section.expected or key in section.ignored)
 
     def check_keys(self, known: Collection[str]) -> None:
@@ -98,7 +98,7 @@ def parse(text: str) -> Baseline:
 def write(
     host: str, pool: str | None, model: str | None, values: Mapping[str, Sequence[str]], excused: Sequence[str]
 ) -> str:
-    """Holds the hosts that are like `host` to its values. `excused` keys are ignored on that host alone."""
+    """A baseline that expects the values of `host` on every host like it. `excused` keys are ignored on that host alone."""
     scope = [f"{name}.{_quoted(value)}" for name, value in (("pool", pool), ("model", model)) if value]
     lines = [
         f"# Written by fleetview from {_quoted(host)}.",
@@ -111,7 +111,7 @@ def write(
         choices = [_quoted(Allowed.literal(value)) for value in found]
         lines.append(f"{_quoted(key)} = " + (choices[0] if len(choices) == 1 else f"[{', '.join(choices)}]"))
     if excused:
-        lines += ["", "# It had these warnings at the time. Mend them, and delete this section."]
+        lines += ["", "# It had these warnings at the time. Fix them, and delete this section."]
         lines += [f"[hosts.{_quoted(host)}]", f"ignore = [{', '.join(map(_quoted, excused))}]"]
     return "\n".join(lines) + "\n"
 

@@ -8,9 +8,9 @@ from enum import StrEnum
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from fleetview_core.parsers.files import read_exactly
 from fleetview_core.util.errors import FleetviewError
 from fleetview_core.util.folders import write_atomically
+from fleetview_core.util.text_files import read_text
 
 
 class Role(StrEnum):
@@ -80,7 +80,7 @@ class TokenFiles:
 
 def read_token(path: Path) -> str:
     try:
-        return checked_token(read_exactly(path, 4096), "it")
+        return checked_token(read_text(path, 4096), "it")
     except FleetviewError as error:
         raise FleetviewError(f"Token file {path}: {error}") from None
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
 from fleetview_core.util.errors import FleetviewError, first_line
+from fleetview_core.util.text_files import read_bounded
 from fleetview_core.util.times import SECOND, Micros
 
 MAX_MEMBERS = 10_000
@@ -41,16 +42,6 @@ class ArchiveMember(NamedTuple):
     name: str
     content: bytes
     saved: Micros | None = None
-
-
-def read_bounded(stream: IO[bytes], limit: int, already: int = 0) -> bytes:
-    content = io.BytesIO()
-    while chunk := stream.read(2**18):
-        if already + content.tell() + len(chunk) > limit:
-            size = f"{limit >> 20} MiB" if limit >= 2**20 else f"{limit} bytes"
-            raise FleetviewError(f"it is larger than the limit of {size}.")
-        content.write(chunk)
-    return content.getvalue()
 
 
 def members(stream: IO[bytes], limit: int) -> list[ArchiveMember]:
