@@ -61,8 +61,8 @@ def test_only_a_change_of_the_xid_gauge_is_an_event(gauge, events):
     facts = read(*(line for scrape in scrapes for line in scrape)).hosts["n1"]
     assert [event.code for event in facts.events] == events
     assert [one.at for one in facts.readings] == [SAVED - 30 * SECOND * back for back in range(len(gauge))][::-1]
-    memory = Hints(SAVED).exporters
-    apart = [read(*one, hints=Hints(SAVED + n * SECOND, exporters=memory)) for n, one in enumerate(scrapes)]
+    memory = {}
+    apart = [read(*one, hints=Hints(SAVED + n * SECOND, memory=memory)) for n, one in enumerate(scrapes)]
     assert [event.code for recording in apart for event in recording.hosts["n1"].events] == events
 
 

@@ -17,9 +17,10 @@ from fleetview_core.util.errors import FleetviewError
 @options.as_json
 @options.config
 def command(names: tuple[str, ...], as_json: bool) -> None:
-    """Find the cause in pasted logs, tracebacks and tool output.
+    """Find the cause of a GPU problem in pasted logs, tracebacks and tool output.
 
-    With no FILE, or -, it reads standard input. Several files are read as one report. Nothing leaves this machine.
+    It reads standard input if you give no FILE, or give -. Several files are read as one report. Nothing leaves this
+    machine.
 
     \b
     fleetview doctor ticket.txt

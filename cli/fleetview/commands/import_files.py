@@ -10,6 +10,7 @@ from rich.progress import Progress
 
 from fleetview.support import importing, options, output
 from fleetview_core.client.collector import Client, Unreachable
+from fleetview_core.parsers import documents
 from fleetview_core.parsers.recording import Hints
 from fleetview_core.util import times
 from fleetview_core.util.errors import FleetviewError, NotForImport
@@ -20,16 +21,29 @@ INCIDENTS_SHOWN = 10
 OTHERS_NAMED = 10
 
 
-@click.command("import")
+@click.command("import", epilog="\b\nIt reads these formats:\n" + "\n".join(f"  {name}" for name in documents.FORMATS))
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
-@click.option("--host", metavar="NAME", help="The host that they are from.  [default: as the file says, else its name]")
-@click.option("--pool", metavar="NAME", help="The host's pool.")
 @click.option(
-    "--zone", "--timezone", metavar="ZONE", help="The zone of times that name none.  [default: this machine's]"
+    "--host",
+    metavar="NAME",
+    help="The host that the files come from.  [default: the host that the file names, or else the file's name]",
 )
-@click.option("--year", type=click.IntRange(1990, 2199), help="The year in which a syslog without years starts.")
+@click.option("--pool", metavar="NAME", help="The pool to put the host in.")
+@click.option(
+    "--zone",
+    "--timezone",
+    metavar="ZONE",
+    help="The time zone, for times that do not give one.  [default: this machine's]",
+)
+@click.option(
+    "--year", type=click.IntRange(1990, 2199), help="The year of the first line, for a log whose dates have no year."
+)
 @click.option("--boot-time", metavar="TIME", help="When the host booted, for a log that counts from boot.")
-@click.option("--columns", metavar="NAMES", help="A CSV's columns, as given to --query-gpu; - skips one.")
+@click.option(
+    "--columns",
+    metavar="NAMES",
+    help="The columns of a CSV file, as they were given to --query-gpu. Write - to skip one.",
+)
 @click.option("--start", metavar="TIME", help="The time of the first reading, where a file has no times.")
 @click.option("--interval", metavar="TIME", help="The time between readings, where a file has no times.")
 @click.option("--date-order", type=click.Choice(["dmy", "mdy"]), help="How to read dates such as 01/02/2026.")
@@ -48,10 +62,10 @@ def command(
     date_order: Literal["dmy", "mdy"] | None,
     as_json: bool,
 ) -> None:
-    """Load kernel logs, nvidia-smi output, bug reports and dcgm-exporter scrapes.
+    """Load saved logs and recordings into the collector.
 
-    Files are recognised by content, also inside gzip, xz, bzip2, zip and tar; - is standard input. Importing twice
-    changes nothing. The exit code is 1 if any file could not be loaded.
+    Each file is recognised by its content, and may be packed with gzip, xz, bzip2, zip or tar. Give - to read standard
+    input. Importing a file twice changes nothing. The exit code is 1 if any file could not be loaded.
 
     \b
     fleetview import nvidia-bug-report.log.gz
@@ -73,11 +87,11 @@ def command(
     client = options.client()
     # Fail before a long read, not after it.
     client.analyze()
-    results, defaults = [], importing.default_hosts(files)
+    results, defaults, archive_of = [], importing.default_hosts(files), dict[str, str]()
     for name in files:
         with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
             own = dataclasses.replace(hints, default_host=defaults.get(name, hints.default_host))
-            loaded = _load(client, name, own, pool, progress)
+            loaded = _load(client, name, own, pool, progress, archive_of)
         results += loaded
         for result in loaded:
             if "error" in result:
@@ -89,17 +103,21 @@ def command(
     if as_json:
         output.show_json(results)
     elif hosts:
-        found = [
-            incident for name in hosts for incident in client.incidents(all=True, hosts=name, limit=INCIDENTS_SHOWN)
-        ]
+        # An incident of several hosts is listed for each of them.
+        found = {
+            one["id"]: one for name in hosts for one in client.incidents(all=True, hosts=name, limit=INCIDENTS_SHOWN)
+        }
+        has_skipped = any(result.get("skipped") for result in results)
+        nothing = "No incidents in the lines that were read." if has_skipped else "No incidents."
         output.show(
-            "",
-            common.spaced(common.incident(one, now, evidence=False) for one in found) if found else "No incidents.",
+            "", common.spaced(common.incident(one, now, evidence=False) for one in found.values()) if found else nothing
         )
     sys.exit(any("error" in result for result in results))
 
 
-def _load(client: Client, name: str, hints: Hints, pool: str | None, progress: Progress) -> list[dict[str, Any]]:
+def _load(
+    client: Client, name: str, hints: Hints, pool: str | None, progress: Progress, archive_of: dict[str, str]
+) -> list[dict[str, Any]]:
     label = re.sub(r"[^\w.-]", "?", Path(name).name)
     task = progress.add_task(f"Reading {label}", total=None)
 
@@ -107,7 +125,7 @@ def _load(client: Client, name: str, hints: Hints, pool: str | None, progress: P
         progress.update(task, description=f"Loading {label}", completed=done, total=total)
 
     try:
-        sources = importing.sources(name, hints)
+        sources = importing.sources(name, hints, archive_of)
     except FleetviewError as error:
         return [{"file": name, "error": str(error)}]
     results, others = list[dict[str, Any]](), []
@@ -149,8 +167,9 @@ def _report(result: dict[str, Any]) -> list[str]:
         if loaded["first"]:
             first, last = (loaded[end][:19].replace("T", " ") for end in ("first", "last"))
             lines.append(f"  At {first} UTC" if first == last else f"  From {first} to {last} UTC")
-    lines += [
-        f"  Skipped {counted(skip['lines'], 'line')} with {skip['reason']} (first: line {skip['first_line']})"
-        for skip in result["skipped"]
-    ]
+    for skip in result["skipped"]:
+        lines.append(
+            f"  Skipped {counted(skip['lines'], 'line')} with {skip['reason']} (first: line {skip['first_line']})"
+        )
+        lines += [f"    {quote}" for quote in skip["quotes"]]
     return lines + [f"  {note}" for note in result["notes"]]

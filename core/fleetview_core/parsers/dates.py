@@ -144,3 +144,13 @@ def _from_epoch(text: str) -> datetime | None:
         return None
     micros = int((whole[seconds_digits:] + fraction).ljust(6, "0")[:6])
     return datetime.fromtimestamp(int(whole[:seconds_digits]), UTC).replace(microsecond=micros)
+
+
+def parse_line(line: str) -> datetime | None:
+    """What `date` printed before a run of nvidia-smi, as a script run by cron does."""
+    text = line.strip(" \t#=-*[]")
+    if re.fullmatch(r"1\d{9}(\.\d+)?", text):
+        return parse(text)
+    # A row has a comma between each two values, and a date two at most.
+    is_candidate = ":" in text or "秒" in text
+    return parse_in_any_language(text) if is_candidate and not re.search(r"[%;\t]|MiB|,.*,.*,", text) else None

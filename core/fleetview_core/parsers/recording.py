@@ -1,18 +1,22 @@
-"""What a reader is told about a file, and what it makes of it."""
+"""What a parser is told about a file, and what it makes of it."""
 
 import dataclasses
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from datetime import datetime, tzinfo
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from fleetview_core.model.facts import MAX_GPUS_PER_HOST, Gpu, HostFacts, is_real_uuid
-from fleetview_core.parsers.dcgm.previous import PreviousScrapes
 from fleetview_core.util import times
 from fleetview_core.util.errors import FleetviewError
 from fleetview_core.util.times import Micros
+
+LINES_QUOTED = 5
+QUOTE_LENGTH = 160
 
 
 @dataclass(frozen=True)
@@ -29,8 +33,8 @@ class Hints:
     interval: Micros | None = None
     columns: tuple[str, ...] = ()
     date_order: Literal["dmy", "mdy"] | None = None
-    # Shared by the files of one import, so that an Xid shows between two scrapes saved apart.
-    exporters: PreviousScrapes = field(default_factory=PreviousScrapes, compare=False)
+    # What a parser remembers from one file of an import to the next, under a key of its own.
+    memory: dict[str, Any] = field(default_factory=dict, compare=False)
 
     def with_zone(self, zone: tzinfo) -> "Hints":
         return dataclasses.replace(self, zone=self.zone or zone)
@@ -39,18 +43,47 @@ class Hints:
         return dataclasses.replace(self, host=self.host or host)
 
 
+class Answer(NamedTuple):
+    """Where in the file nvidia-smi gave a reading."""
+
+    line_number: int
+    at: Micros
+    host: str
+    gpu: str
+
+
 @dataclass
 class Recording:
+    """One file's text, and the facts that the parsers have found in it so far."""
+
     hints: Hints
+    text: str = ""
     formats: list[str] = field(default_factory=list)
     hosts: dict[str, HostFacts] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
     first_skipped_line: dict[str, int] = field(default_factory=dict)
+    # By reason, the first few skipped lines that differ in more than their numbers.
+    skipped_quotes: dict[str, dict[str, str]] = field(default_factory=dict)
+    answers: list[Answer] = field(default_factory=list)
+    # When the whole file was made, if it says so.
+    collected: Micros | None = None
+    # Set by a parser that has accounted for every line, so that no later one is tried.
+    finished: bool = False
     # The one host that the file names, for its parts that name none.
     own_host: str | None = None
     # Whether the times of readings were guessed from when the file was saved.
     undated: bool = False
+
+    @cached_property
+    def lines(self) -> list[str]:
+        return self.text.split("\n")
+
+    def name_host(self, name: str) -> None:
+        self.own_host = name
+        if not self.hints.host and name not in self.hosts and self.hints.default_host in self.hosts:
+            self.hosts[name] = replace(self.hosts.pop(self.hints.default_host), host=name)
+            self.answers = [answer._replace(host=name) for answer in self.answers]
 
     def facts(self, named: str | None = None) -> HostFacts:
         host = self.hints.host or named or self.own_host or self.hints.default_host
@@ -69,6 +102,10 @@ class Recording:
     def skip(self, reason: str, line_number: int) -> None:
         self.skipped[reason] += 1
         self.first_skipped_line.setdefault(reason, line_number)
+        quotes = self.skipped_quotes.setdefault(reason, {})
+        if len(quotes) < LINES_QUOTED and line_number <= len(self.lines):
+            line = self.lines[line_number - 1].strip()[:QUOTE_LENGTH]
+            quotes.setdefault(re.sub(r"[\W\d]+", "", line), line)
 
     def instant(self, moment: datetime) -> Micros:
         if moment.tzinfo is None and self.hints.zone is None:

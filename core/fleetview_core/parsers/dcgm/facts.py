@@ -6,8 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from fleetview_core.catalog.metrics import HOST
-from fleetview_core.model.facts import Gpu, HostFacts, Reading, Snapshot, Topic
+from fleetview_core.model.facts import NO_GPU, Gpu, HostFacts, Reading, Snapshot, Topic
 from fleetview_core.parsers.dcgm import values
 from fleetview_core.parsers.dcgm.previous import PreviousScrape, PreviousScrapes, usual_interval
 from fleetview_core.parsers.dcgm.values import Sample
@@ -40,8 +39,8 @@ def add(facts: HostFacts, samples: Iterable[Sample], memory: PreviousScrapes, in
                 driver = _label(scrape, "DCGM_FI_DRIVER_VERSION") or _label(scrape, "DCGM_FI_SYSTEM_DRIVER_VERSION")
                 drivers[scrape[0].at] = driver or drivers.get(scrape[0].at, "")
         for at, driver in sorted(drivers.items()):
-            snapshot = Snapshot(Topic.CONFIG, HOST, at, smi_values.host_config({"driver_version": driver}))
-            if snapshot.body and memory.of(facts.host, HOST, at).is_news(snapshot):
+            snapshot = Snapshot(Topic.CONFIG, NO_GPU, at, smi_values.host_config({"driver_version": driver}))
+            if snapshot.body and memory.of(facts.host, NO_GPU, at).is_news(snapshot):
                 facts.snapshots.append(snapshot)
     facts.interval = interval or usual_interval(gaps)
 

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from fleetview_core.parsers import dates
 from fleetview_core.parsers.dcgm import exposition, values
 from fleetview_core.parsers.dcgm import facts as dcgm_facts
-from fleetview_core.parsers.dcgm.previous import EXPORTER_INTERVAL
+from fleetview_core.parsers.dcgm.previous import EXPORTER_INTERVAL, PreviousScrapes
 from fleetview_core.parsers.dcgm.values import Sample
 from fleetview_core.parsers.recording import Recording
 from fleetview_core.util.times import Micros
+
+NAME = "dcgm-exporter scrape"
 
 _HEADING = re.compile(r"[\s>]*# *(?:HELP|TYPE) +(\w+)")
 
@@ -35,9 +37,12 @@ class _Undated:
         self.scrapes[-1].append(sample)
 
 
-def read(lines: list[str], recording: Recording) -> bool:
-    """Whether there were any."""
-    found = _samples(lines, recording)
+def read(recording: Recording) -> None:
+    if "DCGM_FI_" not in recording.text:
+        return
+    found = _samples(recording.lines, recording)
+    # An Xid can show as the difference between two scrapes that were saved apart.
+    previous = recording.hints.memory.setdefault(NAME, PreviousScrapes())
     lone_metric = len({sample.field for sample, _ in found}) == 1
     dated: defaultdict[str, list[Sample]] = defaultdict(list)
     undated: defaultdict[str, _Undated] = defaultdict(_Undated)
@@ -62,13 +67,12 @@ def read(lines: list[str], recording: Recording) -> bool:
         by_host[host] += samples
     for host, samples in by_host.items():
         facts = recording.hosts[host]
-        dcgm_facts.add(facts, samples, recording.hints.exporters, None if dated else recording.hints.interval)
+        dcgm_facts.add(facts, samples, previous, None if dated else recording.hints.interval)
         reported = {event.code for event in facts.events}
         for code in sorted(values.xids_of(samples) - reported - {0}):
             recording.note(f"{host} had Xid {code} at some earlier time. Only a change of that gauge is an event.")
     if found:
-        recording.found("dcgm-exporter scrape")
-    return bool(found)
+        recording.found(NAME)
 
 
 def _samples(lines: list[str], recording: Recording) -> list[tuple[Sample, int]]:

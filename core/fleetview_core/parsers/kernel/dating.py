@@ -17,13 +17,13 @@ _JITTER, _QUARTER, _WIDEST_ZONE = 2 * SECOND, 15 * MINUTE, 14 * HOUR
 def date_and_merge(sections: list[Section], recording: Recording, ended: Micros) -> list[Logged]:
     """`ended` is when the logs were collected. Each message comes back once, oldest first."""
     merged: list[Logged] = []
-    # Logs with real times go first, so that those with only uptimes can take their bearings from them.
-    for section in sorted(sections, key=_vagueness):
+    # Logs with real times go first, so that those with only uptimes can be dated by them.
+    for section in sorted(sections, key=_imprecision):
         _date_by_wall_clock(section, recording, ended)
-        twins = _twins(section.logged, merged)
-        fresh = [entry for entry in section.logged if id(entry) not in twins]
+        duplicates = _duplicates(section.logged, merged)
+        fresh = [entry for entry in section.logged if id(entry) not in duplicates]
         if any(entry.stamp.wall is None for entry in fresh):
-            _date_by_uptime(section, twins, recording, ended)
+            _date_by_uptime(section, duplicates, recording, ended)
         merged += fresh
     for section in sections:
         for host in {entry.stamp.host for entry in section.logged}:
@@ -59,7 +59,7 @@ def _keep_order(entries: list[Logged], recording: Recording) -> None:
         entry.at -= shift
 
 
-def _vagueness(section: Section) -> int:
+def _imprecision(section: Section) -> int:
     wall = section.logged[0].stamp.wall if section.logged else None
     return 3 if wall is None else 2 if wall.year == NO_YEAR else 1 if wall.tzinfo is None else 0
 
@@ -95,7 +95,7 @@ def _is_new_year(earlier: datetime, later: datetime) -> bool:
     return earlier.month - later.month > 5
 
 
-def _date_by_uptime(section: Section, twins: dict[int, Logged], recording: Recording, ended: Micros) -> None:
+def _date_by_uptime(section: Section, duplicates: dict[int, Logged], recording: Recording, ended: Micros) -> None:
     undated = [entry for entry in section.logged if entry.stamp.wall is None]
     # Where the uptime falls back the host has rebooted; each boot is laid after the one before.
     elapsed, offset, previous = [], 0, 0
@@ -104,8 +104,10 @@ def _date_by_uptime(section: Section, twins: dict[int, Logged], recording: Recor
             offset += previous + SECOND if uptime < previous - MINUTE else 0
             previous = uptime
         elapsed.append(offset + previous)
-    bearings = [
-        twins[id(entry)].at - since for entry, since in zip(undated, elapsed, strict=False) if id(entry) in twins
+    boot_times = [
+        duplicates[id(entry)].at - since
+        for entry, since in zip(undated, elapsed, strict=False)
+        if id(entry) in duplicates
     ]
     if not any(entry.stamp.uptime is not None for entry in undated):
         boot = (ended if recording.hints.start is None else recording.hints.start) - elapsed[-1]
@@ -115,8 +117,8 @@ def _date_by_uptime(section: Section, twins: dict[int, Logged], recording: Recor
         elapsed = [elapsed[-1] + position - len(undated) for position in range(len(elapsed))]
     elif recording.hints.boot_time is not None:
         boot = recording.hints.boot_time
-    elif bearings:
-        boot = max(bearings[-3:])
+    elif boot_times:
+        boot = max(boot_times[-3:])
     else:
         boot = ended - elapsed[-1]
         recording.note("Its times count from boot; its last line is dated by when it was saved. See --boot-time.")
@@ -124,9 +126,9 @@ def _date_by_uptime(section: Section, twins: dict[int, Logged], recording: Recor
         entry.at = boot + since
 
 
-def _twins(entries: list[Logged], earlier: list[Logged]) -> dict[int, Logged]:
+def _duplicates(entries: list[Logged], earlier: list[Logged]) -> dict[int, Logged]:
     """Pairs each entry with at most one from other logs that is the same line."""
-    twins: dict[int, Logged] = {}
+    duplicates: dict[int, Logged] = {}
     taken: set[int] = set()
     # Exact uptimes are paired first. Then the wall clock, which logs read a moment apart and in different zones.
     for rule in ("uptime", "wall", "text"):
@@ -136,15 +138,15 @@ def _twins(entries: list[Logged], earlier: list[Logged]) -> dict[int, Logged]:
                 waiting[other.message.text, other.stamp.uptime if rule == "uptime" else None].append(other)
         for entry in reversed(entries):
             queue = waiting.get((entry.message.text, entry.stamp.uptime if rule == "uptime" else None))
-            if not queue or id(entry) in twins:
+            if not queue or id(entry) in duplicates:
                 continue
             for position in range(min(len(queue), 50)):
                 if _same_line(rule, entry, queue[position]):
-                    twins[id(entry)] = queue[position]
+                    duplicates[id(entry)] = queue[position]
                     taken.add(id(queue[position]))
                     del queue[position]
                     break
-    return twins
+    return duplicates
 
 
 def _same_line(rule: str, entry: Logged, other: Logged) -> bool:

@@ -1,13 +1,14 @@
 """Saved kernel logs to driver events."""
 
+import re
 from collections import Counter
+from itertools import pairwise
 
 from fleetview_core.catalog.events import RESTARTS, EventKind
-from fleetview_core.catalog.metrics import HOST
 from fleetview_core.catalog.xids import details
-from fleetview_core.model.facts import IMPORTED, DriverEvent, Gpu, HostFacts, Snapshot, Topic, stable_id
+from fleetview_core.model.facts import IMPORTED, NO_GPU, DriverEvent, Gpu, HostFacts, Snapshot, Topic, stable_id
 from fleetview_core.parsers.kernel.dating import date_and_merge
-from fleetview_core.parsers.kernel.lines import Logged, Section
+from fleetview_core.parsers.kernel.lines import Logged, Section, read_section
 from fleetview_core.parsers.kernel.stamps import Stamp
 from fleetview_core.parsers.recording import Recording, register
 from fleetview_core.util.times import MINUTE, SECOND, Micros
@@ -15,23 +16,44 @@ from fleetview_core.util.times import MINUTE, SECOND, Micros
 # Past this many different lines of one code on one device in a minute, the rest are only counted.
 ROWS_PER_MINUTE = 10
 
+# A bug report rules off its parts, and lists several system logs under one rule.
+_NEXT_LOG = re.compile(r"_{20,}|\s*(/var/log/\S+|journalctl\b.*|dmesg\b.*):\s*|\*\*\* /.*|==> .* <==")
+# Of the files that a bug report copies, the installer's log quotes a kernel log of long ago.
+_COPIED_FILE = re.compile(r"\*\*\* /(?!var/log/(messages|kern|syslog|dmesg))")
 _VERSION_KEYS = {EventKind.BOOT: "kernel.release", EventKind.DRIVER_LOAD: "driver.version"}
 
 
-def read(sections: list[Section], recording: Recording, ended: Micros) -> None:
-    folder = _Folder()
-    for entry in date_and_merge(sections, recording, ended):
+def read(recording: Recording) -> None:
+    sections = _sections(recording.lines)
+    if not sections:
+        return
+    recording.found("kernel log")
+    stamps = (stamp for part in sections for stamp in (part.last_stamp, *(entry.stamp for entry in part.logged)))
+    named = {stamp.host for stamp in stamps if stamp.host}
+    if len(named) > 1 and recording.hints.host:
+        recording.note(f"It names {len(named)} hosts, and --host has made them one. Leave that out to keep them apart.")
+    if len(named) == 1:
+        recording.name_host(named.pop())
+    rows = _EventRows()
+    for entry in date_and_merge(sections, recording, recording.collected or recording.hints.saved):
         facts, message = recording.facts(entry.stamp.host), entry.message
         if message.version:
             facts.snapshots.append(
-                Snapshot(Topic.CONFIG, HOST, entry.at, {_VERSION_KEYS[message.kind]: message.version})
+                Snapshot(Topic.CONFIG, NO_GPU, entry.at, {_VERSION_KEYS[message.kind]: message.version})
             )
-        if event := folder.add(facts.host, entry):
+        if event := rows.add(facts.host, entry):
             if message.pci and message.kind != EventKind.SXID:
                 event.gpu = _gpu_at(message.pci, entry, sections, facts)
             facts.events.append(event)
     if not any(event.kind not in RESTARTS for facts in recording.hosts.values() for event in facts.events):
         recording.note("It holds no NVIDIA driver errors.")
+
+
+def _sections(lines: list[str]) -> list[Section]:
+    starts = [0, *(number for number, line in enumerate(lines) if len(line) < 200 and _NEXT_LOG.fullmatch(line))]
+    parts = (part for part in pairwise([*starts, len(lines)]) if not _COPIED_FILE.match(lines[part[0]]))
+    sections = (read_section(lines[start:end], start + 1) for start, end in parts)
+    return [section for section in sections if section.is_kernel_log]
 
 
 def _gpu_at(address: str, entry: Logged, sections: list[Section], facts: HostFacts) -> str:
@@ -41,8 +63,8 @@ def _gpu_at(address: str, entry: Logged, sections: list[Section], facts: HostFac
     return register(facts, Gpu(uuid, pci=address, serial=serial, at=entry.at))
 
 
-class _Folder:
-    """Folds lines into rows whose ids come from the log's own stamps, so that the same lines give the same rows
+class _EventRows:
+    """Groups lines into rows whose ids come from the log's own stamps, so that the same lines give the same rows
     whatever date was assumed for them, and in a longer copy of the log too."""
 
     def __init__(self) -> None:

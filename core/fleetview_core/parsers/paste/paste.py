@@ -166,17 +166,15 @@ def _host_facts(text: str, lines: Lines, now: Micros) -> list[HostFacts]:
     recording = Recording(hints)
     with contextlib.suppress(FleetviewError):
         recording = documents.read(_made_whole(text), hints)
-    for number, line in enumerate(lines.lines):
+    has_csv = csv_log.NAME in recording.formats
+    for number, line in enumerate(lines.lines if not has_csv else ()):
         # A CSV in the middle of other text ends where its rows do.
-        if (
-            re.match(r"[a-z_.]+( \[\S+\])?(, ?[a-z_.]+( \[\S+\])?)+$", line.strip())
-            and "CSV log" not in recording.formats
-        ):
+        if re.match(r"[a-z_.]+( \[\S+\])?(, ?[a-z_.]+( \[\S+\])?)+$", line.strip()):
             rest = lines.lines[number:]
             end = next((at for at, row in enumerate(rest) if row.count(",") != line.count(",")), len(rest))
             with contextlib.suppress(FleetviewError):
                 if header := csv_header.find([line]):
-                    csv_log.read(rest[:end], header, recording)
+                    csv_log.read_rows(rest[:end], header, recording)
     return list(recording.hosts.values())
 
 

@@ -5,13 +5,12 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from fleetview_core.catalog.metrics import BY_KEY, HOST
-from fleetview_core.model.facts import Reading, Snapshot, Topic
+from fleetview_core.catalog.metrics import BY_KEY
+from fleetview_core.model.facts import NO_GPU, Reading, Snapshot, Topic
 from fleetview_core.parsers import dates
-from fleetview_core.parsers.recording import Recording, register
+from fleetview_core.parsers.recording import Answer, Recording, register
 from fleetview_core.parsers.smi import values
 from fleetview_core.util.text import counted
-from fleetview_core.util.times import Micros
 
 
 class Fields:
@@ -58,14 +57,14 @@ class Fields:
 
 @dataclass
 class Capture:
+    line_number: int = 1
     host: dict[str, str] = field(default_factory=dict)
     gpus: list[Fields] = field(default_factory=list)
 
 
-def add(capture: Capture, recording: Recording, fallback: Micros | None) -> None:
-    """`fallback` dates a capture that has no time of its own."""
+def add(capture: Capture, recording: Recording) -> None:
     moment = dates.parse(capture.host.get("timestamp", ""))
-    at = recording.instant(moment) if moment else fallback or recording.undated_instant()
+    at = recording.instant(moment) if moment else recording.collected or recording.undated_instant()
     facts = recording.facts()
     config = values.host_config(capture.host)
     attached = 0
@@ -74,7 +73,7 @@ def add(capture: Capture, recording: Recording, fallback: Micros | None) -> None
     if attached > len(capture.gpus):
         recording.note(f"It says {counted(attached, 'GPU')} are attached and describes {len(capture.gpus)}.")
     if config:
-        facts.snapshots.append(Snapshot(Topic.CONFIG, HOST, at, config))
+        facts.snapshots.append(Snapshot(Topic.CONFIG, NO_GPU, at, config))
     for position, gpu_fields in enumerate(capture.gpus):
         fields = gpu_fields.complete()
         # `-q` has no index, but lists GPUs in that order. Its Device and Device Id are parts of the PCI address.
@@ -84,6 +83,7 @@ def add(capture: Capture, recording: Recording, fallback: Micros | None) -> None
         read = values.FieldReader(fields).read(fields)
         if read.values:
             facts.readings.append(Reading(gpu, at, read.values))
+            recording.answers.append(Answer(capture.line_number, at, facts.host, gpu))
         bodies: dict[Topic, dict[str, Any]] = {
             Topic.CONFIG: values.gpu_config(fields, read.values),
             Topic.MISSING: read.missing,

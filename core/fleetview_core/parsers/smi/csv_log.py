@@ -9,21 +9,21 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import pairwise
 
-from fleetview_core.catalog.metrics import BY_KEY, HOST
+from fleetview_core.catalog.metrics import BY_KEY
 from fleetview_core.catalog.nvml_codes import FAILED
-from fleetview_core.model.facts import HostFacts, Reading, Snapshot, Topic
+from fleetview_core.model.facts import NO_GPU, HostFacts, Reading, Snapshot, Topic
 from fleetview_core.parsers import dates
-from fleetview_core.parsers.recording import Recording, register
-from fleetview_core.parsers.smi import csv_header, values
+from fleetview_core.parsers.recording import Answer, Recording, register
+from fleetview_core.parsers.smi import csv_header, failures, values
 from fleetview_core.parsers.smi.csv_header import DATE, ELAPSED, HOST_NAME, TIME, Column, Header
 from fleetview_core.parsers.smi.values import CONFIG_NAMES, IDENTITY_NAMES, METRIC_BY_ALIAS
 from fleetview_core.util.errors import FleetviewError, suggestion
 from fleetview_core.util.text import counted
 from fleetview_core.util.times import HOUR, SECOND, Micros
 
+NAME = "CSV log"
+
 _GPU_LABELS = values.POSITION_NAMES
-
-
 # Only a log of every field that nvidia-smi has leaves more columns unused.
 MOST_NAMED = 40
 _AMOUNT = re.compile(r"\d{1,13}([.,]\d+)?([eE](-\d+|\+?0*\d))?")
@@ -39,7 +39,24 @@ class _Row:
     place: int = 0
 
 
-def header_of(lines: list[str], recording: Recording) -> Header | None:
+def read(recording: Recording) -> None:
+    lines = recording.lines
+    header = None if "dcgm-exporter scrape" in recording.formats else _header_of(lines, recording)
+    if header and (recording.hints.columns or not re.search(r"NVSMI LOG|NVRM: |<nvidia_smi_log>", recording.text)):
+        read_rows(lines, header, recording)
+        failures.read(recording)
+        recording.finished = True
+        return
+    # Among other output, a CSV ends where its rows do.
+    for number, line in enumerate(lines):
+        if line.startswith("timestamp, ") and (header := csv_header.find([line])) and "pid" not in line.split(", "):
+            below = (at for at in range(number + 1, len(lines)) if not lines[at][:1].isdigit())
+            end = next((at for at in below if not failures.MESSAGE.search(lines[at])), len(lines))
+            if end > number + 1:
+                read_rows(lines[number:end], header, recording, number + 1)
+
+
+def _header_of(lines: list[str], recording: Recording) -> Header | None:
     """The file's own header, unless the operator has named the columns."""
     found = csv_header.find(lines)
     if not recording.hints.columns:
@@ -72,9 +89,12 @@ def looks_headerless(lines: list[str]) -> int | None:
     return next((width for width, count in numeric.most_common(1) if count > len(rows) * 0.6), None)
 
 
-def read(lines: list[str], header: Header, recording: Recording, first_line_number: int = 1) -> None:
+def read_rows(lines: list[str], header: Header, recording: Recording, first_line_number: int = 1) -> None:
+    recording.found(NAME)
     header = _with_added_time(header, lines)
     rows = list(_rows(lines, header, recording, first_line_number))
+    if not rows and any(map(failures.MESSAGE.search, lines)):
+        return
     if not rows:
         message = f"it has a header of {counted(len(header.columns), 'column')} but no row that fits it."
         if widths := Counter(map(len, _first_rows(header, lines))).most_common(1):
@@ -119,13 +139,16 @@ def _rows(lines: list[str], header: Header, recording: Recording, first_line_num
     repeated = titles[titles[0] == "-" :]
     used = [(position, column.name) for position, column in enumerate(header.columns) if column.name][::-1]
     is_undated = not any(name in (TIME, DATE, ELAPSED) for _, name in used)
+    has_failures = bool(failures.MESSAGE.search(recording.text))
     above = lines[max(0, header.first_row - 4) : header.first_row] if is_undated else []
-    heading, place = next(filter(None, map(_date_line, reversed(above))), None), 0
+    heading, place = next(filter(None, map(dates.parse_line, reversed(above))), None), 0
     for number, line in enumerate(lines[header.first_row :], first_line_number + header.first_row):
-        if is_undated and (moment := _date_line(line)):
+        if is_undated and (moment := dates.parse_line(line)):
             heading, place = moment, 0
             continue
         if not line.strip(f' \t{header.separator}-:"`') or line.startswith(("#", "```")):
+            continue
+        if has_failures and failures.MESSAGE.search(line):
             continue
         cells = csv_header.split(line, header.separator)
         if cells[: len(repeated)] == repeated:
@@ -135,16 +158,6 @@ def _rows(lines: list[str], header: Header, recording: Recording, first_line_num
         else:
             yield _Row(number, {name: cells[position] for position, name in used}, heading=heading, place=place)
             place += 1
-
-
-def _date_line(line: str) -> datetime | None:
-    """What `date` printed before a run of nvidia-smi, as a cron job does it."""
-    text = line.strip(" \t#=-*[]")
-    if re.fullmatch(r"1\d{9}(\.\d+)?", text):
-        return dates.parse(text)
-    # A row has a comma between each two values, and a date two at most.
-    is_candidate = ":" in text or "秒" in text
-    return dates.parse_in_any_language(text) if is_candidate and not re.search(r"[%;\t]|MiB|,.*,.*,", text) else None
 
 
 def _are_one_round(rows: list[_Row]) -> bool:
@@ -291,7 +304,7 @@ def _add_rows(rows: list[_Row], reader: values.FieldReader, recording: Recording
     gpus: dict[object, tuple[HostFacts, str]] = {}
     described: dict[object, object] = {}
     seen: dict[tuple[str, str], set[Micros]] = {}
-    failures: Counter[str] = Counter()
+    failed: Counter[str] = Counter()
     for row in rows:
         fields = row.fields
         label = (fields.get(HOST_NAME), *(fields[name] for name in labels))
@@ -306,18 +319,19 @@ def _add_rows(rows: list[_Row], reader: values.FieldReader, recording: Recording
             continue
         moments.add(row.at)
         facts.readings.append(Reading(gpu, row.at, read.values))
-        failures.update(key for key, reason in read.missing.items() if reason == FAILED)
+        recording.answers.append(Answer(row.line_number, row.at, facts.host, gpu))
+        failed.update(key for key, reason in read.missing.items() if reason == FAILED)
         state = (read.missing, read.values.get("power_limit"), [fields[name] for name in settings])
         if described.get(label) != state:
             described[label] = state
             facts.snapshots.append(Snapshot(Topic.MISSING, gpu, row.at, dict(read.missing)))
             for subject, config in (
                 (gpu, values.gpu_config(fields, read.values)),
-                (HOST, values.host_config(fields)),
+                (NO_GPU, values.host_config(fields)),
             ):
                 if config:
                     facts.snapshots.append(Snapshot(Topic.CONFIG, subject, row.at, dict(config)))
-    for key, count in failures.items():
+    for key, count in failed.items():
         recording.note(f"{BY_KEY[key].label} has an error in place of a value in {counted(count, 'row')}.")
     for (host, _), moments in seen.items():
         if len(moments) > 1:

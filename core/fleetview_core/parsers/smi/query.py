@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import cast
 from xml.etree import ElementTree
 
@@ -21,7 +22,7 @@ def text_captures(lines: list[str]) -> list[Capture]:
     captures = [Capture()]
     gpu: Fields | None = None
     heading = ""
-    for raw in lines:
+    for number, raw in enumerate(lines, 1):
         line = raw.strip("> \t")
         if not line or len(line) > 4200:
             continue
@@ -32,11 +33,11 @@ def text_captures(lines: list[str]) -> list[Capture]:
         elif _END_OF_OUTPUT.match(line):
             gpu = None
             if "NVSMI LOG" in line:
-                captures.append(Capture())
+                captures.append(Capture(number))
         elif colon and len(label) < 70 and field_name(label) in _HOST_FIELDS:
             # `-q --loop` prints the banner once and these before every round.
             if captures[-1].gpus:
-                captures.append(Capture())
+                captures.append(Capture(number))
             captures[-1].host[field_name(label)] = value.strip()
             gpu = None
         elif gpu and colon:
@@ -48,7 +49,9 @@ def text_captures(lines: list[str]) -> list[Capture]:
 
 
 def xml_captures(text: str, recording: Recording) -> Iterator[Capture]:
-    for document in text.split("<nvidia_smi_log>")[1:]:
+    documents, number = text.split("<nvidia_smi_log>"), 1
+    for previous, document in pairwise(documents):
+        number += previous.count("\n")
         body, end, _ = document.partition("</nvidia_smi_log>")
         # Parsed without its DOCTYPE, so no entity can be defined or fetched. Old drivers leave & unescaped.
         body = re.sub(r"&(?!\w+;|#\w+;)", "&amp;", body)
@@ -57,6 +60,7 @@ def xml_captures(text: str, recording: Recording) -> Iterator[Capture]:
             raise FleetviewError(f"its XML is cut short or damaged before the first GPU ends ({problem}).")
         if problem:
             recording.note(f"Its XML is cut short or damaged ({problem}); the GPUs before that were read.")
+        capture.line_number = number
         yield capture
 
 

@@ -1,14 +1,9 @@
-"""The table that plain `nvidia-smi` prints, and what it prints when it fails."""
+"""The table that plain `nvidia-smi` prints."""
 
 import re
 
-from fleetview_core.catalog.metrics import HOST
-from fleetview_core.catalog.nvml_codes import DriverState, NvmlError
-from fleetview_core.model.facts import Gpu, Reading
-from fleetview_core.parsers.recording import Recording, register
 from fleetview_core.parsers.smi.capture import Capture, Fields
 from fleetview_core.util import pci
-from fleetview_core.util.times import Micros
 
 _BANNER = re.compile(r"\| ?NVIDIA-SMI \S+ +(?:Driver|KMD) Version: (\S+)(?: +CUDA (?:UMD )?Version: (\S+))?")
 _FIRST_ROW = re.compile(rf"\| *(\d+) +([^|]+?) +(On|Off|WDDM|TCC|MCDM|ERR!) *\| *({pci.PATTERN}) [^|]*\| *(\S+) *\|")
@@ -21,15 +16,6 @@ _SECOND_ROW_FIELDS = (
 )
 _THIRD_ROW = re.compile(r"\| *\| *\| *(Enabled|Disabled) *\|")
 
-_NO_HANDLE = re.compile(
-    rf"Unable to determine the device handle for (?i:gpu) ?(?:(\d+): )?({pci.PATTERN}): (?:Unknown Error|GPU is lost)"
-)
-_DRIVER_FAILURES = {
-    r"couldn'?t communicate with (the )?NVIDIA\s+driver": DriverState.NOT_LOADED,
-    r"(?i)Failed to initialize NVML: Driver Not Loaded": DriverState.NOT_LOADED,
-    "Failed to initialize NVML: Driver/library version mismatch": DriverState.MISMATCH,
-}
-
 
 def table_captures(lines: list[str]) -> list[Capture]:
     captures: list[Capture] = []
@@ -41,7 +27,7 @@ def table_captures(lines: list[str]) -> list[Capture]:
         if found := _BANNER.match(line):
             timestamp = lines[number - 2].strip("> \t") if number >= 2 else ""
             host = {"timestamp": timestamp, "driver_version": found[1], "cuda_version": found[2] or ""}
-            captures.append(Capture(host))
+            captures.append(Capture(number + 1, host))
             gpu = None
         elif captures and (found := _FIRST_ROW.match(line)):
             gpu = Fields(table_index=found[1], product_name=found[2], pci_bus_id=found[4])
@@ -60,20 +46,3 @@ def table_captures(lines: list[str]) -> list[Capture]:
         else:
             gpu = None
     return [capture for capture in captures if capture.gpus]
-
-
-def read_failures(text: str, recording: Recording, fallback: Micros | None) -> None:
-    """Call this after the file's captures: a lost GPU is dated with its siblings."""
-    lost = dict(reversed(pair) for pair in _NO_HANDLE.findall(text))
-    states = [state for words, state in _DRIVER_FAILURES.items() if re.search(words, text)]
-    if not lost and not states:
-        return
-    recording.found("nvidia-smi error")
-    facts = recording.facts()
-    answered = max((reading.at for reading in facts.readings), default=None)
-    at = answered or fallback or recording.undated_instant()
-    for address, index in lost.items():
-        gpu = register(facts, Gpu("", pci=pci.normalise(address), index=int(index[:4]) if index else None, at=at))
-        facts.readings.append(Reading(gpu, at, {"nvml_error": int(NvmlError.GPU_IS_LOST)}))
-    if states and answered is None:
-        facts.readings.append(Reading(HOST, at, {"driver_state": int(states[0])}))
