@@ -16,6 +16,6 @@ def run(*command: object, doing: str, environment: dict[str, str] | None = None)
         list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, text=True, env=environment
     )
     if done.returncode:
-        last_words = "\n".join((done.stderr or done.stdout).strip().splitlines()[-12:])
-        raise InstallError(f"Cannot {doing}:\n{last_words}")
+        output = "\n".join((done.stderr or done.stdout).strip().splitlines()[-12:])
+        raise InstallError(f"Cannot {doing}:\n{output}")
     return done.stdout

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from installer import SOURCE, InstallError, bundle, releases
-from installer.host import UNITS, Host, Wishes, checked_token
+from installer.host import UNITS, Host, InstallOptions, checked_token
 
 _VALUES = {"url": "url", "pool": "agent.pool", "listen": "collector.listen"}
 _FILES = {"ca_file": "ca_file", "tls_cert": "collector.tls_cert", "tls_key": "collector.tls_key"}
@@ -54,32 +54,32 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
-def _wishes(given: dict[str, str]) -> Wishes:
-    wishes = Wishes(values={key: given[name] for name, key in _VALUES.items() if given.get(name)})
+def _options(given: dict[str, str]) -> InstallOptions:
+    options = InstallOptions(values={key: given[name] for name, key in _VALUES.items() if given.get(name)})
     if given.get("url") and not re.fullmatch(r"https?://[^\s/@]+(/\S*)?", given["url"]):
         raise InstallError("--url is not a collector's URL. Write it like https://monitor:4318.")
     if bool(given.get("tls_cert")) != bool(given.get("tls_key")):
         raise InstallError("--tls-cert and --tls-key go together.")
     for name, key in _FILES.items():
         if given.get(name):
-            wishes.files[key] = content = Path(given[name]).read_bytes()
+            options.files[key] = content = Path(given[name]).read_bytes()
             # Certificates are installed for all to read.
             if b"-----BEGIN " not in content or (b"PRIVATE KEY" in content) != (name == "tls_key"):
                 kind = "a private key" if name == "tls_key" else "certificates and no key"
                 raise InstallError(f"{given[name]} must hold {kind}, in PEM format.")
     if given.get("settings"):
-        wishes.settings = Path(given["settings"]).read_text(errors="replace")
+        options.settings = Path(given["settings"]).read_text(errors="replace")
     if source := given.get("token_file"):
         if source != "-" and not Path(source).exists():
             # Not named, in case it is the token itself.
             raise InstallError("The file given as --token-file does not exist.")
         content = sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
-        wishes.token = checked_token(content, "Standard input" if source == "-" else source)
-    return wishes
+        options.token = checked_token(content, "Standard input" if source == "-" else source)
+    return options
 
 
 @contextlib.contextmanager
-def _alone_in(root: Path) -> Iterator[None]:
+def _install_lock(root: Path) -> Iterator[None]:
     (root / "run").mkdir(parents=True, exist_ok=True)
     with (root / "run/fleetview-install.lock").open("w") as lock:
         os.fchmod(lock.fileno(), 0o600)
@@ -97,12 +97,12 @@ def perform(arguments: argparse.Namespace) -> list[str]:
             raise InstallError("A bundle is made in a clone.")
         made = (bundle.write_archive(role, arguments.python, arguments.machine, arguments.output) for role in chosen)
         return [f"Wrote {archive}" for archive in made]
-    root, wishes = arguments.root.resolve(), _wishes(vars(arguments))
-    wishes.unprivileged = getattr(arguments, "unprivileged", None)
+    root, options = arguments.root.resolve(), _options(vars(arguments))
+    options.unprivileged = getattr(arguments, "unprivileged", None)
     if root == Path("/") and os.geteuid() != 0:
         raise InstallError("This needs root. Run it with sudo, or try it with --root DIR.")
     host = Host(root)
-    with _alone_in(root), tempfile.TemporaryDirectory() as scratch:
+    with _install_lock(root), tempfile.TemporaryDirectory() as scratch:
         if arguments.command == "uninstall":
             return host.uninstall(chosen, arguments.purge)
         source, asked = SOURCE, [arguments.command] if arguments.command in UNITS else []
@@ -111,7 +111,7 @@ def perform(arguments: argparse.Namespace) -> list[str]:
             source = bundle.build(role, [bundle.THIS_PYTHON], [platform.machine()], Path(scratch))
         if arguments.command == "prepare":
             return [f"Ready: {releases.unpack(source, host.releases)}"]
-        return host.install(source, asked, wishes)
+        return host.install(source, asked, options)
 
 
 def main() -> None:

@@ -32,7 +32,7 @@ _FILE_NAMES = {"ca_file": "ca.pem", "collector.tls_cert": "tls.pem", "collector.
 
 
 @dataclass
-class Wishes:
+class InstallOptions:
     """What is left out stays as it is."""
 
     settings: str | None = None
@@ -61,11 +61,11 @@ class Host:
     def roles(self) -> list[str]:
         return [role for role, units in UNITS.items() if (self._units / units[0]).exists()]
 
-    def install(self, bundle: Path, asked: list[str], wishes: Wishes) -> list[str]:
+    def install(self, bundle: Path, asked: list[str], options: InstallOptions) -> list[str]:
         """Gives a line for each change. All roles on a host share one release."""
         roles = [role for role in UNITS if role in asked or role in self.roles()]
-        self._require_sense(bundle, roles, wishes)
-        settings = self._settings_text(bundle, roles, wishes)
+        self._check_options(bundle, roles, options)
+        settings = self._settings_text(bundle, roles, options)
         release = releases.unpack(bundle, self.releases)
         units = [unit for role in roles for unit in UNITS[role]]
         running = [unit for unit in units if self._services.is_active(unit)]
@@ -73,19 +73,19 @@ class Host:
         changes, touched = Changes(), list[str]()
         try:
             changes.edit(self._settings, settings.encode())
-            self._place_files(changes, roles, wishes)
+            self._place_files(changes, roles, options)
             releases.check_settings(release, self._settings)
             self._place_release(changes, release)
-            self._place_units(changes, bundle, units, wishes.unprivileged)
+            self._place_units(changes, bundle, units, options.unprivileged)
             self._reload_for(changes, units)
             for unit in filter(_WANTED_BY.__contains__, units):
                 if unit == AGENT:
-                    self._place_token(changes, wishes.token)
+                    self._place_token(changes, options.token)
                 if self._services.are_live and (unit not in running or self._is_affected(unit, changes)):
                     touched.append(unit)
                     self._services.restart(unit)
         except BaseException as error:
-            self._take_back(changes, units, touched, running)
+            self._roll_back(changes, units, touched, running)
             if self._current.exists():
                 self._discard_if_unused(release)
             if isinstance(error, InstallError):
@@ -95,17 +95,17 @@ class Host:
         return [*(f"Changed {path}" for path in changes.before), *(f"Started {unit}" for unit in touched)]
 
     def uninstall(self, asked: list[str], purge: bool) -> list[str]:
-        doomed = []
+        to_remove = []
         for role in asked:
             for unit in reversed(UNITS[role]):
                 self._services.stop(unit)
-                doomed += [self._units / unit, *(wants / unit for wants in self._units.glob("*.wants"))]
-                doomed += [self._units / f"{unit}.d"] * purge
-            doomed += [self._root / path for path in _KEPT[role]] * purge
+                to_remove += [self._units / unit, *(wants / unit for wants in self._units.glob("*.wants"))]
+                to_remove += [self._units / f"{unit}.d"] * purge
+            to_remove += [self._root / path for path in _KEPT[role]] * purge
         if set(self.roles()) <= set(asked):
             is_ours = self._command.is_symlink() and self._command.readlink().is_relative_to(self._home)
-            doomed += [self._home, *[self._command] * is_ours, *[self._etc] * (purge and len(asked) == len(UNITS))]
-        removed = [f"Removed {path}" for path in doomed if _remove(path)]
+            to_remove += [self._home, *[self._command] * is_ours, *[self._etc] * (purge and len(asked) == len(UNITS))]
+        removed = [f"Removed {path}" for path in to_remove if _remove(path)]
         for role in asked if purge else []:
             self._services.remove_account(_ACCOUNTS[role])
         return removed
@@ -115,13 +115,13 @@ class Host:
         if release.resolve().parent == self.releases.resolve() and release.resolve() not in in_use:
             shutil.rmtree(release, ignore_errors=True)
 
-    def _require_sense(self, bundle: Path, roles: list[str], wishes: Wishes) -> None:
+    def _check_options(self, bundle: Path, roles: list[str], options: InstallOptions) -> None:
         self._services.require_credentials()
         if not roles:
             raise InstallError("There is nothing to upgrade here. Install `agent` or `collector` first.")
         if "collector" in roles and releases.role_of(bundle) != "collector":
             raise InstallError("This is the agent's bundle. A host with a collector needs the collector's.")
-        if roles == ["agent"] and not (wishes.token or self._token.exists()):
+        if roles == ["agent"] and not (options.token or self._token.exists()):
             raise InstallError(
                 "The agent needs --token-file: a copy of the collector's /var/lib/fleetview/tokens/agent."
             )
@@ -129,11 +129,11 @@ class Host:
         if self._root == Path("/") and python.parts[1] in ("home", "root", "tmp"):
             raise InstallError(f"The services cannot reach {python}. Name a system-wide Python in PYTHON.")
 
-    def _settings_text(self, bundle: Path, roles: list[str], wishes: Wishes) -> str:
-        text = wishes.settings
+    def _settings_text(self, bundle: Path, roles: list[str], options: InstallOptions) -> str:
+        text = options.settings
         if text is None:
             text = (self._settings if self._settings.exists() else bundle / "examples/fleetview.toml").read_text()
-        values = wishes.values | {key: str(self._etc / _FILE_NAMES[key]) for key in wishes.files}
+        values = options.values | {key: str(self._etc / _FILE_NAMES[key]) for key in options.files}
         if "collector" in roles and not any(settings_text.value_of(text, key) for key in ("token", "token_file")):
             values["token_file"] = str(self._root / "var/lib/fleetview/tokens/operator")
         text = settings_text.with_values(text, values)
@@ -144,9 +144,9 @@ class Host:
                 raise InstallError("With TLS the collector needs --url too, with the name in its certificate.")
         return text
 
-    def _place_files(self, changes: Changes, roles: list[str], wishes: Wishes) -> None:
+    def _place_files(self, changes: Changes, roles: list[str], options: InstallOptions) -> None:
         group = self._services.add_account(_ACCOUNTS["collector"]) if "collector" in roles else None
-        for key, content in wishes.files.items():
+        for key, content in options.files.items():
             access = (0o640, group) if key == "collector.tls_key" else (0o644, None)
             changes.write(self._etc / _FILE_NAMES[key], content, *access)
 
@@ -193,7 +193,7 @@ class Host:
         }
         return any(path in changes.before for path in (self._units / unit, *own.get(unit, [])))
 
-    def _take_back(self, changes: Changes, units: list[str], touched: list[str], running: list[str]) -> None:
+    def _roll_back(self, changes: Changes, units: list[str], touched: list[str], running: list[str]) -> None:
         for unit in touched:
             with contextlib.suppress(InstallError):
                 self._services.stop(unit)
