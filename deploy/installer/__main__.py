@@ -26,30 +26,45 @@ def parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         made = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name != "bundle":
-            made.add_argument("--root", type=Path, default=Path("/"), help="work under this folder; start nothing")
+            made.add_argument(
+                "--root",
+                type=Path,
+                default=Path("/"),
+                help="install under this folder instead of /, and start no service",
+            )
         return made
 
     agent = command("agent", "install or upgrade the agent")
     collector = command("collector", "install or upgrade the collector and the drift report's timer")
     for role in (agent, collector):
-        role.add_argument("--url", help="the collector, such as https://monitor:4318")
-        role.add_argument("--ca-file", metavar="FILE", help="the certificate that vouches for the collector")
+        role.add_argument("--url", help="the collector's URL, such as https://monitor:4318")
+        role.add_argument(
+            "--ca-file", metavar="FILE", help="a PEM file with the authority of the collector's certificate"
+        )
         role.add_argument("--settings", metavar="FILE", help="replace /etc/fleetview/fleetview.toml with this")
-        role.add_argument("--pool", help="the group of like hosts that this host's agent is in")
-    agent.add_argument("--token-file", metavar="FILE", help="the agent's token; - reads standard input")
-    agent.add_argument("--unprivileged", action=argparse.BooleanOptionalAction, help="run it without root")
-    collector.add_argument("--listen", metavar="HOST:PORT", help="such as 0.0.0.0:4318")
-    collector.add_argument("--tls-cert", metavar="FILE")
-    collector.add_argument("--tls-key", metavar="FILE")
-    command("upgrade", "move whatever is installed to this release")
+        role.add_argument("--pool", help="the group that this host belongs to, such as train")
+    agent.add_argument("--token-file", metavar="FILE", help="a file with the agent's token; - reads standard input")
+    agent.add_argument("--unprivileged", action=argparse.BooleanOptionalAction, help="run the agent without root")
+    collector.add_argument("--listen", metavar="HOST:PORT", help="the address to listen on, such as 0.0.0.0:4318")
+    collector.add_argument("--tls-cert", metavar="FILE", help="serve TLS with this PEM certificate chain")
+    collector.add_argument("--tls-key", metavar="FILE", help="the private key of that certificate")
+    command("upgrade", "upgrade the installed agent and collector to this release")
     command("prepare", "unpack this release, so that a later install only has to switch to it")
     uninstall = command("uninstall", "remove the programs, and keep data, tokens and settings")
     uninstall.add_argument("role", nargs="?", choices=list(UNITS), help="default: both")
     uninstall.add_argument("--purge", action="store_true", help="remove data, tokens and settings too")
-    make = command("bundle", "in a clone, make the archives that install with no network")
+    make = command("bundle", "in a clone, make the tar files that install on hosts with no network")
     make.add_argument("role", nargs="?", choices=list(UNITS), help="default: both")
-    make.add_argument("--python", nargs="+", default=[bundle.THIS_PYTHON], metavar="3.N", help="the hosts' versions")
-    make.add_argument("--machine", nargs="+", default=[platform.machine()], choices=["x86_64", "aarch64"])
+    make.add_argument(
+        "--python", nargs="+", default=[bundle.THIS_PYTHON], metavar="3.N", help="the hosts' Python versions"
+    )
+    make.add_argument(
+        "--machine",
+        nargs="+",
+        default=[platform.machine()],
+        choices=["x86_64", "aarch64"],
+        help="the hosts' processors",
+    )
     make.add_argument("--output", type=Path, default=bundle.CLONE / "dist", metavar="DIR", help="default: dist")
     return top
 
@@ -94,7 +109,7 @@ def perform(arguments: argparse.Namespace) -> list[str]:
     chosen = [arguments.role] if getattr(arguments, "role", None) else list(UNITS)
     if arguments.command == "bundle":
         if not bundle.is_clone():
-            raise InstallError("A bundle is made in a clone.")
+            raise InstallError("A bundle can be made only in a clone of fleetview's repository.")
         made = (bundle.write_archive(role, arguments.python, arguments.machine, arguments.output) for role in chosen)
         return [f"Wrote {archive}" for archive in made]
     root, options = arguments.root.resolve(), _options(vars(arguments))
@@ -121,7 +136,7 @@ def main() -> None:
         flags = " ".join(word.partition("=")[0] for word in unknown if word.startswith("--"))
         parser().error(f"unknown arguments {flags}".strip() + f"; see `install.sh {arguments.command} --help`")
     os.umask(0o022)
-    # A lost terminal takes a half-done install back, as Ctrl-C does.
+    # A closed terminal rolls a half-done install back, as Ctrl-C does.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:

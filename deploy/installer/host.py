@@ -1,4 +1,4 @@
-"""Puts roles on a host and takes them off. An install either ends with every service running, or is taken back."""
+"""Puts roles on a host and takes them off. An install either ends with every service running, or is rolled back."""
 
 import contextlib
 import os
