@@ -7,7 +7,7 @@ A page marks a `console` block with the scene that its commands run in. Everythi
     $ fleetview status | head -5
     ```
 
-A line is `fleetview ...`, optionally piped to `head -N` or `tail -N`; `echo $?`; or `sleep SECONDS`, which moves a
+A line is `fleetview ...`, optionally piped to filters such as `head`; `echo $?`; or `sleep SECONDS`, which moves a
 simulated clock. SCENES lists the scenes, and commands can name the files in tests/docs/files. Give pages as arguments
 to refresh only those.
 """
@@ -17,6 +17,7 @@ import difflib
 import os
 import re
 import shlex
+import socket
 import subprocess
 import sys
 import tempfile
@@ -30,13 +31,16 @@ from click.testing import CliRunner
 
 from fleetview.demo.feed import Feed
 from fleetview.main import main as fleetview
+from fleetview_core.client.discovery import DEFAULT_URL
+from fleetview_core.config.alert_settings import NotifySettings
+from fleetview_core.config.settings import ArchiveSettings
 from fleetview_core.util import times
 from tests.rig.machine import Machine
+from tests.rig.receivers import Hook
 from tests.rig.served import Served
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"(?ms)^<!-- example: (?P<scene>\S+) -->\n```console\n(?P<body>.*?)^```$")
-COMMAND = re.compile(r"(?P<command>.*?)(?: \| (?P<end>head|tail) -(?P<lines>\d+))?")
 
 DEMO_START = times.from_iso("2026-03-10T03:00:00Z")
 # By then every fault of the demo has begun, and none of those still open has been repaired.
@@ -48,10 +52,6 @@ def pages():
     return [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-def frozen_at(moment):
-    return mock.patch("time.time_ns", lambda: moment() * 1000)
-
-
 class Laptop(contextlib.ExitStack):
     """No collector and no GPU. Commands run in this process, at a fixed time."""
 
@@ -60,53 +60,78 @@ class Laptop(contextlib.ExitStack):
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.environment = {"HOME": str(self.folder)}
         self.now = DEMO_NOW
+        # Text that a page shows, and the temporary path or address that it stands for.
+        self.aliases = {}
 
     def start(self):
-        self.enter_context(frozen_at(lambda: self.now))
+        self.enter_context(mock.patch("time.time_ns", lambda: self.now * 1000))
         self.enter_context(mock.patch.dict(os.environ, self.environment))
+        self.start_collectors()
+
+    def start_collectors(self):
+        """A port that refuses connections, so that no example reaches a collector that really runs here."""
+        closed = self.enter_context(socket.socket())
+        closed.bind(("127.0.0.1", 0))
+        self.aliases[DEFAULT_URL] = self.environment["FLEETVIEW_URL"] = f"http://127.0.0.1:{closed.getsockname()[1]}"
 
     def run(self, arguments):
-        result = CliRunner(env=self.environment).invoke(
-            fleetview, arguments, prog_name="fleetview", catch_exceptions=False
-        )
-        return result.output, result.exit_code
+        real_arguments = [self.aliases.get(argument, argument) for argument in arguments]
+        runner = CliRunner(env=self.environment)
+        result = runner.invoke(fleetview, real_arguments, prog_name="fleetview", catch_exceptions=False)
+        output = result.output
+        for shown, real in self.aliases.items():
+            output = output.replace(real, shown)
+        return output, result.exit_code
+
+    def play(self, feed, served):
+        for path, body in feed.advance(self.now):
+            response = served.request("POST", path, body)
+            if response.status != 200:
+                raise click.ClickException(f"The collector refused the demo's data: {response.body!r}")
+        served.client.analyze()
 
 
 class Collector(Laptop):
-    """A collector that holds no data."""
+    """A collector that holds no data, and sends its alerts to the webhook `oncall`."""
 
-    def start(self):
-        super().start()
-        self.served = self.enter_context(Served(self.folder / "data"))
+    def start_collectors(self):
+        webhook = NotifySettings(url=self.enter_context(Hook()).url)
+        self.served = self.enter_context(Served(self.folder / "data", notify={"oncall": webhook}))
         self.environment |= {"FLEETVIEW_URL": self.served.url, "FLEETVIEW_TOKEN": self.served.token("operator")}
-
-    def run(self, arguments):
-        output, code = super().run(arguments)
-        return output.replace(self.served.url, "http://127.0.0.1:4318"), code
+        self.aliases[DEFAULT_URL] = self.served.url
 
 
 class Demo(Collector):
     """What `fleetview demo` holds two minutes after it starts."""
 
-    def start(self):
-        super().start()
+    def start_collectors(self):
+        super().start_collectors()
         self.feed = Feed(32, 1, DEMO_START)
-        self.send()
-
-    def send(self):
-        for path, body in self.feed.advance(self.now):
-            response = self.served.request("POST", path, body)
-            if response.status != 200:
-                raise click.ClickException(f"The collector refused the demo's data: {response.body!r}")
-        self.served.client.analyze()
+        self.play(self.feed, self.served)
 
     def sleep(self, seconds):
         self.now += seconds * times.SECOND
-        self.send()
+        self.play(self.feed, self.served)
+
+
+class TwoSites(Laptop):
+    """Two small demo fleets, `east` and `west`, whose collectors have uploaded to one archive."""
+
+    def start_collectors(self):
+        (archive := self.folder / "archive").mkdir()
+        self.aliases["file:///mnt/shared/fleetview"] = archive.as_uri()
+        settings = ""
+        for seed, site in enumerate(("east", "west"), 1):
+            served = self.enter_context(Served(self.folder / site, archive=ArchiveSettings(archive.as_uri(), site)))
+            self.play(Feed(12, seed, DEMO_START), served)
+            served.client.archive_sync()
+            settings += f'[site.{site}]\nurl = "{served.url}"\ntoken = "{served.token("operator")}"\n'
+        (self.folder / "sites.toml").write_text(settings)
+        self.environment["FLEETVIEW_CONFIG"] = str(self.folder / "sites.toml")
 
 
 class Host(Laptop):
-    """A host with four stand-in GPUs. Commands run as processes of their own, so that they load the stand-in driver."""
+    """A host with four idle stand-in GPUs. Commands run as processes of their own, to load the stand-in driver."""
 
     def __init__(self, fault=None):
         super().__init__()
@@ -114,9 +139,11 @@ class Host(Laptop):
 
     def start(self):
         machine = Machine(self.folder / "machine")
+        machine.make_idle()
         if self.fault:
             self.fault(machine)
         self.environment |= machine.environment
+        self.start_collectors()
 
     def run(self, arguments):
         # A busy machine must not turn the answer into a timeout.
@@ -145,20 +172,21 @@ SCENES = {
     "collector": Collector,
     "demo": Demo,
     "own-demo": Demo,
+    "two-sites": TwoSites,
     "healthy-host": Host,
     "lost-gpu-host": partial(Host, lambda machine: machine.lose(2)),
     "no-fabric-manager-host": partial(Host, stop_fabric_manager),
 }
 # Every page shares these, so their commands must change nothing. Each page gets its own copy of the other scenes.
-SHARED = {"laptop", "demo"}
+SHARED = {"laptop", "demo", "two-sites"}
 
 
 def transcript(scene, body):
     """The block's commands, each followed by what it prints now."""
     lines, code = [], 0
     for typed in (line[2:] for line in body.splitlines() if line.startswith("$ ")):
-        parts = COMMAND.fullmatch(typed)
-        match shlex.split(parts["command"], comments=True):
+        command, _, pipeline = typed.partition(" | ")
+        match shlex.split(command, comments=True):
             case ["fleetview", *arguments] | ["sudo", "fleetview", *arguments]:
                 output, code = scene.run(arguments)
             case ["echo", "$?"]:
@@ -168,11 +196,11 @@ def transcript(scene, body):
                 output = ""
             case _:
                 raise click.ClickException(f"An example cannot run {typed!r}.")
-        printed = [line.rstrip() for line in output.splitlines()]
-        if parts["end"]:
-            count = int(parts["lines"])
-            printed = printed[:count] if parts["end"] == "head" else printed[-count:]
-        lines += [f"$ {typed}", *printed]
+        if pipeline:
+            output = subprocess.run(
+                ["sh", "-c", pipeline], input=output, capture_output=True, text=True, check=True
+            ).stdout
+        lines += [f"$ {typed}", *(line.rstrip() for line in output.splitlines())]
     return "\n".join(lines).rstrip("\n") + "\n"
 
 
