@@ -21,30 +21,29 @@ from fleetview_core.client.collector import Client, Unreachable
 from fleetview_core.util import times
 from fleetview_core.util.errors import FleetviewError
 from fleetview_core.util.times import MINUTE, SECOND, Micros
-from fleetview_tui.app import keys
+from fleetview_tui.app import heading, keys
 from fleetview_tui.app.ordered_keys import OrderedKeys
 from fleetview_tui.app.palette import Places
 from fleetview_tui.render import common
-from fleetview_tui.screens.availability import AvailabilityView
-from fleetview_tui.screens.base import View
-from fleetview_tui.screens.drift import DriftView
-from fleetview_tui.screens.events import EventsView
-from fleetview_tui.screens.fleet import FleetView
-from fleetview_tui.screens.host import HostView
-from fleetview_tui.screens.hosts import HostsView
-from fleetview_tui.screens.incidents import IncidentsView
-from fleetview_tui.widgets import heading
-from fleetview_tui.widgets import theme as look
+from fleetview_tui.screens.availability import AvailabilityScreen
+from fleetview_tui.screens.base import BaseScreen
+from fleetview_tui.screens.drift import DriftScreen
+from fleetview_tui.screens.events import EventsScreen
+from fleetview_tui.screens.fleet import FleetScreen
+from fleetview_tui.screens.host import HostScreen
+from fleetview_tui.screens.hosts import HostsScreen
+from fleetview_tui.screens.incidents import IncidentsScreen
+from fleetview_tui.widgets import theme
 from fleetview_tui.widgets.dialogs import Answers, Help, Question
 from fleetview_tui.widgets.pager import Pager
 
-TOP_VIEWS: dict[str, type[View]] = {
-    "Fleet": FleetView,
-    "Hosts": HostsView,
-    "Incidents": IncidentsView,
-    "Events": EventsView,
-    "Drift": DriftView,
-    "Availability": AvailabilityView,
+TOP_VIEWS: dict[str, type[BaseScreen]] = {
+    "Fleet": FleetScreen,
+    "Hosts": HostsScreen,
+    "Incidents": IncidentsScreen,
+    "Events": EventsScreen,
+    "Drift": DriftScreen,
+    "Availability": AvailabilityScreen,
 }
 TICK_SECONDS = 0.25
 # A large fleet is asked less often, so that dashboards leave the collector time for its agents.
@@ -65,9 +64,9 @@ class Answer:
 
 class Dashboard(OrderedKeys):
     TITLE = "fleetview"
-    CSS = look.CSS
+    CSS = theme.CSS
     COMMANDS: ClassVar = {Places}
-    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (look.WIDE, "-wide")]  # noqa: RUF012
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (theme.WIDE, "-wide")]  # noqa: RUF012
     BINDINGS: ClassVar[list[BindingType]] = [
         *(Binding(str(number), f"top('{name}')") for number, name in enumerate(TOP_VIEWS, 1)),
         Binding("escape", "back"),
@@ -86,12 +85,12 @@ class Dashboard(OrderedKeys):
         Binding("ctrl+c", "quit", priority=True),
     ]
 
-    def __init__(self, client: Client, theme: str | None = None, at: Micros | None = None) -> None:
+    def __init__(self, client: Client, theme_name: str | None = None, at: Micros | None = None) -> None:
         super().__init__()
         self.client, self.freshness = client, heading.Freshness(client.url, times.now(), wanted_at=at)
-        self.ansi_theme_dark, self.ansi_theme_light = look.ON_DARK, look.ON_LIGHT
-        self.theme = {"dark": look.DARK, "light": look.LIGHT}.get(theme or "") or look.usual_theme()
-        self._tops: dict[str, View] = {"Fleet": FleetView()}
+        self.ansi_theme_dark, self.ansi_theme_light = theme.ON_DARK, theme.ON_LIGHT
+        self.theme = {"dark": theme.DARK, "light": theme.LIGHT}.get(theme_name or "") or theme.usual_theme()
+        self._tops: dict[str, BaseScreen] = {"Fleet": FleetScreen()}
         self._stack = [self._tops["Fleet"]]
         self._heading, self._hints = Pager(id="heading", can_focus=False), Pager(id="hints", can_focus=False)
         self._notice, self._body = Static(id="notice"), Container()
@@ -102,7 +101,7 @@ class Dashboard(OrderedKeys):
         self._drawn: object = None
 
     @property
-    def view(self) -> View:
+    def view(self) -> BaseScreen:
         return self._stack[-1]
 
     @property
@@ -149,11 +148,11 @@ class Dashboard(OrderedKeys):
         threading.Thread(target=run, daemon=True).start()
         return await done
 
-    async def open(self, view: View) -> None:
+    async def open(self, view: BaseScreen) -> None:
         await self._go([*self._stack, view])
 
     async def open_host(self, name: str) -> None:
-        await self.open(HostView(name))
+        await self.open(HostScreen(name))
 
     def commands(self) -> dict[str, str]:
         """The palette's, each with its action."""
@@ -195,7 +194,7 @@ class Dashboard(OrderedKeys):
         self._draw()
 
     def action_switch_theme(self) -> None:
-        self.theme = look.LIGHT if self.current_theme.dark else look.DARK
+        self.theme = theme.LIGHT if self.current_theme.dark else theme.DARK
 
     def action_help(self) -> None:
         self.push_screen(Help(keys.page(self.view.crumb, self.view.hints(), bool(self._own_hints()))))
@@ -205,7 +204,7 @@ class Dashboard(OrderedKeys):
         self._ask()
         self._draw()
 
-    async def _go(self, stack: list[View]) -> None:
+    async def _go(self, stack: list[BaseScreen]) -> None:
         before, self._stack = self._stack, stack
         if before[-1] is not self.view:
             before[-1].leave()
@@ -254,13 +253,13 @@ class Dashboard(OrderedKeys):
         self._answered = self._asked
         self._in_flight.clear()
 
-    def _status(self, client: Client, view: View, at: str | None) -> schemas.Status:
+    def _status(self, client: Client, view: BaseScreen, at: str | None) -> schemas.Status:
         return client.status(at=at)
 
     def _own_hints(self) -> list[tuple[str, str]]:
         return []
 
-    async def _fetch(self, number: int, view: View, at: Micros | None) -> None:
+    async def _fetch(self, number: int, view: BaseScreen, at: Micros | None) -> None:
         def fetch(client: Client) -> Answer:
             status = self._status(client, view, times.to_iso(at) if at else None)
             try:
@@ -288,7 +287,7 @@ class Dashboard(OrderedKeys):
             self._ask()
         self._draw()
 
-    def _show(self, view: View, answer: Answer) -> None:
+    def _show(self, view: BaseScreen, answer: Answer) -> None:
         lines = [common.marked("critical", f"Collector: {error}") for error in answer.status["collector_errors"]]
         lines += [common.marked("unknown", str(answer.error))] if answer.error else []
         if lines:

@@ -11,11 +11,11 @@ from fleetview_core.config.settings import Settings
 from fleetview_core.util import times
 from fleetview_core.util.errors import FleetviewError
 from fleetview_core.util.times import Micros
+from fleetview_tui.app import heading
 from fleetview_tui.app.dashboard import Dashboard
 from fleetview_tui.render import sites
-from fleetview_tui.screens.base import View
-from fleetview_tui.screens.sites import SitesView
-from fleetview_tui.widgets import heading
+from fleetview_tui.screens.base import BaseScreen
+from fleetview_tui.screens.sites import SitesScreen
 
 # The list waits this long for a site, and then shows it as it last answered.
 PATIENCE_SECONDS = 0.5
@@ -27,11 +27,11 @@ class SitesDashboard(Dashboard):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("0", "sites")]
 
     def __init__(
-        self, estate: MultiSiteClient, site: str | None, theme: str | None = None, at: Micros | None = None
+        self, sites_client: MultiSiteClient, site: str | None, theme: str | None = None, at: Micros | None = None
     ) -> None:
         # Until a site is chosen, nothing is asked through the client.
-        super().__init__(estate.client(site) if site else Client(Settings()), theme, at)
-        self._estate, self._site, self._list = estate, site, SitesView()
+        super().__init__(sites_client.client(site) if site else Client(Settings()), theme, at)
+        self._sites_client, self._site, self._list = sites_client, site, SitesScreen()
         self._elsewhere, self.freshness.site = "", site
         self._tops["Sites"] = self._list
         if site is None:
@@ -39,7 +39,9 @@ class SitesDashboard(Dashboard):
 
     def commands(self) -> dict[str, str]:
         return (
-            {"Sites": "sites"} | {f"Site {name}": f"site('{name}')" for name in self._estate.names} | super().commands()
+            {"Sites": "sites"}
+            | {f"Site {name}": f"site('{name}')" for name in self._sites_client.names}
+            | super().commands()
         )
 
     @property
@@ -59,7 +61,7 @@ class SitesDashboard(Dashboard):
 
     async def action_site(self, site: str, view: str = "Fleet") -> None:
         try:
-            self.client = self._estate.client(site)
+            self.client = self._sites_client.client(site)
         except FleetviewError as error:
             self.notify(str(error), severity="error", markup=False)
             return
@@ -79,12 +81,12 @@ class SitesDashboard(Dashboard):
         elif self.view not in (self._list, self._tops.get("Fleet")):
             await super().action_back()
 
-    def _status(self, client: Client, view: View, at: str | None) -> schemas.Status:
+    def _status(self, client: Client, view: BaseScreen, at: str | None) -> schemas.Status:
         if view is self._list:
-            status = self._estate.status(at=at, patience=PATIENCE_SECONDS)
+            status = self._sites_client.status(at=at, patience=PATIENCE_SECONDS)
             # Its rows tell of each site's errors.
             return {**status, "collector_errors": []}
-        others = self._estate.status(patience=0, fresh_for=ELSEWHERE_SECONDS)
+        others = self._sites_client.status(patience=0, fresh_for=ELSEWHERE_SECONDS)
         self._elsewhere = sites.elsewhere(others, self._site)
         return super()._status(client, view, at)
 

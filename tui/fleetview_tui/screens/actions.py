@@ -11,7 +11,7 @@ from fleetview_core.util import hostlists, times
 from fleetview_core.util.errors import FleetviewError
 from fleetview_core.util.text import counted, printable
 from fleetview_tui.render import common
-from fleetview_tui.screens.base import View
+from fleetview_tui.screens.base import BaseScreen
 from fleetview_tui.widgets.dialogs import Answers, Question
 
 _MAINTENANCE = "Maintenance: leave the time out of availability"
@@ -31,7 +31,7 @@ class Subject(NamedTuple):
         return cls(title, incident["hosts"], [] if incident["closed"] else [incident["id"]], incident["fix"])
 
 
-class Acting(View):
+class ActionScreen(BaseScreen):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("c", "copy", "Copy", tooltip="Copy the fix to the clipboard"),
         Binding("a", "acknowledge", "Ack", tooltip="Acknowledge: say that you are on it"),

@@ -15,7 +15,7 @@ from fleetview_core.util import times
 from fleetview_core.util.times import DAY, HOUR
 from fleetview_tui.render import common, history
 from fleetview_tui.render.common import plain
-from fleetview_tui.screens.base import View
+from fleetview_tui.screens.base import BaseScreen
 from fleetview_tui.widgets import theme
 from fleetview_tui.widgets.pager import Page, Pager
 
@@ -25,7 +25,7 @@ MOST_GROUPS = 50
 KEPT_SECONDS = 10
 
 
-class AvailabilityView(View):
+class AvailabilityScreen(BaseScreen):
     crumb = "Availability"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("minus", "zoom(1)", "Longer", key_display="-", tooltip="A longer period, up to 90 days"),

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 ROWS_AT_ONCE = 200
 
 
-class View(Vertical):
+class BaseScreen(Vertical):
     crumb = ""
     # The past time that it shows, if any, and when it was last filled.
     shown_at: int | None = None
@@ -59,7 +59,7 @@ class View(Vertical):
     def hints(self) -> list[tuple[str, str, str]]:
         """Those that work now: each key, its hint, and what it does."""
         bindings = (
-            one for kind in type(self).__mro__ for one in vars(kind).get("BINDINGS", ()) if issubclass(kind, View)
+            one for kind in type(self).__mro__ for one in vars(kind).get("BINDINGS", ()) if issubclass(kind, BaseScreen)
         )
         return [
             (one.key_display or one.key, one.description, one.tooltip)
@@ -68,7 +68,7 @@ class View(Vertical):
         ]
 
 
-class ListView(View):
+class ListScreen(BaseScreen):
     """A table with a filter. It holds a few screens of rows, and asks for more as the cursor nears their end."""
 
     BINDINGS: ClassVar[list[BindingType]] = [Binding("slash", "filter", "Filter", key_display="/", tooltip="Filter")]

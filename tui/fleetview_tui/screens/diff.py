@@ -9,11 +9,11 @@ from fleetview_core.util import times
 from fleetview_core.util.errors import FleetviewError
 from fleetview_tui.render import common, drift, hosts
 from fleetview_tui.render.common import labelled, plain, titled
-from fleetview_tui.screens.base import View
+from fleetview_tui.screens.base import BaseScreen
 from fleetview_tui.widgets.pager import Page, Pager
 
 
-class DiffView(View):
+class DiffScreen(BaseScreen):
     def __init__(self, host: str, other: str | DriftGroup) -> None:
         """Given a line of drift, the other host is a like one that is not in it."""
         super().__init__()

@@ -16,8 +16,8 @@ from fleetview_core.util.times import Micros
 from fleetview_tui.render import common
 from fleetview_tui.render import drift as drift_rendering
 from fleetview_tui.render.common import mark
-from fleetview_tui.screens.base import ListView
-from fleetview_tui.screens.diff import DiffView
+from fleetview_tui.screens.base import ListScreen
+from fleetview_tui.screens.diff import DiffScreen
 from fleetview_tui.widgets.pager import Pager
 from fleetview_tui.widgets.rows import Cell, Column, Sheet
 
@@ -36,9 +36,9 @@ class _Content(NamedTuple):
     now: Micros
 
 
-class DriftView(ListView):
+class DriftScreen(ListScreen):
     crumb = "Drift"
-    DEFAULT_CSS = "DriftView .detail { height: 9; }"
+    DEFAULT_CSS = "DriftScreen .detail { height: 9; }"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "compare", "Diff", tooltip="Show one of these hosts beside a peer that differs from it"),
         Binding("h", "host", "Host", tooltip="Open its host, or its first one"),
@@ -75,7 +75,7 @@ class DriftView(ListView):
     async def action_compare(self) -> None:
         if line := self._selected():
             sides = [hosts[0] for hosts in line.sides.values()] if line.lead["kind"] == "split" else line.hosts[:1]
-            await self.dashboard.open(DiffView(sides[0], sides[1] if len(sides) > 1 else line))
+            await self.dashboard.open(DiffScreen(sides[0], sides[1] if len(sides) > 1 else line))
 
     async def action_host(self) -> None:
         if line := self._selected():

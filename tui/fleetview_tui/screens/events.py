@@ -12,7 +12,7 @@ from fleetview_core.util import hostlists, times
 from fleetview_core.util.text import counted
 from fleetview_core.util.times import Micros
 from fleetview_tui.render.common import labelled, mark, plain
-from fleetview_tui.screens.base import ListView
+from fleetview_tui.screens.base import ListScreen
 from fleetview_tui.widgets.pager import Pager
 from fleetview_tui.widgets.rows import Cell, Column, Sheet
 
@@ -34,9 +34,9 @@ class _Content(NamedTuple):
     sheet: Sheet
 
 
-class EventsView(ListView):
+class EventsScreen(ListScreen):
     crumb = "Events"
-    DEFAULT_CSS = "EventsView .detail { height: 8; }"
+    DEFAULT_CSS = "EventsScreen .detail { height: 8; }"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "open", "Host", tooltip="Open its host, or its first one")
     ]

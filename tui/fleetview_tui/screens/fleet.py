@@ -14,9 +14,9 @@ from fleetview_core.util import hostlists, times
 from fleetview_core.util.times import DAY
 from fleetview_tui.render import common, history
 from fleetview_tui.render.common import mark
-from fleetview_tui.screens.actions import Acting, Subject
-from fleetview_tui.screens.incident import IncidentView
-from fleetview_tui.screens.incidents import IncidentsView
+from fleetview_tui.screens.actions import ActionScreen, Subject
+from fleetview_tui.screens.incident import IncidentScreen
+from fleetview_tui.screens.incidents import IncidentsScreen
 from fleetview_tui.widgets.fleet_map import FleetMap
 from fleetview_tui.widgets.pager import Page, Pager
 from fleetview_tui.widgets.rows import Cell, Column, Rows, Sheet
@@ -40,14 +40,14 @@ class _Content(NamedTuple):
     chart: Page
 
 
-class FleetView(Acting):
+class FleetScreen(ActionScreen):
     crumb = "Fleet"
     DEFAULT_CSS = """
-    FleetView Rows { min-height: 4; }
-    FleetView #why { height: 5; }
-    FleetView #overview { height: 10; }
-    FleetView FleetMap { height: 6; }
-    FleetView #chart { height: 4; }
+    FleetScreen Rows { min-height: 4; }
+    FleetScreen #why { height: 5; }
+    FleetScreen #overview { height: 10; }
+    FleetScreen FleetMap { height: 6; }
+    FleetScreen #chart { height: 4; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "open", "Open", tooltip="Open the problem, or the host under the map's cursor"),
@@ -114,9 +114,9 @@ class FleetView(Acting):
         if self._map.has_focus and self._map.selected:
             await self.dashboard.open_host(self._map.selected)
         elif problem and problem["incidents"] == 1:
-            await self.dashboard.open(IncidentView(problem["ids"][0], problem["cause"]))
+            await self.dashboard.open(IncidentScreen(problem["ids"][0], problem["cause"]))
         elif problem:
-            await self.dashboard.open(IncidentsView(problem["cause"]))
+            await self.dashboard.open(IncidentsScreen(problem["cause"]))
         elif self._rows.selected in blind:
             await self.dashboard.open_host(blind[self._rows.selected or ""][0])
 

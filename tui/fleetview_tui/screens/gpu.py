@@ -17,7 +17,7 @@ from fleetview_core.util.times import DAY, HOUR, MINUTE, SECOND, Micros
 from fleetview_tui.render import common, history, hosts
 from fleetview_tui.render.chart import Chart, Line
 from fleetview_tui.render.common import mark, marked, plain
-from fleetview_tui.screens.base import View
+from fleetview_tui.screens.base import BaseScreen
 from fleetview_tui.widgets import theme
 from fleetview_tui.widgets.pager import Page, Pager
 
@@ -41,7 +41,7 @@ class _Content(NamedTuple):
     page: Page
 
 
-class GpuView(View):
+class GpuScreen(BaseScreen):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "record", "History", tooltip="The card's whole record, on every host"),
         Binding("minus", "zoom(1)", "Longer", key_display="-", tooltip="A longer period, up to 30 days"),
@@ -95,11 +95,11 @@ class GpuView(View):
         gpu = self._gpus[self._position]
         slot = gpu["pci"] or gpu["index"]
         await self.dashboard.open(
-            RecordView(gpu["gpu"] if slot is None or is_real_uuid(gpu["gpu"]) else f"{self._host}:{slot}")
+            GpuHistoryScreen(gpu["gpu"] if slot is None or is_real_uuid(gpu["gpu"]) else f"{self._host}:{slot}")
         )
 
 
-class RecordView(View):
+class GpuHistoryScreen(BaseScreen):
     crumb = "Whole record"
 
     def __init__(self, name: str) -> None:

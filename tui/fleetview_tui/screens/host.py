@@ -13,10 +13,10 @@ from fleetview_core.client.collector import Client, Refused
 from fleetview_core.schemas.drift import Drift
 from fleetview_core.util.text import counted
 from fleetview_tui.render import common, hosts
-from fleetview_tui.screens.actions import Acting, Subject
-from fleetview_tui.screens.events import EventsView
-from fleetview_tui.screens.gpu import GpuView
-from fleetview_tui.screens.incidents import IncidentsView
+from fleetview_tui.screens.actions import ActionScreen, Subject
+from fleetview_tui.screens.events import EventsScreen
+from fleetview_tui.screens.gpu import GpuScreen
+from fleetview_tui.screens.incidents import IncidentsScreen
 from fleetview_tui.widgets.pager import Page, Pager
 from fleetview_tui.widgets.rows import Cell, Column, Rows, Sheet
 
@@ -37,10 +37,10 @@ class _Content(NamedTuple):
     pages: tuple[Page, Page]
 
 
-class HostView(Acting):
+class HostScreen(ActionScreen):
     DEFAULT_CSS = """
-    HostView Rows { height: 2; max-height: 45%; }
-    HostView #setup { display: none; }
+    HostScreen Rows { height: 2; max-height: 45%; }
+    HostScreen #setup { display: none; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "open", "GPU", tooltip="Open the GPU's charts"),
@@ -93,13 +93,13 @@ class HostView(Acting):
 
     async def action_open(self) -> None:
         if self._host and self._rows.selected:
-            await self.dashboard.open(GpuView(self.crumb, self._host["gpus"], self._rows.cursor))
+            await self.dashboard.open(GpuScreen(self.crumb, self._host["gpus"], self._rows.cursor))
 
     async def action_incidents(self) -> None:
-        await self.dashboard.open(IncidentsView(host=self.crumb))
+        await self.dashboard.open(IncidentsScreen(host=self.crumb))
 
     async def action_events(self) -> None:
-        await self.dashboard.open(EventsView(host=self.crumb))
+        await self.dashboard.open(EventsScreen(host=self.crumb))
 
 
 def _cells(gpu: schemas.GpuDetail, imported: bool) -> list[Cell]:

@@ -11,9 +11,9 @@ from fleetview_core.util import times
 from fleetview_core.util.text import counted, printable
 from fleetview_tui.render import common
 from fleetview_tui.render.common import mark
-from fleetview_tui.screens.actions import Acting, Subject
-from fleetview_tui.screens.base import ListView
-from fleetview_tui.screens.diff import DiffView
+from fleetview_tui.screens.actions import ActionScreen, Subject
+from fleetview_tui.screens.base import ListScreen
+from fleetview_tui.screens.diff import DiffScreen
 from fleetview_tui.widgets.rows import Cell, Column, Sheet
 
 _COLUMNS = (
@@ -38,7 +38,7 @@ class _Content(NamedTuple):
     caption: str
 
 
-class HostsView(ListView, Acting):
+class HostsScreen(ListScreen, ActionScreen):
     crumb = "Hosts"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "open", "Open", tooltip="Open the host"),
@@ -89,7 +89,7 @@ class HostsView(ListView, Acting):
     async def action_compare(self) -> None:
         first, host, self._marked = self._marked, self.rows.selected, None
         if first and host and first != host:
-            await self.dashboard.open(DiffView(first, host))
+            await self.dashboard.open(DiffScreen(first, host))
         elif host and not first:
             self._marked = host
             self.notify(f"Press d on another host to compare it with {printable(host)}.", markup=False)

@@ -9,11 +9,11 @@ from fleetview_core import schemas
 from fleetview_core.client.collector import Client
 from fleetview_core.util import times
 from fleetview_tui.render import common
-from fleetview_tui.screens.actions import Acting, Subject
+from fleetview_tui.screens.actions import ActionScreen, Subject
 from fleetview_tui.widgets.pager import Page, Pager
 
 
-class IncidentView(Acting):
+class IncidentScreen(ActionScreen):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "open", "Host", tooltip="Open its host, or its first one")
     ]

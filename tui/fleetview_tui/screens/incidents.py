@@ -12,9 +12,9 @@ from fleetview_core.util.text import counted
 from fleetview_core.util.times import Micros
 from fleetview_tui.render import common
 from fleetview_tui.render.common import mark
-from fleetview_tui.screens.actions import Acting, Subject
-from fleetview_tui.screens.base import ListView
-from fleetview_tui.screens.incident import IncidentView
+from fleetview_tui.screens.actions import ActionScreen, Subject
+from fleetview_tui.screens.base import ListScreen
+from fleetview_tui.screens.incident import IncidentScreen
 from fleetview_tui.widgets.pager import Pager
 from fleetview_tui.widgets.rows import Cell, Column, Sheet
 
@@ -34,9 +34,9 @@ class _Content(NamedTuple):
     caption: str
 
 
-class IncidentsView(ListView, Acting):
+class IncidentsScreen(ListScreen, ActionScreen):
     crumb = "Incidents"
-    DEFAULT_CSS = "IncidentsView .detail { height: 45%; }"
+    DEFAULT_CSS = "IncidentsScreen .detail { height: 45%; }"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "open", "Open", tooltip="Open it, with its timeline"),
         Binding("o", "only_open", "Closed", tooltip="Show closed incidents too, or only open ones"),
@@ -75,7 +75,7 @@ class IncidentsView(ListView, Acting):
     async def action_open(self) -> None:
         if selected := self._selected():
             await self.dashboard.open(
-                IncidentView(selected["id"], selected["cause"] if not self._cause else selected["id"])
+                IncidentScreen(selected["id"], selected["cause"] if not self._cause else selected["id"])
             )
 
     def action_only_open(self) -> None:

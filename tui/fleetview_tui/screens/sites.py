@@ -10,16 +10,16 @@ from fleetview_core import schemas
 from fleetview_core.client.collector import Client
 from fleetview_core.util import times
 from fleetview_tui.render import common, sites
-from fleetview_tui.screens.base import View
+from fleetview_tui.screens.base import BaseScreen
 from fleetview_tui.widgets.pager import Pager
 from fleetview_tui.widgets.rows import Column, Rows, Sheet
 
 _COLUMNS = [Column(title, right=title not in ("Site", "Problems")) for title in sites.HEADINGS]
 
 
-class SitesView(View):
+class SitesScreen(BaseScreen):
     crumb = "Sites"
-    DEFAULT_CSS = "SitesView .detail { height: 55%; }"
+    DEFAULT_CSS = "SitesScreen .detail { height: 55%; }"
     BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "app.top('Fleet')", "Open", tooltip="Go to this site")]
 
     def __init__(self) -> None:

@@ -23,20 +23,20 @@ CSS = """
 #heading { height: 2; background: $panel; }
 #hints { dock: bottom; height: 1; background: $panel; }
 #notice { height: auto; max-height: 4; padding: 0 1; display: none; }
-View { height: 1fr; }
-.stale View { opacity: 55%; }
+BaseScreen { height: 1fr; }
+.stale BaseScreen { opacity: 55%; }
 .detail { border-top: solid $panel; }
 .detail:focus { border-top: solid $primary; }
 Pager.caption { height: 1; }
 #filter { display: none; height: 1; border: none; padding: 0 1; background: $boost; }
 Toast { width: auto; max-width: 76; padding: 0 1; }
-.-wide FleetView #why { height: 6; }
-.-wide FleetView #overview { height: 1fr; min-height: 10; layout: horizontal; border-top: solid $panel; }
-.-wide FleetView FleetMap { width: 2fr; height: 1fr; }
-.-wide FleetView #chart { width: 1fr; height: 1fr; max-height: 16; }
-.-wide HostView #setup { display: block; }
-.-wide HostView Horizontal Pager { width: 3fr; }
-.-wide HostView #setup { width: 2fr; }
+.-wide FleetScreen #why { height: 6; }
+.-wide FleetScreen #overview { height: 1fr; min-height: 10; layout: horizontal; border-top: solid $panel; }
+.-wide FleetScreen FleetMap { width: 2fr; height: 1fr; }
+.-wide FleetScreen #chart { width: 1fr; height: 1fr; max-height: 16; }
+.-wide HostScreen #setup { display: block; }
+.-wide HostScreen Horizontal Pager { width: 3fr; }
+.-wide HostScreen #setup { width: 2fr; }
 """
 
 
