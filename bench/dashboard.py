@@ -25,7 +25,7 @@ from fleetview_core.model import wire
 from fleetview_core.model.facts import DEFAULT_INTERVAL
 from fleetview_core.util import times
 from fleetview_core.util.times import DAY, HOUR, MINUTE, SECOND
-from tests.rig.programs import COMMAND, Site, eventually
+from tests.rig.programs import COMMAND, Site, cpu_seconds, eventually
 
 HOSTS = 2048
 
@@ -41,9 +41,9 @@ TOUR = (
     ("3", "Closed", "open incident"),
     *[("j", "›", None), ("k", "›", None)] * 2,
     ("4", "Filter", "Meaning"),
-    ("5", "Diff", "by pool"),
+    ("5", "Compare", "by pool"),
     ("6", "Group", "GPU-hours lost"),
-    ("?", "Everywhere", None),
+    ("?", "This screen", None),
     ("?", "Group", None),
     ("1", "Map", "% of GPUs usable"),
     ("[", "to ", " AT "),
@@ -90,10 +90,11 @@ def resident_mib(process):
 
 
 def measure(site, minutes):
-    first_paints, keys, filled, memory = [], [], [], []
+    first_paints, start_cpu, keys, key_cpu, filled, memory = [], [], [], [], [], []
     for _ in range(5):
         with Terminal(COMMAND, site.environment) as terminal:
             first_paints.append(terminal.seconds_until("of 16,384 GPUs usable", "gsp-timeout")[-1])
+            start_cpu.append(cpu_seconds(terminal.process))
     with Terminal(COMMAND, site.environment) as terminal:
         terminal.seconds_until("gsp-timeout")
         end = time.monotonic() + minutes * 60
@@ -103,13 +104,16 @@ def measure(site, minutes):
                 terminal.press(key)
                 seconds = terminal.seconds_until(*filter(None, (taken, loaded)))
                 keys.append(seconds[0])
+                key_cpu.append(terminal.cpu_until[0])
                 filled += seconds[1:]
             memory.append(resident_mib(terminal.process))
     return {
         "gpus": HOSTS * 8,
         "first_paint_s": {"median": round(statistics.median(first_paints), 2), "max": round(max(first_paints), 2)},
+        "first_paint_cpu_s": statistics.median(start_cpu),
         "keys": len(keys),
         "key_ms": {f"p{n}": round(1000 * np.percentile(keys, n)) for n in (50, 95, 100)},
+        "key_cpu_ms": {f"p{n}": round(1000 * np.percentile(key_cpu, n)) for n in (50, 95, 100)},
         "new_screen_filled_ms": {f"p{n}": round(1000 * np.percentile(filled, n)) for n in (50, 95, 100)},
         "rss_mib_by_tenth": [max(part) for part in map(list, np.array_split(memory, 10)) if part],
     }

@@ -14,19 +14,18 @@ from tests.rig.served import Served
 
 PICTURE = Path(__file__).parents[1] / "docs/dashboard.svg"
 # By then a GPU has fallen off the bus, and a pod is yet to lose its own.
-INTO_THE_STORY = 40 * SECOND
+INTO_THE_DEMO = 40 * SECOND
 
 
 async def take(client):
     async with Dashboard(client, "dark").run_test(size=(132, 32)) as pilot:
-        await shown(pilot, "gpu-lost", "power-cycle", "% of GPUs usable")
-        await pilot.pause(1.5)
+        await shown(pilot, "gpu-lost", "power-cycle", "% of GPUs usable", "gpu001")
         return pilot.app.export_screenshot(title="fleetview demo")
 
 
 def main():
     with tempfile.TemporaryDirectory() as folder, Served(Path(folder)) as served:
-        for path, body in Feed(32, 1, times.now() - INTO_THE_STORY).advance(times.now()):
+        for path, body in Feed(32, 1, times.now() - INTO_THE_DEMO).advance(times.now()):
             served.request("POST", path, body)
         served.client.analyze()
         # Without its web fonts, the picture loads nothing from elsewhere.

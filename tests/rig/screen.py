@@ -1,16 +1,31 @@
-"""Reads what a Textual app has drawn."""
+"""Reads what a Textual app shows."""
 
 import time
 
+from textual.strip import Strip
+
 
 def text_of(app):
-    return "\n".join(strip.text for strip in app.screen._compositor.render_strips())
+    """Paints each visible widget over those before it."""
+    screen = app.screen
+    lines = [Strip.blank(screen.size.width)] * screen.size.height
+    for widget in screen.query("*"):
+        if widget.visible and widget.region and (area := screen.find_widget(widget).visible_region):
+            for y, strip in enumerate(widget.render_lines(area.translate(-widget.region.offset)), area.y):
+                lines[y] = Strip.join([lines[y].crop(0, area.x), strip, lines[y].crop(area.right)])
+    return "\n".join(line.text for line in lines)
+
+
+def cursor_line(text):
+    return next(line for line in text.splitlines() if line.startswith("›"))
 
 
 async def shown(pilot, *phrases, timeout=30):
     """The screen's text, once it holds every phrase."""
     deadline = time.monotonic() + timeout
-    while not all(phrase in text_of(pilot.app) for phrase in phrases):
-        assert time.monotonic() < deadline, text_of(pilot.app)
+    while True:
+        text = text_of(pilot.app)
+        if all(phrase in text for phrase in phrases):
+            return text
+        assert time.monotonic() < deadline, text
         await pilot.pause(0.05)
-    return text_of(pilot.app)

@@ -1,1 +1,1 @@
-"""Shows what the API gives. Only `rendering` is safe to import without Textual. Internal."""
+"""Shows what the API gives. Only `render` can be imported without Textual. Internal."""

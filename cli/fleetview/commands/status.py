@@ -3,7 +3,7 @@ import click
 from fleetview.support import options, output
 from fleetview.support.status import print_sites, print_status
 from fleetview_core.catalog.causes import CAUSES
-from fleetview_core.util import hostlists, times
+from fleetview_core.util import hostlists
 from fleetview_core.util.errors import FleetviewError, suggestion
 
 
@@ -14,18 +14,18 @@ from fleetview_core.util.errors import FleetviewError, suggestion
 @options.as_json
 @options.connection
 def command(hosts: str | None, cause: str | None, at: str | None, as_json: bool) -> None:
-    """How many GPUs are usable, and what is wrong.
+    """Show how many GPUs are usable, and what is wrong.
 
-    Where the settings name several sites, it covers them all.
+    The exit code is 0 whatever it finds. If the settings name several sites, it covers them all.
 
     \b
     fleetview status
     fleetview status --at 03:12
     fleetview status --cause gpu-lost --hosts 'gpu[001-064]'
     """
-    if (estate := options.estate()) and "site" not in options.flags():
-        _check(hosts, cause, at)
-        found = estate.status(hosts=hosts, cause=cause, at=at)
+    if (sites := options.multi_site_client()) and "site" not in options.flags():
+        _check(hosts, cause)
+        found = sites.status(hosts=hosts, cause=cause, at=at)
         answered = [site["site"] for site in found["sites"] if site["status"]]
         if hosts and answered and not (as_json or found["hosts"]["total"] or found["hosts"]["imported"]):
             rest = " The other sites do not answer." * (len(answered) < len(found["sites"]))
@@ -41,9 +41,8 @@ def command(hosts: str | None, cause: str | None, at: str | None, as_json: bool)
         print_status(status, client.url)
 
 
-def _check(hosts: str | None, cause: str | None, at: str | None) -> None:
-    """A slip here must not read as every site being down."""
+def _check(hosts: str | None, cause: str | None) -> None:
+    """A typing mistake must not be reported as every site being down."""
     hostlists.expand(hosts or "")
-    times.parse_moment(at or "now", times.now())
     if cause is not None and cause not in CAUSES:
         raise FleetviewError(f"{cause[:80]!r} is not a known cause.{suggestion(cause, CAUSES)}")

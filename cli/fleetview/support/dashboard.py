@@ -1,4 +1,4 @@
-"""Opens the dashboard, or stands in for it where there is no terminal."""
+"""Opens the dashboard, or prints the status where there is no terminal."""
 
 import contextlib
 import sys
@@ -18,7 +18,7 @@ def open_or_print(client: Client, keep_running: bool = False, theme: str | None 
     if sys.stdin.isatty() and sys.stdout.isatty():
         from fleetview_tui.app.dashboard import Dashboard
 
-        # A wrong URL or token is better told at the prompt than behind a blank screen.
+        # A wrong URL or token is better reported at the prompt than behind a blank screen.
         client.status()
         Dashboard(client, theme, times.parse_moment(at, times.now()) if at else None).run()
     elif keep_running:
@@ -29,26 +29,26 @@ def open_or_print(client: Client, keep_running: bool = False, theme: str | None 
         status.print_status(client.status(at=at), client.url)
 
 
-def open_sites(estate: MultiSiteClient, site: str | None, theme: str | None, at: str | None) -> None:
+def open_sites(sites: MultiSiteClient, site: str | None, theme: str | None, at: str | None) -> None:
     """On one site, or on the list of them all. The dashboard opens even if none answers."""
-    client = None if site is None else estate.client(site)
+    client = None if site is None else sites.client(site)
     if sys.stdin.isatty() and sys.stdout.isatty():
         from fleetview_tui.app.multi_site import SitesDashboard
 
-        SitesDashboard(estate, site, theme, times.parse_moment(at, times.now()) if at else None).run()
+        SitesDashboard(sites, site, theme, times.parse_moment(at, times.now()) if at else None).run()
     elif client:
         status.print_status(client.status(at=at), client.url)
     else:
-        status.print_sites(estate.status(at=at), as_json=False)
+        status.print_sites(sites.status(at=at), as_json=False)
 
 
 def _print_changes(client: Client) -> None:
     shown = None
     while True:
         current = client.status()
-        gist = (current["gpus"], [(problem["cause"], problem["hosts"]) for problem in current["problems"]])
-        if gist != shown:
+        summary = (current["gpus"], [(problem["cause"], problem["hosts"]) for problem in current["problems"]])
+        if summary != shown:
             click.echo()
             status.print_status(current, client.url)
-        shown = gist
+        shown = summary
         time.sleep(_CHECK_SECONDS)

@@ -184,9 +184,6 @@ def multi_site_client() -> "MultiSiteClient | None":
     )
 
 
-estate = multi_site_client
-
-
 def client() -> "Client":
     from fleetview_core.client.collector import Client
     from fleetview_core.client.multi_site import settings_for

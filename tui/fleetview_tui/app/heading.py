@@ -1,7 +1,7 @@
-"""The two lines at the top, which always say how old the view is, and the keys at the bottom."""
+"""The two lines at the top, which always say how old the data is, and the key hints at the bottom."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 from rich.console import Group
 from rich.text import Text
@@ -12,14 +12,14 @@ from fleetview_core.util.times import MINUTE, SECOND, Micros
 from fleetview_tui.render import common
 from fleetview_tui.render.common import marked, plain
 
-# With no answer for this long, the view is marked stale even though no call has failed yet.
+# With no answer for this long, the screen is marked stale even though no call has failed yet.
 STALE_AFTER = 8 * SECOND
 
 
 @dataclass
 class Freshness:
     url: str
-    answered: Micros
+    answered: Micros = field(default_factory=times.now)
     status: schemas.Status | None = None
     # The past time that `status` is of, and the one that the operator has since asked for.
     shown_at: Micros | None = None
@@ -27,43 +27,67 @@ class Freshness:
     error: str | None = None
     paused: bool = False
     resumed: Micros = 0
-    # A view that the operator comes back to shows what it had, until its next answer.
-    view_answered: Micros = 0
-    # Its name, where there are several.
+    # A screen that the operator returns to shows its old data until the next answer.
+    screen_filled: Micros = 0
+    # The site's name, where there are several.
     site: str | None = None
 
     @property
-    def view_is_behind(self) -> bool:
-        return 0 < self.view_answered < self.answered - STALE_AFTER
+    def screen_is_behind(self) -> bool:
+        return 0 < self.screen_filled < self.answered - STALE_AFTER
+
+    @property
+    def no_answer(self) -> str:
+        return f"No answer from {self.url}. Retrying."
+
+    def collector_time(self, now: Micros) -> Micros:
+        """The present by the collector's clock, which may differ from this machine's."""
+        return times.from_iso(self.status["time"]) + now - self.answered if self.status and not self.shown_at else now
+
+    def go_to(self, at: Micros, now: Micros) -> None:
+        self.wanted_at = at if 0 < at < self.collector_time(now) - SECOND else None
+
+    def step(self, minutes: int, now: Micros) -> None:
+        # A minute that has only just begun would count as the present.
+        whole_minute = (self.collector_time(now) - 2 * SECOND) // MINUTE * MINUTE
+        start = self.wanted_at or whole_minute + MINUTE * (minutes == -1 or minutes > 0)
+        self.go_to(start + minutes * MINUTE, now)
 
     def is_stale(self, now: Micros) -> bool:
         return self.error is not None or (now - max(self.answered, self.resumed) > STALE_AFTER and not self.paused)
 
 
-def heading(state: Freshness, place: Text, width: int, now: Micros) -> Group:
+def heading(state: Freshness, where: Text, width: int, now: Micros) -> Group:
     status, waited = state.status, now - state.answered
     first = common.headline(status) if status else plain(f"Connecting to {state.url}")
     if state.is_stale(now):
         if status:
             first = marked("unknown", f"STALE: {status['headline']} {times.format_duration(waited)} ago")
-        place = plain(state.error or f"No answer from {state.url}. Retrying.", "bold")
+        where = plain(state.error or state.no_answer, "bold")
     elif state.shown_at:
         first = Text.assemble((f" AT {times.format_local(state.shown_at, now)} ", "bold reverse"), " ", first)
     if state.site:
         first = Text.assemble(plain(f" {state.site} ", "bold reverse"), " ", first)
     age = _age(state, now)
-    place = common.cut(place.copy(), max(1, width - age.cell_len - 1))
-    return Group(common.cut(first, width), Text.assemble(place, " " * (width - place.cell_len - age.cell_len), age))
+    where = common.cut(where.copy(), max(1, width - age.cell_len - 1))
+    return Group(common.cut(first, width), Text.assemble(where, " " * (width - where.cell_len - age.cell_len), age))
 
 
-def tabs(names: Iterable[str], current: str) -> Text:
+def location(titles: list[str], tabs: Mapping[str, str], width: int) -> Text:
+    """The breadcrumbs of a screen that was opened from another, or else the tabs by their keys."""
+    if len(titles) > 1:
+        path, room = plain(" › ".join(titles), "bold"), width - 17
+        return path if path.cell_len <= room else Text.assemble("…", path[-room:])
+    # Where they do not all fit beside the data's age, the other tabs are shortened.
+    letters = None if sum(len(title) + 4 for title in tabs.values()) <= width - 12 else 5
     return Text("  ").join(
-        Text(f"{number} {name}", "bold underline" if name == current else "dim") for number, name in enumerate(names, 1)
+        Text(f"{key} {title}", "bold underline") if title in titles else Text(f"{key} {title[:letters]}", "dim")
+        for key, title in tabs.items()
     )
 
 
 def hints(keys: Iterable[tuple[str, str]], width: int) -> Text:
-    """As many as fit, and always the key for the rest."""
+    """As many as fit, followed by the key that lists them all."""
     line, last = Text(), Text.assemble(("?", "bold"), (" Keys", "dim"))
     for key, meaning in keys:
         hint = Text.assemble((key, "bold"), (f" {meaning}  ", "dim"))
@@ -73,9 +97,9 @@ def hints(keys: Iterable[tuple[str, str]], width: int) -> Text:
 
 
 def _age(state: Freshness, now: Micros) -> Text:
-    status, waited = state.status, now - (state.view_answered if state.view_is_behind else state.answered)
+    status, waited = state.status, now - (state.screen_filled if state.screen_is_behind else state.answered)
     if state.wanted_at != state.shown_at:
-        return Text(f"to {times.format_local(state.wanted_at, now) if state.wanted_at else 'now'}...", "bold")
+        return Text(f"going to {times.format_local(state.wanted_at, now) if state.wanted_at else 'now'}...", "bold")
     if state.shown_at:
         return Text(f"{times.format_duration(now - state.shown_at)} ago", "bold")
     if state.paused:

@@ -18,7 +18,7 @@ class OrderedKeys(App[None]):
         super().__init__()
         self._waiting_keys: asyncio.Queue[events.Key] = asyncio.Queue()
 
-    def on_mount(self) -> None:
+    def on_load(self) -> None:
         self.run_worker(self._feed_keys())
 
     async def on_event(self, event: events.Event) -> None:

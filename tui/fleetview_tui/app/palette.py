@@ -1,42 +1,29 @@
-"""The command palette: any host, and every screen."""
+"""The command palette's search for hosts."""
 
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import Protocol, cast
 
-from textual.command import DiscoveryHit, Hit, Hits, Provider
+from textual.command import Hit, Hits, Provider
 
+from fleetview_core import schemas
 from fleetview_core.util.errors import FleetviewError
 from fleetview_tui.render.common import plain
-
-if TYPE_CHECKING:
-    from fleetview_tui.app.dashboard import Dashboard
-
-MOST_HOSTS = 20
+from fleetview_tui.screens.base import Open
 
 
-class Places(Provider):
-    @property
-    def _dashboard(self) -> "Dashboard":
-        return cast("Dashboard", self.app)
+class _Dashboard(Protocol):
+    async def find_hosts(self, query: str) -> list[schemas.HostSummary]: ...
 
-    async def discover(self) -> Hits:
-        for name, action in self._dashboard.commands().items():
-            yield DiscoveryHit(name, partial(self.app.run_action, action))
 
+class HostProvider(Provider):
     async def search(self, query: str) -> Hits:
-        dashboard, wanted = self._dashboard, query.strip().lower()
-        for name, action in dashboard.commands().items():
-            if wanted in name.lower():
-                yield Hit(0.9, plain(name), partial(self.app.run_action, action), text=name)
-        if not dashboard.has_hosts:
-            return
         try:
-            hosts = await dashboard.in_background(
-                lambda client: client.hosts(filter=query, sort="name", limit=MOST_HOSTS)
-            )
+            hosts = await cast(_Dashboard, self.app).find_hosts(query)
         except FleetviewError:
             return
         for rank, host in enumerate(hosts):
-            label = plain(f"{host['host']}  {'recording' if host['imported'] else host['state']}")
-            score = 1 if host["host"].lower() == wanted else 0.8 - rank / 100
-            yield Hit(score, label, partial(dashboard.open_host, host["host"]), text=host["host"])
+            name = host["host"]
+            label = plain(f"{name}  {'recording' if host['imported'] else host['state']}")
+            # A host's whole name outranks every command, and a part of it does not.
+            score = 1000 if name.lower() == query.strip().lower() else 0.8 - rank / 100
+            yield Hit(score, label, partial(self.app.post_message, Open("host", name)), text=name)

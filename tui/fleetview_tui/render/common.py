@@ -18,7 +18,7 @@ from fleetview_core.util import hostlists, times
 from fleetview_core.util.text import counted, printable
 from fleetview_core.util.times import Micros
 
-# A state is never colour alone.
+# Each state has a glyph as well as a colour.
 _MARKS = {
     **dict.fromkeys(("critical", "unavailable"), ("✖", "bold red")),
     "warning": ("▲", "yellow"),
@@ -35,7 +35,7 @@ _SOURCES = {
     "containers": "Cannot check containers",
     "environments": "Cannot read environments",
     "configuration": "Cannot read the configuration",
-    "spool": "The spool is failing",
+    "spool": "Cannot write to the agent's spool",
     "identity": "Several machines report under one name",
     "clock": "The clock is wrong",
 }
@@ -98,7 +98,7 @@ def table(headings: Sequence[str], rows: Iterable[Cells]) -> Table:
 
 
 def fleet_state(status: schemas.Status) -> str:
-    """Never ok while a site is out of sight."""
+    """Never ok while a site does not answer."""
     counts: dict[str, object] = dict(status["hosts"])
     counts["unknown"] = counts["unknown"] or any(not site["status"] for site in status.get("sites", ()))
     worst = (state for state in ("critical", "unknown", "warning") if counts[state])
@@ -147,8 +147,8 @@ def how_to_add_a_host(url: str) -> Text:
 
 
 def brief(summary: str) -> str:
-    """For a table's last column: without the PCI address."""
-    return re.sub(r"^(GPU \d+) \([0-9a-f:.]+\)", r"\1", summary)
+    """Leaves out a PCI address in brackets, to save room in a table."""
+    return re.sub(r" \([0-9a-f]+:[0-9a-f:.]+\)", "", summary, count=1)
 
 
 def handling(acknowledged: bool, silenced: bool) -> str:
@@ -210,18 +210,12 @@ def incident_detail(found: schemas.IncidentDetail, now: Micros) -> RenderableTyp
 
 
 def still_open(found: schemas.Incident) -> str:
-    """Why an operator's word did not close it."""
-    clears = causes.CAUSES[found["cause"]].clears.partition(", and for Xids")[0].rstrip(".")
-    once_idle = " If it is mended and idle, resolve it again five minutes after its last job."
-    way_out = {
-        **{cause.id: once_idle for cause in (causes.THERMAL_OUTLIER, causes.STRAGGLER, causes.UNUSUAL_BEHAVIOUR)},
-        causes.HOST_SILENT.id: " If the host is retired, use `fleetview forget`.",
-        causes.GPU_LOST.id: " If the GPU was taken out for good, use `fleetview forget --gpu`.",
-    }
+    """Explains why `resolve` did not close it."""
+    cause = causes.CAUSES[found["cause"]]
     return (
-        f"Still open: {found['cause']} on {hostlists.abridged(found['hosts'])}. {found['summary']}. "
-        f"It closes {clears[0].lower()}{clears[1:]}.{way_out.get(found['cause'], '')}"
-    )
+        f"Still open: {cause.id} on {hostlists.abridged(found['hosts'])}. {found['summary']}. "
+        f"It closes {cause.clears[0].lower()}{cause.clears[1:]} {cause.if_still_open}"
+    ).rstrip()
 
 
 def steps(found: Iterable[schemas.TimelineEntry], now: Micros) -> RenderableType:

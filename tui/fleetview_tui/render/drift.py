@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from fleetview_core.schemas import drift as drift_views
+from fleetview_core.schemas import drift as drift_schemas
 from fleetview_core.schemas.drift import Difference, Drift, DriftGroup, Risk
 from fleetview_core.util import hostlists
 from fleetview_core.util.text import counted
@@ -22,12 +22,12 @@ _LONG_VALUE = 60
 
 
 def headline(rows: list[Drift], hosts: int, lowest: Risk = "low") -> Text:
-    """`hosts` is how many were looked at, for risks from `lowest` up."""
-    drift = [row for row in rows if drift_views.is_drift(row)]
+    """`hosts` is how many hosts were checked, for risks from `lowest` up."""
+    drift = [row for row in rows if drift_schemas.is_drift(row)]
     above = "" if lowest == "low" else f" of {lowest} risk or above"
     if not drift:
         return marked("ok", f"No drift{above} on {counted(hosts, 'host')}")
-    rollouts = len(drift_views.lines(row for row in drift if row["kind"] == "rollout"))
+    rollouts = len(drift_schemas.lines(row for row in drift if row["kind"] == "rollout"))
     drifting = {row["host"] for row in drift if row["kind"] != "rollout"}
     parts = [f"Drift on {len(drifting):,} of {counted(hosts, 'host')}"] if drifting else []
     parts += [f"{counted(rollouts, 'rollout')} under way"] if rollouts else []
@@ -37,7 +37,7 @@ def headline(rows: list[Drift], hosts: int, lowest: Risk = "low") -> Text:
 def drift(rows: list[Drift], now: Micros, group_by: str | None = None) -> list[RenderableType]:
     """One block for each line, under a heading for each group."""
     if group_by is None:
-        return [line(one, now) for one in drift_views.lines(rows)]
+        return [line(one, now) for one in drift_schemas.lines(rows)]
     groups = defaultdict(list)
     for row in rows:
         groups[dict(row).get(group_by)].append(row)
@@ -52,16 +52,16 @@ def line(found: DriftGroup, now: Micros) -> RenderableType:
     lead, kind = found.lead, found.lead["kind"]
     where = ", ".join(filter(None, [lead["pool"] and f"pool {lead['pool']}", lead["model"]]))
     if kind == "rollout":
-        # It needs nobody, so it gets no more than its progress and who is still to come.
+        # A rollout needs no action, so only its progress and the remaining hosts are shown.
         title = Text.assemble(marked("info", "rollout"), "  ", plain(lead["summary"], "bold"))
-        return Group(title, labelled([("To go", plain(f"{hostlists.abridged(found.hosts)}  {where}", "dim"))]))
+        return Group(title, labelled([("Remaining", plain(f"{hostlists.abridged(found.hosts)}  {where}", "dim"))]))
     title = Text.assemble(
         marked("info", "changed") if kind == "change" else marked("warning", lead["risk"]),
         "  ",
         plain(hostlists.abridged(found.hosts), "bold"),
         plain(f"  {where}", "dim"),
     )
-    rows: list[tuple[str, RenderableType]] = [("Ahead" if kind == "pending" else "What", plain(lead["summary"]))]
+    rows: list[tuple[str, RenderableType]] = [("Pending" if kind == "pending" else "What", plain(lead["summary"]))]
     if kind == "split":
         sides = sorted(found.sides.items(), key=lambda side: -len(side[1]))
         shown = _without_shared_words([value for value, _ in sides])
@@ -71,7 +71,7 @@ def line(found: DriftGroup, now: Micros) -> RenderableType:
         ]
         rows += [("", plain(f"and {len(sides) - _MAX_SIDES:,} more values"))] if len(sides) > _MAX_SIDES else []
     if found.also:
-        rows.append(("With", plain(", ".join(found.also))))
+        rows.append(("Also differs", plain(", ".join(found.also))))
     first_seen = " when first seen" if lead["previous"] is None and kind not in ("pending", "change") else ""
     rows.append(("Since", plain(common.since(found.since, now) + ("," + first_seen if first_seen else ""))))
     rows += [("Fix", plain(lead["fix"]))] if lead["fix"] else []
@@ -79,7 +79,7 @@ def line(found: DriftGroup, now: Micros) -> RenderableType:
 
 
 def differences(found: list[Difference], names: tuple[str, str], now: Micros, dated: bool) -> list[RenderableType]:
-    """What only one side reports is no difference, and is named last."""
+    """A key that only one side reports is not counted as a difference, and is listed last."""
     known = [one for one in found if one["a"] is not None and one["b"] is not None]
     grid = Table(box=None, pad_edge=False, header_style="bold", padding=(0, 1))
     for position, heading in enumerate(("Risk", "Key", *names, *(["Changed"] if dated else []))):

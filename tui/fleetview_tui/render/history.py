@@ -1,11 +1,11 @@
-"""The past as Rich text: availability, events, Xid rates and a card's record."""
+"""The past as Rich text: availability, events, Xid rates and a GPU's history."""
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from fleetview_core import schemas
-from fleetview_core.catalog.metrics import GPU_METRICS
+from fleetview_core.catalog.metrics import GPU_METRICS, Use
 from fleetview_core.format import wording
 from fleetview_core.util import hostlists, times
 from fleetview_core.util.times import Micros
@@ -16,7 +16,7 @@ from fleetview_tui.render.common import labelled, marked, plain
 LATEST_INCIDENTS, LATEST_LINES = 10, 20
 
 _BY_COLUMN = {metric.column: metric for metric in GPU_METRICS}
-_WEAR = ("ecc_", "remap", "retire", "sram_", "pcie_replays", "nvlink_errors", "nvlink_re")
+_WEAR = {metric.column for metric in GPU_METRICS if Use.WEAR in metric.uses}
 
 
 def figures_table(rows: list[list[str]], numbers_from: int) -> Table:
@@ -71,7 +71,7 @@ def xid_rates(rates: list[schemas.XidRate], by: str) -> RenderableType:
 
 
 def first_fault(fault: schemas.Incident, jobs: list[str], now: Micros) -> RenderableType:
-    more = [("Hit", plain(", ".join(jobs)))] if jobs else []
+    more = [("Jobs hit", plain(", ".join(jobs)))] if jobs else []
     return Group(plain("First fault", "bold"), common.incident(fault, now, evidence=False, more=more))
 
 
@@ -79,27 +79,30 @@ def events(rows: list[list[schemas.Event]], now: Micros) -> RenderableType:
     """Each row's events are alike."""
     if not rows:
         return plain("No driver events.")
-    return common.table(("Time", "Host", "PCI", "Event"), (event_cells(row, now) for row in rows))
+    return common.table(("Time", "Host", "PCI", "Event"), (_event_cells(row, now) for row in rows))
 
 
-def event_cells(row: list[schemas.Event], now: Micros) -> list[Text]:
-    first, lines = row[0], sum(event["count"] for event in row)
-    gpus = {(event["host"], event["pci"]) for event in row}
-    name = wording.code_name(first["kind"], first["code"]) + (f" ×{lines:,}" if lines > 1 else "")
+def event_name(row: list[schemas.Event]) -> str:
+    count = sum(event["count"] for event in row)
+    return wording.code_name(row[0]["kind"], row[0]["code"]) + (f" ×{count:,}" if count > 1 else "")
+
+
+def _event_cells(row: list[schemas.Event], now: Micros) -> list[Text]:
+    first, gpus = row[0], {(event["host"], event["pci"]) for event in row}
     who = [f"pid {first['pid']}" if first["pid"] and len(gpus) == 1 else None, first["process"], first["job"]]
     return [
         plain(times.format_local(times.from_iso(first["ts"]), now)),
         common.cut(plain(hostlists.fold(host for host, _ in gpus)), 40 if len(gpus) > 1 else 253),
         plain(first["pci"] if len(gpus) == 1 else f"{len(gpus):,} GPUs"),
         Text.assemble(
-            marked(first["severity"], name),
+            marked(first["severity"], event_name(row)),
             plain(f": {first['meaning']}"),
             plain(f" ({', '.join(filter(None, who))})" if any(who) else "", "dim"),
         ),
     ]
 
 
-def card(found: schemas.GpuHistory, everything: bool) -> RenderableType:
+def gpu_history(found: schemas.GpuHistory, everything: bool) -> RenderableType:
     """Its times are in UTC, since it is sent to other people."""
     state = "recording" if found["imported"] else found["state"]
     title = Text.assemble(
@@ -109,14 +112,14 @@ def card(found: schemas.GpuHistory, everything: bool) -> RenderableType:
     facts.append(("VBIOS", plain(found["config"].get("gpu.vbios"))))
     facts += [("Host", _placement(place)) for place in found["placements"]]
     if found["availability"]["availability"] is not None:
-        facts.append(("Record", availability_headline(found["availability"])))
+        facts.append(("Availability", availability_headline(found["availability"])))
     parts: list[RenderableType] = [Group(title, labelled(facts))]
     if found["siblings"]:
         when = "Now" if not found["stale"] else f"At its last reading, {_utc(found['last_seen'])}"
         parts.append(_titled(when, [_against_siblings(one) for one in found["siblings"]]))
     last = found["last_answer"]
     metrics = last["metrics"] if last else found["metrics"]
-    wear = [(_BY_COLUMN[key].label, f"{value:,}") for key, value in metrics.items() if key.startswith(_WEAR)]
+    wear = [(_BY_COLUMN[key].label, f"{value:,}") for key, value in metrics.items() if key in _WEAR]
     when = f" when it last answered, {_utc(last['time'])}" if last else ""
     parts += [_titled(f"Counters{when}", wear)] if wear else []
     incidents = [(_utc(one["opened"]), _past_incident(one)) for one in found["incidents"]]
@@ -124,13 +127,16 @@ def card(found: schemas.GpuHistory, everything: bool) -> RenderableType:
     changes = [(_utc(change["ts"]), change["summary"]) for change in found["changes"]]
     for name, rows, most in (
         ("Incidents", incidents, LATEST_INCIDENTS),
-        ("Driver's lines", lines, LATEST_LINES),
+        ("Driver messages", lines, LATEST_LINES),
         ("Changes", changes, LATEST_INCIDENTS),
     ):
         if len(rows) > most and not everything:
             name, rows = f"{name} (the latest {most} of {len(rows):,}; see --history)", rows[-most:]
         parts.append(_titled(name, rows) if rows else plain(f"{name}: none", "dim"))
     return common.spaced(parts)
+
+
+card = gpu_history
 
 
 def _titled(title: str, rows: list[tuple[str, str]]) -> RenderableType:
@@ -146,7 +152,7 @@ def _placement(place: schemas.Placement) -> Text:
 def _against_siblings(compared: schemas.Comparison) -> tuple[str, str]:
     metric = _BY_COLUMN[compared["metric"]]
     low, high, unit = compared["siblings_low"], compared["siblings_high"], metric.unit.shown
-    return metric.label, f"{compared['value']:,.0f} {unit}; its siblings {low:,.0f} to {high:,.0f}"
+    return metric.label, f"{compared['value']:,.0f} {unit}; the host's other GPUs {low:,.0f} to {high:,.0f}"
 
 
 def _past_incident(incident: schemas.Incident) -> str:

@@ -10,6 +10,7 @@ from rich.text import Text
 from fleetview_core import schemas
 from fleetview_core.format.wording import NO_VALUE
 from fleetview_core.model.software import Build
+from fleetview_core.model.source_health import SourceHealth, SourceState
 from fleetview_core.schemas.drift import Drift
 from fleetview_core.util import times
 from fleetview_core.util.text import counted
@@ -19,18 +20,19 @@ from fleetview_tui.render.common import Cells, labelled, marked, number, plain, 
 GPU_HEADINGS = ("GPU", "PCI", "State", "Util", "GiB", "Temp", "Power", "CUDA")
 
 _ACCESS = {"ok": "ok", "revoked": "critical", "at risk": "warning", "not checked": "unknown"}
+_SOURCES = {SourceState.OK: "ok", SourceState.PAUSED: "maintenance", SourceState.UNSUPPORTED: "info"}
 _CUDA = {"ok": "ok", "failed": "critical"}
 
 
 def host(found: schemas.HostDetail, drift: list[Drift]) -> RenderableType:
     gpus = [table(GPU_HEADINGS, (gpu_cells(gpu, found["imported"]) for gpu in found["gpus"]))] if found["gpus"] else []
-    return common.spaced([title(found), *trouble(found), *gpus, *software(found), *configuration(found, drift)])
+    return common.spaced([title(found), *problems(found), *gpus, *software(found), *configuration(found, drift)])
 
 
 def title(found: schemas.HostDetail) -> Text:
     counts, now = found["gpu_counts"], times.from_iso(found["time"])
     usable = f"{counts['available']} of {counted(counts['total'], 'GPU')} usable"
-    seen = f"read {common.age(found['last_seen'], now)} ago" if found["last_seen"] else "no readings"
+    seen = f"last reading {common.age(found['last_seen'], now)} ago" if found["last_seen"] else "no readings"
     parts = [
         seen,
         found["model"],
@@ -44,7 +46,7 @@ def title(found: schemas.HostDetail) -> Text:
     )
 
 
-def trouble(found: schemas.HostDetail, evidence: bool = True) -> Iterator[RenderableType]:
+def problems(found: schemas.HostDetail, evidence: bool = True) -> Iterator[RenderableType]:
     """Its incidents, its silences, and what the agent cannot see."""
     now = times.from_iso(found["time"])
     yield from (common.incident(one, now, evidence) for one in found["incidents"])
@@ -53,17 +55,17 @@ def trouble(found: schemas.HostDetail, evidence: bool = True) -> Iterator[Render
         yield Text.assemble(
             marked(state, label), plain(f"for {one['cause']} " if one["cause"] else ""), common.action(one, now)
         )
-    if found["sources"].get("identity", "").startswith("ok: "):
-        yield marked("info", found["sources"]["identity"].removeprefix("ok: "))
+    identity = SourceHealth.from_wire(found["sources"].get("identity", ""))
+    if identity.state == SourceState.OK and identity.detail:
+        yield marked("info", identity.detail)
     if found["driver_state"] == "paused" and not found["stale"]:
         yield marked("maintenance", "Its agent is paused, and has let go of the driver")
     unseen = [(source, marked("unknown", found["sources"][source])) for source in found["blind_spots"]]
     if any(gpu["stale"] and gpu["metrics"] for gpu in found["gpus"]) and not found["imported"]:
-        unseen.append(("*", plain("Not current: the last values that were read")))
+        unseen.append(("*", plain("Current values. Those shown are from the last reading")))
     for gpu in found["gpus"]:
-        failed = [
-            f"{name} ({why.partition(': ')[2] or why})" for name, why in gpu["missing"].items() if why != "unsupported"
-        ]
+        missing = {name: SourceHealth.from_wire(text) for name, text in gpu["missing"].items()}
+        failed = [f"{name} ({why.detail or why.state})" for name, why in missing.items() if why.is_blind_spot]
         unseen += [(f"GPU {gpu_label(gpu)}", plain(", ".join(failed)))] if failed else []
     if unseen:
         yield titled("Cannot see", labelled(unseen))
@@ -91,17 +93,20 @@ def agent(state: dict[str, Any], now: times.Micros) -> RenderableType:
             plain(f"for {common.age(state['started'], now)}, pid {state['pid']}, version {state['version']}"),
         )
     ]
-    marks = {"ok": "ok", "paused": "maintenance", "unsupported": "info"}
-    rows.append(("Driver", marked(marks.get(state["driver"], "unknown"), driver)))
-    rows += [(name, marked(marks.get(said, "unknown"), said)) for name, said in state["sources"].items()]
+    rows.append(("Driver", marked(_source_mark(state["driver"]), driver)))
+    rows += [(name, marked(_source_mark(health), health)) for name, health in state["sources"].items()]
     parts = [titled(state["host"], labelled(rows))]
     for one in state["destinations"]:
         last = f"{common.age(one['last_delivery'], now)} ago" if one["last_delivery"] else "none yet"
         waiting = f"{counted(one['spool_requests'], 'request')}, {one['spool_bytes'] / 2**20:.1f} MiB"
-        rows = [("Last delivery", plain(last)), ("In the spool", plain(waiting))]
+        rows = [("Last sent", plain(last)), ("In the spool", plain(waiting))]
         rows += [("Problem", marked("critical", one["problem"]))] if one["problem"] else []
         parts.append(titled(one["url"], labelled(rows)))
     return common.spaced(parts)
+
+
+def _source_mark(health: str) -> str:
+    return _SOURCES.get(SourceHealth.from_wire(health).state, "unknown")
 
 
 def settings(found: schemas.HostDetail) -> dict[str, str]:
@@ -124,7 +129,7 @@ def configuration(found: schemas.HostDetail, drift: list[Drift]) -> Iterator[Ren
     for key in sorted(values, key=lambda key: (key not in drifted, key)):
         row, value = drifted.get(key), plain(values[key])
         if row:
-            note = f"expected {row['expected']}" if row["expected"] else "its peers are split"
+            note = f"expected {row['expected']}" if row["expected"] else "its peers disagree"
             value = Text.assemble(value, "  ", marked("info" if row["kind"] == "rollout" else "warning", note))
         rows.append((key, value))
     if rows:
@@ -136,17 +141,17 @@ def _cuda_on_the_host(found: schemas.HostDetail) -> Iterator[Cells]:
     for gpu in found["gpus"]:
         alike[gpu["cuda"], gpu["cuda_detail"]] = alike.get((gpu["cuda"], gpu["cuda_detail"]), 0) + 1
     for (result, detail), gpus in alike.items():
-        said = Text.assemble(marked(_CUDA.get(result, "unknown"), result), plain(f"  {detail or ''}", "dim"))
-        yield [plain("the host"), number(gpus), said]
+        outcome = Text.assemble(marked(_CUDA.get(result, "unknown"), result), plain(f"  {detail or ''}", "dim"))
+        yield [plain("the host"), number(gpus), outcome]
 
 
 def _in_container(container: dict[str, Any]) -> Cells:
     access = "at risk" if container.get("at_risk") else container.get("access", "not checked")
-    said = marked(_ACCESS.get(access, "info"), {"none": "no GPU", "never": "no access"}.get(access, access))
+    outcome = marked(_ACCESS.get(access, "info"), {"none": "no GPU", "never": "no access"}.get(access, access))
     return [
         common.cut(plain(f"{container['engine']} {container['name']}"), 36),
         number(len(container.get("gpus", []))),
-        Text.assemble(said, plain(f"  {container.get('detail', '')}", "dim")),
+        Text.assemble(outcome, plain(f"  {container.get('detail', '')}", "dim")),
     ]
 
 
@@ -154,12 +159,12 @@ def _in_environment(environment: dict[str, Any], incidents: list[schemas.Inciden
     where = environment["path"] + (f" in container {environment['container']}" if environment.get("container") else "")
     about_it = (one for one in incidents if not one["closed"] and any(f"{where}: " in line for line in one["evidence"]))
     cause = next((one["cause"] for one in about_it), None)
-    said = marked("warning", cause) if cause else marked("ok", "no misfit found")
+    outcome = marked("warning", cause) if cause else marked("ok", "no problem found")
     if environment.get("problem"):
-        said = marked("unknown", environment["problem"])
+        outcome = marked("unknown", environment["problem"])
     builds = ", ".join(str(msgspec.convert(build, Build)) for build in environment.get("builds", []))
     gpus = number(len(environment["gpus"])) if environment.get("gpus") else Text("all", justify="right")
-    return [common.cut(plain(builds or "environment"), 36), gpus, Text.assemble(said, plain(f"  {where}", "dim"))]
+    return [common.cut(plain(builds or "environment"), 36), gpus, Text.assemble(outcome, plain(f"  {where}", "dim"))]
 
 
 def gpu_label(gpu: schemas.GpuDetail) -> str:

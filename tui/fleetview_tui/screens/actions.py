@@ -1,9 +1,10 @@
-"""What an operator can do to the thing under the cursor. Each action asks first."""
+"""What an operator can do to the selected item. Each action asks for confirmation."""
 
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 from textual.binding import Binding, BindingType
+from textual.message import Message
 
 from fleetview_core import schemas
 from fleetview_core.client.collector import Client
@@ -14,13 +15,21 @@ from fleetview_tui.render import common
 from fleetview_tui.screens.base import BaseScreen
 from fleetview_tui.widgets.dialogs import Answers, Question
 
-_MAINTENANCE = "Maintenance: leave the time out of availability"
+_MAINTENANCE = "Maintenance: do not count this time in availability"
+
+
+class Perform(Message):
+    """Calls the collector in the background, and shows the sentence that `send` returns."""
+
+    def __init__(self, send: Callable[[Client], str]) -> None:
+        super().__init__()
+        self.send = send
 
 
 class Subject(NamedTuple):
     title: str
     hosts: list[str]
-    # Incidents' ids, or hosts with all of theirs; empty where none is open.
+    # Incident ids, or host names that stand for all of their incidents. Empty if no incident is open.
     targets: list[str]
     fix: str = ""
     cause: str | None = None
@@ -33,10 +42,10 @@ class Subject(NamedTuple):
 
 class ActionScreen(BaseScreen):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("c", "copy", "Copy", tooltip="Copy the fix to the clipboard"),
-        Binding("a", "acknowledge", "Ack", tooltip="Acknowledge: say that you are on it"),
-        Binding("m", "silence", "Silence", tooltip="Silence its hosts for a while, or put them in maintenance"),
-        Binding("x", "resolve", "Resolve", tooltip="Resolve: say that it is mended"),
+        Binding("c", "copy", "Copy", tooltip="the fix to the clipboard"),
+        Binding("a", "acknowledge", "Ack", tooltip="(acknowledge) to tell others that you are handling it"),
+        Binding("m", "silence", "Silence", tooltip="its hosts for a while, or put them in maintenance"),
+        Binding("x", "resolve", "Resolve", tooltip="it after you have fixed it"),
     ]
 
     def subject(self) -> Subject | None:
@@ -45,10 +54,10 @@ class ActionScreen(BaseScreen):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action not in ("copy", "acknowledge", "silence", "resolve"):
             return True
-        subject = self.subject()
+        subject = self.subject() if self.body.visible else None
         if subject is None or action == "copy":
             return bool(subject and subject.fix)
-        return self.dashboard.may_act and (action == "silence" or bool(subject.targets))
+        return self.may_act and (action == "silence" or bool(subject.targets))
 
     def action_copy(self) -> None:
         if subject := self.subject():
@@ -60,7 +69,9 @@ class ActionScreen(BaseScreen):
             done = client.ack(*subject.targets, cause=subject.cause, comment=str(answers["Comment"]))
             return f"Acknowledged {counted(len(done['actions']), 'incident')}."
 
-        self._ask("Acknowledge", "It stays open, and shows that you are on it.", {"Comment": ""}, send)
+        self._ask(
+            "Acknowledge", "The incident stays open, and others see that you are handling it.", {"Comment": ""}, send
+        )
 
     def action_silence(self) -> None:
         def send(client: Client, subject: Subject, answers: Answers) -> str:
@@ -68,7 +79,7 @@ class ActionScreen(BaseScreen):
             client.silence(subject.hosts, length, maintenance=maintenance, comment=str(answers["Comment"]))
             return f"Silenced {counted(len(subject.hosts), 'host')} for {length}."
 
-        explanation = "Every incident on these hosts is muted until the time is up."
+        explanation = "No alerts are sent for these hosts until the silence ends."
         self._ask("Silence", explanation, {"Comment": "", "For": "2h", _MAINTENANCE: False}, send)
 
     def action_resolve(self) -> None:
@@ -87,23 +98,13 @@ class ActionScreen(BaseScreen):
         # Taken now: the list may change while the question is open.
         if (subject := self.subject()) is None:
             return
-        dashboard = self.dashboard
-
-        async def carry_out(answers: Answers) -> None:
-            try:
-                dashboard.notify(
-                    await dashboard.in_background(lambda client: send(client, subject, answers)), markup=False
-                )
-            except FleetviewError as error:
-                dashboard.notify(printable(str(error)), severity="error", timeout=10, markup=False)
-            dashboard.action_refresh()
 
         def answered(answers: Answers | None) -> None:
             if answers is not None:
-                dashboard.run_worker(carry_out(answers))
+                self.app.post_message(Perform(lambda client: send(client, subject, answers)))
 
         what = hostlists.abridged(subject.hosts, 120) if verb == "Silence" else subject.title
-        dashboard.push_screen(Question(f"{verb} {what}?", explanation, fields, _check), answered)
+        self.app.push_screen(Question(f"{verb} {what}?", explanation, fields, _check), answered)
 
 
 def _check(answers: Answers) -> None:

@@ -1,70 +1,58 @@
 """Availability over a period, by pool and by cause."""
 
-import time
+from functools import partial
 from typing import ClassVar
 
 from rich.console import Group, RenderableType
 from rich.table import Table
-from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
 from fleetview_core import schemas
-from fleetview_core.client.collector import Client
 from fleetview_core.format import wording
 from fleetview_core.util import times
 from fleetview_core.util.times import DAY, HOUR
 from fleetview_tui.render import common, history
 from fleetview_tui.render.common import plain
-from fleetview_tui.screens.base import BaseScreen
+from fleetview_tui.screens.base import Cache, PageScreen, Request
 from fleetview_tui.widgets import theme
-from fleetview_tui.widgets.pager import Page, Pager
+from fleetview_tui.widgets.pager import Page
 
 PERIODS = (HOUR, DAY, 7 * DAY, 30 * DAY, 90 * DAY)
 GROUPINGS: tuple[schemas.AvailabilityGrouping, ...] = ("pool", "model", "driver", "host")
 MOST_GROUPS = 50
-KEPT_SECONDS = 10
+CACHE_SECONDS = 10
 
 
-class AvailabilityScreen(BaseScreen):
-    crumb = "Availability"
+class AvailabilityScreen(PageScreen):
+    TITLE = "Availability"
+    DESCRIPTION = "the share of GPU time that was usable"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("minus", "zoom(1)", "Longer", key_display="-", tooltip="A longer period, up to 90 days"),
-        Binding("plus,equals_sign", "zoom(-1)", "Shorter", key_display="+", tooltip="A shorter one, down to an hour"),
-        Binding("s", "group", "Group", tooltip="Group by pool, model, driver or host"),
+        Binding("minus", "zoom(1)", "Longer", key_display="-", tooltip="period, up to 90 days"),
+        Binding("plus,equals_sign", "zoom(-1)", "Shorter", key_display="+", tooltip="period, down to an hour"),
+        Binding("s", "group", "Group", tooltip="by pool, model, driver or host"),
     ]
 
     def __init__(self) -> None:
         super().__init__()
-        self._pager, self._period, self._grouping = Pager(), PERIODS.index(7 * DAY), 0
-        self._kept: tuple[object, float, Page] | None = None
+        self._period, self._grouping, self._pages = PERIODS.index(7 * DAY), 0, Cache[Page]()
 
-    def compose(self) -> ComposeResult:
-        yield self._pager
+    def fetch(self, request: Request) -> Page:
+        key = (self._period, self._grouping, self.pager.room, request.at)
+        return self._pages.get(key, CACHE_SECONDS, partial(super().fetch, request))
 
-    def fetch(self, client: Client, status: schemas.Status, at: str | None) -> Page:
-        period, by, (width, height) = PERIODS[self._period], GROUPINGS[self._grouping], self._pager.room
-        asked, kept = (period, by, width, height, at), self._kept
-        if not kept or kept[0] != asked or time.monotonic() - kept[1] > KEPT_SECONDS:
-            since, until = times.to_iso(max(0, times.from_iso(status["time"]) - period)), status["time"]
-            grouped = client.availability(by=by, since=since, until=until, points=max(2, width))
-            causes = client.availability(by="cause", since=since, until=until)
-            kept = self._kept = (
-                asked,
-                time.monotonic(),
-                self._pager.lay_out(_page(grouped, causes, period, width, height)),
-            )
-        return kept[2]
-
-    def show(self, content: Page) -> None:
-        self._pager.show(content)
+    def page(self, request: Request) -> RenderableType:
+        period, by, (width, height) = PERIODS[self._period], GROUPINGS[self._grouping], self.pager.room
+        since, until = times.to_iso(max(0, request.now - period)), request.status["time"]
+        grouped = request.client.availability(by=by, since=since, until=until, points=max(2, width))
+        return _page(grouped, request.client.availability(by="cause", since=since, until=until), period, width, height)
 
     def action_zoom(self, steps: int) -> None:
         self._period = max(0, min(self._period + steps, len(PERIODS) - 1))
-        self.dashboard.action_refresh()
+        self.reload()
 
     def action_group(self) -> None:
         self._grouping = (self._grouping + 1) % len(GROUPINGS)
-        self.dashboard.action_refresh()
+        self.reload()
 
 
 def _page(

@@ -1,124 +1,160 @@
-"""What every screen has, and what the lists share."""
+"""What every screen has, and the messages by which it asks the application for something."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+import time
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-from rich.text import Text
+from rich.console import Group, RenderableType
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical
-from textual.widget import Widget
-from textual.widgets import Input
+from textual.message import Message
+from textual.screen import Screen
+from textual.widgets import Static
 
 from fleetview_core import schemas
-from fleetview_core.client.collector import Client, Listing
-from fleetview_tui.render.common import plain
-from fleetview_tui.widgets.pager import Pager
-from fleetview_tui.widgets.rows import Rows
+from fleetview_core.client.collector import Client
+from fleetview_core.util import times
+from fleetview_core.util.times import Micros
+from fleetview_tui.widgets import theme
+from fleetview_tui.widgets.pager import Page, Pager
 
-if TYPE_CHECKING:
-    from fleetview_tui.app.dashboard import Dashboard
-
-ROWS_AT_ONCE = 200
+Value = TypeVar("Value")
 
 
-class BaseScreen(Vertical):
-    crumb = ""
-    # The past time that it shows, if any, and when it was last filled.
-    shown_at: int | None = None
-    answered = 0
-    _last_focused: Widget | None = None
+class Open(Message):
+    """Opens the screen that has this name in the registry, passing it the arguments."""
+
+    def __init__(self, name: str, *arguments: object, **keywords: object) -> None:
+        super().__init__()
+        self.name, self.arguments, self.keywords = name, arguments, keywords
+
+
+class Reload(Message):
+    """Fetches the current screen's data again at once."""
+
+
+class Request(NamedTuple):
+    """What a screen is given to fetch its data with."""
+
+    client: Client
+    status: schemas.Status
+    # The past time to show, or None for the present.
+    at: str | None
 
     @property
-    def dashboard(self) -> "Dashboard":
-        return cast("Dashboard", self.app)
+    def now(self) -> Micros:
+        """The time being shown, by the collector's clock."""
+        return times.from_iso(self.status["time"])
 
-    def fetch(self, client: Client, status: schemas.Status, at: str | None) -> Any:
-        """Runs off the interface thread, and does there all that it can. `at` is None for the present."""
+
+class BaseScreen(Screen[None], inherit_bindings=False):
+    """A heading, a body and a line of key hints. A subclass fills the body."""
+
+    # Follows the screen's title in the help and in the command palette.
+    DESCRIPTION = ""
+    BINDING_GROUP_TITLE = "This screen"
+    AUTO_FOCUS = "Rows, Pager"
+    DEFAULT_CSS = """
+    BaseScreen { layers: base help; }
+    BaseScreen #heading { height: 2; background: $panel; }
+    BaseScreen #hints { height: 1; background: $panel; }
+    BaseScreen #notice { height: auto; max-height: 4; padding: 0 1; display: none; }
+    BaseScreen .stale { opacity: 55%; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("tab", "app.focus_next", "Move to the next pane", show=False),
+        Binding("shift+tab", "app.focus_previous", system=True, show=False),
+    ]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.heading, self.hints = Pager(id="heading", can_focus=False), Pager(id="hints", can_focus=False)
+        self.body, self._notice = Vertical(), Static(id="notice")
+        # The past time that the body shows, if any, and when it was last filled.
+        self.shown_at: Micros | None = None
+        self.filled: Micros = 0
+        # False with a viewer's token, and while the past is shown.
+        self.may_act = False
+
+    def compose_body(self) -> ComposeResult:
+        raise NotImplementedError
+
+    def fetch(self, request: Request) -> Any:
+        """Runs in a background thread, so it should do all the slow work. `show` receives the result."""
         raise NotImplementedError
 
     def show(self, content: Any) -> None:
         raise NotImplementedError
 
-    def undo(self) -> bool:
-        """Whether Esc had something to clear here."""
+    def clear_filter(self) -> bool:
+        """Returns whether there was a filter to clear."""
         return False
 
-    def enter(self) -> None:
-        self.display = True
-        if not self.has_focus_within and self.app.screen is self.screen:
-            self.screen.set_focus(self._last_focused or self.first_pane(), scroll_visible=False)
-
-    def first_pane(self) -> Widget | None:
-        return next((pane for pane in self.query("Rows, Pager") if pane.can_focus), None)
-
-    def leave(self) -> None:
-        self._last_focused = self.screen.focused if self.has_focus_within else None
-        self.screen.set_focus(None)
-        self.display = False
-
-    def hints(self) -> list[tuple[str, str, str]]:
-        """Those that work now: each key, its hint, and what it does."""
-        bindings = (
-            one for kind in type(self).__mro__ for one in vars(kind).get("BINDINGS", ()) if issubclass(kind, BaseScreen)
-        )
-        return [
-            (one.key_display or one.key, one.description, one.tooltip)
-            for one in sorted((one for one in bindings if one.description), key=lambda one: one.key != "enter")
-            if self.check_action(one.action.partition("(")[0], ())
-        ]
-
-
-class ListScreen(BaseScreen):
-    """A table with a filter. It holds a few screens of rows, and asks for more as the cursor nears their end."""
-
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("slash", "filter", "Filter", key_display="/", tooltip="Filter")]
-
-    def __init__(self, text: str = "", follows_top: bool = False) -> None:
-        super().__init__()
-        self.rows, self.caption = Rows(follows_top), Pager(classes="caption", can_focus=False)
-        self._input = Input(text, "text, gpu[001-064], pool:, cause:, driver:", id="filter", select_on_focus=False)
-        self.filter, self.limit = text, ROWS_AT_ONCE
-        self._unloaded = 0
-
     def compose(self) -> ComposeResult:
-        yield from (self._input, self.caption, self.rows)
+        # Textual sets this class only after a first layout, which would then be done twice.
+        self.set_class(self.app.size.width >= theme.WIDE, "-wide")
+        yield from (self.heading, self._notice)
+        with self.body:
+            yield from self.compose_body()
+        yield self.hints
 
-    def describe(self, found: Listing[Any], words: str) -> None:
-        self._unloaded = found.total - len(found)
-        self.caption.show(Text.assemble(plain(f"/{self.filter}  " * bool(self.filter), "bold"), plain(words, "dim")))
+    def open(self, name: str, *arguments: object, **keywords: object) -> None:
+        self.app.post_message(Open(name, *arguments, **keywords))
 
-    def reorder(self) -> None:
-        self.limit = ROWS_AT_ONCE
-        self.rows.start_over()
-        self.dashboard.action_refresh()
+    def reload(self) -> None:
+        self.app.post_message(Reload())
 
-    def action_filter(self) -> None:
-        self._input.display = True
-        self.screen.set_focus(self._input)
+    def on_screen_resume(self) -> None:
+        # Only once it is laid out does a screen know how much data it has room for.
+        self.call_after_refresh(self.reload)
 
-    def undo(self) -> bool:
-        was_typing, had_text = self._input.has_focus, bool(self.filter)
-        self._input.value = self.filter = ""
-        self.on_input_submitted()
-        if had_text:
-            self.dashboard.action_refresh()
-        return was_typing or had_text
+    def show_notices(self, lines: list[RenderableType]) -> None:
+        if lines:
+            self._notice.update(Group(*lines))
+        self._notice.display = bool(lines)
 
-    def on_input_changed(self, event: Input.Changed) -> None:
-        if event.value != self.filter:
-            self.filter = event.value
-            self.reorder()
+    def set_body_visible(self, visible: bool) -> None:
+        self.body.visible = visible
+        if visible and self.focused is None:
+            self.focus_next()
 
-    def on_input_submitted(self) -> None:
-        if self._input.display:
-            self.screen.set_focus(self.rows)
-            self._input.display = False
+    def key_hints(self) -> list[tuple[str, str]]:
+        """This screen's keys that work now, with their descriptions. Enter is first."""
+        own = [one.binding for one in self.active_bindings.values() if one.node is self and one.binding.show]
+        own.sort(key=lambda binding: binding.key != "enter")
+        return list(dict.fromkeys((binding.key_display or binding.key, binding.description) for binding in own))
 
-    def explain_selected(self, from_the_top: bool) -> None:
-        """For lists with a pane about the row under the cursor."""
 
-    def on_rows_moved(self, event: Rows.Moved) -> None:
-        self.explain_selected(from_the_top=True)
-        if self._unloaded and event.rows_left < ROWS_AT_ONCE // 4:
-            self.limit, self._unloaded = self.limit * 2, 0
-            self.dashboard.action_refresh()
+class PageScreen(BaseScreen):
+    """A screen that shows one scrolling page."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.pager = Pager()
+
+    def page(self, request: Request) -> RenderableType:
+        """Runs in a background thread."""
+        raise NotImplementedError
+
+    def compose_body(self) -> ComposeResult:
+        yield self.pager
+
+    def fetch(self, request: Request) -> Page:
+        return self.pager.lay_out(self.page(request))
+
+    def show(self, content: Page) -> None:
+        self.pager.show(content)
+
+
+class Cache(Generic[Value]):
+    """Keeps one result that is too costly to fetch at every refresh."""
+
+    _entry: tuple[object, float, Value] | None = None
+
+    def get(self, key: object, seconds: float, fetch: Callable[[], Value]) -> Value:
+        entry = self._entry
+        if entry is None or entry[0] != key or time.monotonic() - entry[1] > seconds:
+            value = fetch()
+            entry = self._entry = key, time.monotonic(), value
+        return entry[2]

@@ -1,6 +1,6 @@
 """The first screen: what is broken, why, and how the whole fleet looks."""
 
-import time
+from functools import partial
 from typing import ClassVar, NamedTuple, get_args
 
 from rich.console import Group
@@ -9,14 +9,12 @@ from textual.binding import Binding, BindingType
 from textual.containers import Vertical
 
 from fleetview_core import schemas
-from fleetview_core.client.collector import Client
 from fleetview_core.util import hostlists, times
 from fleetview_core.util.times import DAY
 from fleetview_tui.render import common, history
 from fleetview_tui.render.common import mark
 from fleetview_tui.screens.actions import ActionScreen, Subject
-from fleetview_tui.screens.incident import IncidentScreen
-from fleetview_tui.screens.incidents import IncidentsScreen
+from fleetview_tui.screens.base import Cache, Request
 from fleetview_tui.widgets.fleet_map import FleetMap
 from fleetview_tui.widgets.pager import Page, Pager
 from fleetview_tui.widgets.rows import Cell, Column, Rows, Sheet
@@ -25,15 +23,15 @@ CHART_SECONDS = 10
 
 _COLUMNS = (
     Column("Problem"),
-    Column("Hosts", most=28),
-    Column("For", right=True),
+    Column("Hosts", max_width=28),
+    Column("Age", right=True),
     Column("Owner", optional=1),
     Column("Why"),
 )
 
 
 class _Content(NamedTuple):
-    status: schemas.Status
+    request: Request
     problems: dict[str, schemas.Problem]
     sheet: Sheet
     map: tuple[schemas.FleetMap, schemas.MapMetric]
@@ -41,17 +39,22 @@ class _Content(NamedTuple):
 
 
 class FleetScreen(ActionScreen):
-    crumb = "Fleet"
+    TITLE = "Fleet"
+    DESCRIPTION = "what is wrong, and a map of all GPUs"
     DEFAULT_CSS = """
     FleetScreen Rows { min-height: 4; }
     FleetScreen #why { height: 5; }
     FleetScreen #overview { height: 10; }
     FleetScreen FleetMap { height: 6; }
     FleetScreen #chart { height: 4; }
+    FleetScreen.-wide #why { height: 6; }
+    FleetScreen.-wide #overview { height: 1fr; min-height: 10; layout: horizontal; border-top: solid $panel; }
+    FleetScreen.-wide FleetMap { width: 2fr; height: 1fr; }
+    FleetScreen.-wide #chart { width: 1fr; height: 1fr; max-height: 16; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "open", "Open", tooltip="Open the problem, or the host under the map's cursor"),
-        Binding("v", "next_metric", "Map", tooltip="Colour the map by state, utilisation, temperature or power"),
+        Binding("enter", "open", "Open", tooltip="the problem, or the host selected on the map"),
+        Binding("v", "next_metric", "Map", tooltip="of state, utilisation, temperature or power"),
     ]
 
     def __init__(self) -> None:
@@ -60,13 +63,14 @@ class FleetScreen(ActionScreen):
         self._why, self._chart = Pager(id="why", classes="detail", can_focus=False), Pager(id="chart", can_focus=False)
         self._metric: schemas.MapMetric = "state"
         self._content: _Content | None = None
-        self._availability: tuple[object, float, schemas.Availability] | None = None
+        self._availability = Cache[schemas.Availability]()
 
-    def compose(self) -> ComposeResult:
+    def compose_body(self) -> ComposeResult:
         yield from (self._rows, self._why, Vertical(self._map, self._chart, id="overview"))
 
-    def fetch(self, client: Client, status: schemas.Status, at: str | None) -> _Content:
-        now, metric, (width, height) = times.from_iso(status["time"]), self._metric, self._chart.room
+    def fetch(self, request: Request) -> _Content:
+        client, status, at = request
+        now, metric, (width, height) = request.now, self._metric, self._chart.room
         problems: dict[str, schemas.Problem] = {}
         for problem in status["problems"]:
             problems[_key(problem) + " silenced" * (_key(problem) in problems)] = problem
@@ -74,15 +78,13 @@ class FleetScreen(ActionScreen):
         for source, hosts in status["blind_spots"].items():
             rows[source] = [mark("unknown", "blind spot"), hostlists.fold(hosts), "", "", common.blind_spot(source)]
         empty = "● Nothing is wrong." if status["hosts"]["total"] else ""
-        asked, known = (at, width, status["gpus"]), self._availability
-        if not known or known[0] != asked or time.monotonic() - known[1] > CHART_SECONDS:
-            found = client.availability(
-                since=times.to_iso(max(0, now - DAY)), until=status["time"], points=max(2, width)
-            )
-            known = self._availability = asked, time.monotonic(), found
-        chart = self._chart.lay_out(history.usable_chart(known[2], height, status["gpus"]))
+        last_day = partial(
+            client.availability, since=times.to_iso(max(0, now - DAY)), until=status["time"], points=max(2, width)
+        )
+        availability = self._availability.get((at, width, status["gpus"]), CHART_SECONDS, last_day)
+        chart = self._chart.lay_out(history.usable_chart(availability, height, status["gpus"]))
         found_map = client.fleet_map(cells=self._map.cells, metric=metric, at=at)
-        return _Content(status, problems, Sheet(_COLUMNS, rows, empty), (found_map, metric), chart)
+        return _Content(request, problems, Sheet(_COLUMNS, rows, empty), (found_map, metric), chart)
 
     def show(self, content: _Content) -> None:
         self._content = content
@@ -94,13 +96,13 @@ class FleetScreen(ActionScreen):
     def on_rows_moved(self) -> None:
         if self._content is None:
             return
-        status = self._content.status
+        client, status, _ = self._content.request
         if problem := self._problem():
             self._why.show(common.why_and_fix(problem, indent=0))
         elif status["hosts"]["total"] or status["past"]:
             self._why.show(Group(*common.caveats(status), common.coverage(status)))
         else:
-            self._why.show(Group(common.how_to_add_a_host(self.dashboard.client.url), *common.caveats(status)))
+            self._why.show(Group(common.how_to_add_a_host(client.url), *common.caveats(status)))
 
     def subject(self) -> Subject | None:
         if self._map.has_focus or (problem := self._problem()) is None:
@@ -109,28 +111,28 @@ class FleetScreen(ActionScreen):
         targets = problem["ids"] if len(problem["ids"]) == problem["incidents"] else problem["hosts"]
         return Subject(title, problem["hosts"], targets, problem["fix"], problem["cause"])
 
-    async def action_open(self) -> None:
-        problem, blind = self._problem(), self._content.status["blind_spots"] if self._content else {}
+    def action_open(self) -> None:
+        problem, blind = self._problem(), self._content.request.status["blind_spots"] if self._content else {}
         if self._map.has_focus and self._map.selected:
-            await self.dashboard.open_host(self._map.selected)
+            self.open("host", self._map.selected)
         elif problem and problem["incidents"] == 1:
-            await self.dashboard.open(IncidentScreen(problem["ids"][0], problem["cause"]))
+            self.open("incident", problem["ids"][0], problem["cause"])
         elif problem:
-            await self.dashboard.open(IncidentsScreen(problem["cause"]))
+            self.open("incidents", cause=problem["cause"])
         elif self._rows.selected in blind:
-            await self.dashboard.open_host(blind[self._rows.selected or ""][0])
+            self.open("host", blind[self._rows.selected or ""][0])
 
     def action_next_metric(self) -> None:
         metrics = get_args(schemas.MapMetric)
         self._metric = metrics[(metrics.index(self._metric) + 1) % len(metrics)]
-        self.dashboard.action_refresh()
+        self.reload()
 
     def _problem(self) -> schemas.Problem | None:
         return self._content.problems.get(self._rows.selected or "") if self._content else None
 
 
 def _key(problem: schemas.Problem) -> str:
-    """The same for as long as the line is about the same thing."""
+    """Stays the same for as long as the row is about the same problem."""
     alone = problem["incidents"] == 1 and len(problem["hosts"]) > 1
     return f"{problem['cause']} {problem['severity']} {problem['ids'][0] if alone else ''}"
 

@@ -1,25 +1,23 @@
-"""One GPU's charts, against its siblings."""
+"""One GPU's charts, compared with the host's other GPUs."""
 
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
-from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
 from fleetview_core import schemas
 from fleetview_core.catalog.metrics import GPU_METRICS
-from fleetview_core.client.collector import Client
 from fleetview_core.model.facts import is_real_uuid
 from fleetview_core.util import times
 from fleetview_core.util.times import DAY, HOUR, MINUTE, SECOND, Micros
-from fleetview_tui.render import common, history, hosts
+from fleetview_tui.render import common, hosts
 from fleetview_tui.render.chart import Chart, Line
 from fleetview_tui.render.common import mark, marked, plain
-from fleetview_tui.screens.base import BaseScreen
+from fleetview_tui.screens.base import Cache, PageScreen, Request
 from fleetview_tui.widgets import theme
-from fleetview_tui.widgets.pager import Page, Pager
+from fleetview_tui.widgets.pager import Page
 
 PERIODS = (15 * MINUTE, HOUR, 6 * HOUR, DAY, 7 * DAY, 30 * DAY)
 
@@ -33,87 +31,57 @@ _CHARTED = {
     "memory_temperature_celsius": 10,
 }
 _BY_COLUMN = {metric.column: metric for metric in GPU_METRICS}
-_PAUSE_FOR_LONG_PERIODS = 30 * SECOND
+_LONGEST_CACHE_SECONDS = 30
 
 
-class _Content(NamedTuple):
-    label: str
-    page: Page
-
-
-class GpuScreen(BaseScreen):
+class GpuScreen(PageScreen):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "record", "History", tooltip="The card's whole record, on every host"),
-        Binding("minus", "zoom(1)", "Longer", key_display="-", tooltip="A longer period, up to 30 days"),
-        Binding(
-            "plus,equals_sign", "zoom(-1)", "Shorter", key_display="+", tooltip="A shorter one, down to 15 minutes"
-        ),
-        Binding("right,l", "sibling(1)", "Next GPU", key_display="→", tooltip="The host's next GPU; ← the one before"),
-        Binding("left,h", "sibling(-1)"),
+        Binding("enter", "history", "History", tooltip="of this GPU, on every host that it has been in"),
+        Binding("minus", "zoom(1)", "Longer", key_display="-", tooltip="period, up to 30 days"),
+        Binding("plus,equals_sign", "zoom(-1)", "Shorter", key_display="+", tooltip="period, down to 15 minutes"),
+        Binding("right,l", "next_gpu(1)", "Next GPU", key_display="→", tooltip="of this host"),
+        Binding("left,h", "next_gpu(-1)", "Previous GPU", key_display="←", tooltip="of this host", show=False),
     ]
 
     def __init__(self, host: str, gpus: list[schemas.GpuDetail], position: int) -> None:
         super().__init__()
         self._host, self._gpus, self._position, self._period = host, gpus, position, 0
-        self.crumb = f"GPU {hosts.gpu_label(gpus[position])}"
-        self._pager = Pager()
-        self._kept: tuple[object, Micros, schemas.Series] | None = None
+        self._series = Cache[schemas.Series]()
+        self.title = f"GPU {hosts.gpu_label(gpus[position])}"
 
-    def compose(self) -> ComposeResult:
-        yield self._pager
-
-    def fetch(self, client: Client, status: schemas.Status, at: str | None) -> _Content:
-        gpu, period, now = self._gpus[self._position], PERIODS[self._period], times.from_iso(status["time"])
-        host, (width, height) = client.host(self._host, at=at), self._pager.room
+    def page(self, request: Request) -> RenderableType:
+        gpu, period = self._gpus[self._position], PERIODS[self._period]
+        host, (width, height) = request.client.host(self._host, at=request.at), self.pager.room
         gpu = next((one for one in host["gpus"] if one["gpu"] == gpu["gpu"]), gpu)
         # A recording has no present, so its charts end where it does.
-        until = times.from_iso(gpu["last_seen"]) if host["imported"] and gpu["last_seen"] else now
+        end = times.from_iso(gpu["last_seen"]) if host["imported"] and gpu["last_seen"] else request.now
+        since, until, points = times.to_iso(max(0, end - period)), times.to_iso(end), max(2, width - 14)
         columns = list(_CHARTED)[: 6 if width >= theme.WIDE - 2 and height >= 30 else 4]
-        asked, kept = (gpu["gpu"], period, at, width, columns), self._kept
-        if not kept or kept[0] != asked or now - kept[1] > min(period // 300, _PAUSE_FOR_LONG_PERIODS):
-            since, points = times.to_iso(max(0, until - period)), max(2, width - 14)
-            found = client.series(
-                self._host, gpu["gpu"], since=since, until=times.to_iso(until), points=points, metrics=columns
-            )
-            kept = self._kept = asked, now, found
-        page = _page(gpu, host["imported"], kept[2], period, now, height)
-        return _Content(f"GPU {hosts.gpu_label(gpu)}", self._pager.lay_out(page))
-
-    def show(self, content: _Content) -> None:
-        self.crumb = content.label
-        self._pager.show(content.page)
+        series = self._series.get(
+            (gpu["gpu"], period, request.at, width, columns),
+            min(period / SECOND / 300, _LONGEST_CACHE_SECONDS),
+            lambda: request.client.series(
+                self._host, gpu["gpu"], since=since, until=until, points=points, metrics=columns
+            ),
+        )
+        return _page(gpu, host["imported"], series, period, request.now, height)
 
     def action_zoom(self, steps: int) -> None:
         self._period = max(0, min(self._period + steps, len(PERIODS) - 1))
-        self.dashboard.action_refresh()
+        self.reload()
 
-    def action_sibling(self, steps: int) -> None:
+    def action_next_gpu(self, steps: int) -> None:
         self._position = (self._position + steps) % len(self._gpus)
-        self.dashboard.action_refresh()
-
-    async def action_record(self) -> None:
-        gpu = self._gpus[self._position]
-        slot = gpu["pci"] or gpu["index"]
-        await self.dashboard.open(
-            GpuHistoryScreen(gpu["gpu"] if slot is None or is_real_uuid(gpu["gpu"]) else f"{self._host}:{slot}")
-        )
-
-
-class GpuHistoryScreen(BaseScreen):
-    crumb = "Whole record"
-
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self._card, self._pager = name, Pager()
-
-    def compose(self) -> ComposeResult:
-        yield self._pager
-
-    def fetch(self, client: Client, status: schemas.Status, at: str | None) -> Page:
-        return self._pager.lay_out(history.card(client.gpu(self._card), everything=False))
+        self.reload()
 
     def show(self, content: Page) -> None:
-        self._pager.show(content)
+        self.title = f"GPU {hosts.gpu_label(self._gpus[self._position])}"
+        super().show(content)
+
+    def action_history(self) -> None:
+        gpu = self._gpus[self._position]
+        slot = gpu["pci"] or gpu["index"]
+        self.open("gpu-history", gpu["gpu"] if slot is None or is_real_uuid(gpu["gpu"]) else f"{self._host}:{slot}")
 
 
 def _page(
@@ -124,7 +92,7 @@ def _page(
         plain(f"  {', '.join(gpu['causes'])}" * bool(gpu["causes"]), "bold"),
         plain(f"  last {times.format_duration(period)}  ", "bold"),
         ("⠒⠒ this GPU", "bold cyan"),
-        ("  ⠒⠒ siblings' range", "dim"),
+        ("  ⠒⠒ range of the others", "dim"),
         plain(f"  {gpu['model'] or ''}  {gpu['gpu']}", "dim"),
         no_wrap=True,
         overflow="ellipsis",

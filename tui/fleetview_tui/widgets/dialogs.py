@@ -1,24 +1,23 @@
-"""What opens over a view: a question to confirm, and the list of keys."""
+"""What opens over a screen: a question to confirm, and the list of keys."""
 
 from collections.abc import Callable, Mapping
 from typing import ClassVar
 
-from rich.console import RenderableType
+from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical
 from textual.screen import ModalScreen
-from textual.widgets import Checkbox, Input, Static
+from textual.widgets import Checkbox, Input, KeyPanel, Static
 
 from fleetview_core.util.errors import FleetviewError
 from fleetview_tui.render.common import plain
-from fleetview_tui.widgets.pager import Pager
 
 Answers = dict[str, str | bool]
 
 
-class Tick(Checkbox):
-    """Textual's own shows its state by colour alone."""
+class PlainCheckbox(Checkbox):
+    """Shows its state by a letter. Textual's own checkbox uses colour alone."""
 
     def watch_value(self) -> None:
         self.BUTTON_INNER = "X" if self.value else " "
@@ -45,7 +44,7 @@ class Question(ModalScreen[Answers | None]):
         super().__init__()
         self._title, self._explanation, self._check = title, Static(plain(explanation)), check
         self._fields = {
-            label: Tick(f"{label} (space)", value, compact=True, classes="label")
+            label: PlainCheckbox(f"{label} (space)", value, compact=True, classes="label")
             if isinstance(value, bool)
             else Input(value, max_length=2000, compact=True)
             for label, value in fields.items()
@@ -57,7 +56,10 @@ class Question(ModalScreen[Answers | None]):
             yield self._explanation
             for label, field in self._fields.items():
                 yield from [Static(label, classes="label"), field] if isinstance(field, Input) else [field]
-            yield Static("Enter confirms · Esc cancels" + " · Tab moves on" * (len(self._fields) > 1), classes="label")
+            yield Static(
+                "Enter confirms · Esc cancels" + " · Tab goes to the next field" * (len(self._fields) > 1),
+                classes="label",
+            )
 
     def action_confirm(self) -> None:
         answers: Answers = {label: field.value for label, field in self._fields.items()}
@@ -69,18 +71,34 @@ class Question(ModalScreen[Answers | None]):
             self.dismiss(answers)
 
 
-class Help(ModalScreen[None]):
+class Help(KeyPanel, can_focus=True, inherit_bindings=False):
+    """Textual's list of the keys that work now. It takes the focus, so that it can be scrolled on a small terminal."""
+
     DEFAULT_CSS = """
-    Help { align: center middle; }
-    Help Pager { width: 78; max-width: 100%; max-height: 34; border: round $primary; background: $background; }
+    Help { split: initial; layer: help; dock: right; width: 80; max-width: 100%; background: $surface; }
     """
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,question_mark,q,enter", "dismiss")]
+    BINDING_GROUP_TITLE = "Moving"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("down,j", "scroll_down", "Down"),
+        Binding("up,k", "scroll_up", "Up"),
+        Binding("pagedown", "page_down", "Down a page"),
+        Binding("pageup", "page_up", "Up a page"),
+        Binding("home,g", "scroll_home", "To the top"),
+        Binding("end,G", "scroll_end", "To the bottom"),
+        Binding("question_mark", "close", "Close this help"),
+    ]
 
-    def __init__(self, content: RenderableType) -> None:
-        super().__init__()
-        self._content = content
+    def on_mount(self) -> None:  # type: ignore[override]
+        self._focused_before = self.screen.focused
+        self.screen.set_focus(self)
 
-    def compose(self) -> ComposeResult:
-        pager = Pager()
-        pager.show(self._content)
-        yield pager
+    def on_key(self, event: events.Key) -> None:
+        """No other key may act on the screen behind. These are not bindings, or they would hide the screen's own."""
+        if not ((active := self.screen.active_bindings.get(event.key)) and active.node is self):
+            event.stop()
+            if event.key in ("escape", "q", "enter"):
+                self.action_close()
+
+    def action_close(self) -> None:
+        self.screen.set_focus(self._focused_before)
+        self.remove()

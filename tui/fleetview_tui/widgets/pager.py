@@ -1,4 +1,7 @@
-"""Shows a Rich renderable, and scrolls it. Its lines can be laid out off the interface thread."""
+"""Shows a Rich renderable, and scrolls it.
+
+Its lines can be laid out in a background thread. Textual's Static does that on the interface thread, and delays keys.
+"""
 
 from typing import ClassVar, NamedTuple
 
@@ -7,7 +10,8 @@ from rich.segment import Segment
 from rich.style import Style
 from textual.binding import Binding, BindingType
 from textual.strip import Strip
-from textual.widget import Widget
+
+from fleetview_tui.widgets.lines import LineWidget
 
 _CONSOLE = Console(markup=False, highlight=False, emoji=False, legacy_windows=False)
 
@@ -24,16 +28,14 @@ def laid_out(content: RenderableType, width: int) -> Page:
     return Page(content, width, _CONSOLE.render_lines(content, options) if width else [])
 
 
-class Pager(Widget, can_focus=True):
-    DEFAULT_CSS = "Pager { height: 1fr; padding: 0 1; }"
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("down,j", "move(1)"),
-        Binding("up,k", "move(-1)"),
-        Binding("pagedown,ctrl+f,space", "page(1)"),
-        Binding("pageup,ctrl+b", "page(-1)"),
-        Binding("home,g", "move(-1000000)"),
-        Binding("end,G", "move(1000000)"),
-    ]
+class Pager(LineWidget):
+    DEFAULT_CSS = """
+    Pager { height: 1fr; padding: 0 1; }
+    Pager.caption { height: 1; }
+    Pager.detail { border-top: solid $panel; }
+    Pager.detail:focus { border-top: solid $primary; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("space", "page(1)")]
 
     def __init__(self, *, id: str | None = None, classes: str | None = None, can_focus: bool = True) -> None:
         super().__init__(id=id, classes=classes)
@@ -56,15 +58,6 @@ class Pager(Widget, can_focus=True):
     def action_move(self, lines: int) -> None:
         self._top = max(0, self._top + lines)
         self.refresh()
-
-    def action_page(self, pages: int) -> None:
-        self.action_move(pages * max(1, self.size.height - 1))
-
-    def on_mouse_scroll_down(self) -> None:
-        self.action_move(3)
-
-    def on_mouse_scroll_up(self) -> None:
-        self.action_move(-3)
 
     def on_resize(self) -> None:
         self.room = (self.size.width, self.size.height)

@@ -1,4 +1,7 @@
-"""A table that can be refreshed under the operator's cursor."""
+"""A table that can be refreshed under the operator's cursor.
+
+Textual's DataTable takes several times as long to redraw, which would delay keys at every refresh.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple
@@ -7,29 +10,28 @@ from rich.cells import cell_len, set_cell_size
 from rich.segment import Segment
 from rich.style import Style
 from textual import events
-from textual.binding import Binding, BindingType
 from textual.message import Message
 from textual.strip import Strip
-from textual.widget import Widget
 
 from fleetview_core.util.text import printable
+from fleetview_tui.widgets.lines import LineWidget
 
 # Text, or text and its style.
 Cell = str | tuple[str, str]
 
-_LEAST_FOR_THE_LAST = 22
+_LAST_COLUMN_MIN_WIDTH = 22
 
 
 class Column(NamedTuple):
     title: str
     right: bool = False
-    most: int = 40
-    # Where there is no room for all, the highest goes first, and 0 never.
+    max_width: int = 40
+    # Where there is no room for all, the column with the highest number is hidden first. 0 is never hidden.
     optional: int = 0
 
 
 class Sheet:
-    """What the table shows. It is made off the interface thread."""
+    """What the table shows. It is built in a background thread."""
 
     def __init__(self, columns: Sequence[Column], rows: Mapping[str, Sequence[Cell]], empty: str = "") -> None:
         self.columns, self.keys, self.empty = columns, list(rows), printable(empty)
@@ -38,26 +40,18 @@ class Sheet:
             for row in rows.values()
         ]
         self.widths = [
-            min(column.most, max([len(column.title), *(cell_len(row[number][0]) for row in self.cells)]))
+            min(column.max_width, max([len(column.title), *(cell_len(row[number][0]) for row in self.cells)]))
             for number, column in enumerate(columns)
         ]
 
 
-class Rows(Widget, can_focus=True):
+class Rows(LineWidget):
     COMPONENT_CLASSES: ClassVar[set[str]] = {"rows--cursor"}
     DEFAULT_CSS = """
     Rows { height: 1fr; }
     Rows > .rows--cursor { background: $foreground 8%; }
     Rows:focus > .rows--cursor { background: $primary 30%; }
     """
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("down,j", "move(1)"),
-        Binding("up,k", "move(-1)"),
-        Binding("pagedown,ctrl+f", "page(1)"),
-        Binding("pageup,ctrl+b", "page(-1)"),
-        Binding("home,g", "move(-1000000)"),
-        Binding("end,G", "move(1000000)"),
-    ]
 
     class Moved(Message):
         """The operator has moved the cursor."""
@@ -102,15 +96,6 @@ class Rows(Widget, can_focus=True):
         self._place(self.cursor + rows)
         self.post_message(self.Moved(len(self._sheet.keys) - 1 - self.cursor))
 
-    def action_page(self, pages: int) -> None:
-        self.action_move(pages * max(1, self.size.height - 2))
-
-    def on_mouse_scroll_down(self) -> None:
-        self.action_move(3)
-
-    def on_mouse_scroll_up(self) -> None:
-        self.action_move(-3)
-
     def on_click(self, event: events.Click) -> None:
         if event.y:
             self.action_move(self._top + event.y - 1 - self.cursor)
@@ -144,7 +129,7 @@ class Rows(Widget, can_focus=True):
         columns, last = self._sheet.columns, len(self._widths) - 1
         shown = dict(enumerate(self._widths[:last]))
         for number in sorted(shown, key=lambda number: -columns[number].optional):
-            if columns[number].optional and self._left_over(shown) < min(_LEAST_FOR_THE_LAST, self._widths[last]):
+            if columns[number].optional and self._left_over(shown) < min(_LAST_COLUMN_MIN_WIDTH, self._widths[last]):
                 del shown[number]
         return [*shown.items(), (last, max(1, self._left_over(shown)))]
 
