@@ -112,8 +112,8 @@ def _read(source: str) -> list[Build]:
             with zipfile.ZipFile(path) as archive:
                 found = builds.read(builds.Wheel(archive))
         else:
-            scenes = paste.read(doctor.read_input(source), times.now()).scenes
-            found = [scene.build for scene in scenes if scene.build]
+            attempts = paste.read(doctor.read_input(source), times.now()).attempts
+            found = [attempt.build for attempt in attempts if attempt.build]
     except (OSError, zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise FleetviewError(f"Cannot read {source}: {getattr(error, 'strerror', None) or error}.") from None
     if not found:

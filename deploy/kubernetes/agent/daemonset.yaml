@@ -26,7 +26,7 @@ spec:
       enableServiceLinks: false
       terminationGracePeriodSeconds: 15
       containers:
-        # No liveness probe: a restart cannot mend a hung driver, and would lose the agent that reports it.
+        # No liveness probe: a restart cannot fix a hung driver, and would lose the agent that reports it.
         - name: agent
           image: fleetview-agent
           args: [agent]

@@ -35,7 +35,7 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 360
-          # Of the port only: a restart does not mend a full disk, and would end the alerts.
+          # Of the port only: a restart does not fix a full disk, and would end the alerts.
           livenessProbe:
             tcpSocket: {port: http}
             periodSeconds: 30
