@@ -4,8 +4,10 @@ import os
 
 import pytest
 
+from fleetview_core.parsers import documents
 from fleetview_core.util.times import now
 from tests.rig.facts import gpus, pci, readings, uuid
+from tests.rig.samples import QUERY, UUID, zipped
 
 XID = f"NVRM: Xid (PCI:{pci(0)[:-2]}): 79, GPU has fallen off the bus."
 CSV = f"index, uuid, pci.bus_id, power.draw [W]\n0, {uuid(0)}, {pci(0)}, 70.5 W\n"
@@ -117,7 +119,7 @@ def test_recordings_that_lack_something_say_what(served, corpus, name, complaint
     assert complaint in served.command("import", corpus / name).stderr
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_only_the_faulty_captures_raise_anything(served, corpus):
     load(served, *sorted((corpus / "nvidia-smi").glob("*/*")))
     assert sorted(
@@ -137,7 +139,7 @@ def test_only_the_faulty_captures_raise_anything(served, corpus):
     ]
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_every_row_of_the_real_series_is_stored_or_accounted_for(served, corpus):
     files = sorted(set((corpus / "series").iterdir()) - {corpus / "series/plato_noheader.csv"})
     columns = "timestamp,utilization.gpu,utilization.memory,memory.used,memory.total,temperature.gpu,power.draw"
@@ -154,3 +156,49 @@ def test_every_row_of_the_real_series_is_stored_or_accounted_for(served, corpus)
         assert stored[result["hosts"][0]["host"]] + sum(skip["lines"] for skip in result["skipped"]) == len(rows)
     found = [(one["cause"], one["hosts"], one["gpus"]) for one in served.incidents(all=True)]
     assert found == [("straggler", ["pgolf_4xh100_slow_gpu3"], ["3"])]
+
+
+def test_each_file_of_an_archive_is_imported_by_itself(served, tmp_path):
+    logs = {f"{host}/dmesg.txt": f"[ 5.000000] {XID}\n".encode() for host in ("n1", "n2")}
+    (tmp_path / "ticket.zip").write_bytes(zipped(**logs, **{"photo.png": b"\x89PNG\1\2\3", "__MACOSX/._x": b"\0"}))
+    done = served.command("import", tmp_path / "ticket.zip")
+    assert (done.exit_code, "Passed over 1 file" in done.output) == (0, True)
+    assert sorted(one["hosts"][0] for one in served.incidents()) == ["n1-dmesg", "n2-dmesg"]
+
+
+def test_files_in_like_named_folders_and_archives_keep_their_hosts_apart(served, tmp_path):
+    log = f"[5.000000] {XID}".encode()
+    for rack in ("r1", "r2"):
+        (tmp_path / rack / "logs").mkdir(parents=True)
+        (tmp_path / rack / "logs/dmesg.txt").write_bytes(log)
+        (tmp_path / f"{rack}.zip").write_bytes(zipped(**{"ticket/dmesg.txt": log}))
+    (tmp_path / "both.zip").write_bytes(zipped(**{f"{node}/logs/dmesg.txt": log for node in ("n1", "n2")}))
+    results = load(served, *sorted(tmp_path.glob("r?/logs/*")), *sorted(tmp_path.glob("*.zip")))
+    assert [result["hosts"][0]["host"] for result in results] == [
+        *("r1-logs-dmesg", "r2-logs-dmesg", "n1-dmesg", "n2-dmesg", "ticket-dmesg", "r2-ticket-dmesg")
+    ]
+
+
+def test_skipped_lines_are_quoted_and_qualify_an_empty_result(served):
+    log = (
+        "timestamp, index, power.draw\n2026/02/09 07:04:05, 0, 70\n"
+        + "2026/02/09 07:0\n" * 9
+        + "No devices were found\n"
+    )
+    output = served.command("import", "-", input=log).stdout
+    assert "    2026/02/09 07:0\n    No devices were found\n" in output
+    assert "No incidents in the lines that were read." in output
+
+
+def test_an_incident_of_several_hosts_is_printed_once(served, tmp_path):
+    healthy = QUERY.split("    PCI")[0] + "    Power Draw : 70 W\n"
+    for number, driver in enumerate(("550.90.07", "570.86.15")):
+        (tmp_path / f"n{number}.txt").write_text(healthy.replace("550.90.07", driver).replace(UUID, uuid(number)))
+    output = served.command("import", *tmp_path.glob("n?.txt")).stdout
+    (incident,) = served.incidents()
+    assert (incident["hosts"], output.count("config-drift")) == (["n0", "n1"], 1)
+
+
+def test_the_help_lists_every_format(served):
+    output = served.command("import", "--help").stdout
+    assert [name for name in documents.FORMATS if name not in output] == []

@@ -17,11 +17,11 @@ from fleetview_core.parsers import builds, documents, files
 from fleetview_core.parsers.paste import paste
 from fleetview_core.parsers.recording import Hints
 from fleetview_core.util.errors import FleetviewError
-from fleetview_core.util.times import to_iso
+from fleetview_core.util.times import from_iso, to_iso
 from tests.collector import test_layouts
-from tests.core import test_dcgm_scrapes, test_kernel_logs, test_nvidia_smi
+from tests.rig import samples
 
-NOW = test_kernel_logs.SAVED
+NOW = from_iso("2026-03-01T12:00:00Z")
 CASES = [path.read_text() for path in sorted((Path(__file__).parents[1] / "cases").glob("*.txt"))]
 
 
@@ -71,20 +71,11 @@ def library(*entries):
     return head + b"".join(struct.pack("<II16xQQ24x", *section) for section in sections) + names + fatbin
 
 
-def _examples(module):
-    """The texts that a test module defines, and those that its tests are parametrised with."""
-    values = list(vars(module).values())
-    cases = [case for value in values for mark in getattr(value, "pytestmark", ()) for case in mark.args[1]]
-    texts = [case[0] if isinstance(case, tuple) else case for case in cases]
-    texts += [value for name, value in vars(module).items() if name.isupper()]
-    return [text for text in texts if isinstance(text, str) and len(text) > 30]
-
-
 def _scrape(stamp):
     values = {"GPU_TEMP": 40, "POWER_USAGE": 70.25, "FB_USED": 3, "FB_FREE": 4, "XID_ERRORS": 79, "GPU_UTIL": 9}
     labels = {"DCGM_FI_DRIVER_VERSION": "570.86.15", "pci_bus_id": "00000000:1A:00.0", "namespace": "ml", "pod": "a"}
-    rows = [test_dcgm_scrapes.row(field, value, 0, stamp, **labels) for field, value in values.items()]
-    return "\n".join(["# TYPE DCGM_FI_DEV_GPU_TEMP gauge", *rows, test_dcgm_scrapes.row("GPU_UTIL", 1, 1, GPU_I_ID=2)])
+    rows = [samples.dcgm_row(field, value, 0, stamp, **labels) for field, value in values.items()]
+    return "\n".join(["# TYPE DCGM_FI_DEV_GPU_TEMP gauge", *rows, samples.dcgm_row("GPU_UTIL", 1, 1, GPU_I_ID=2)])
 
 
 def _encoded(texts):
@@ -92,10 +83,13 @@ def _encoded(texts):
 
 
 _request = test_layouts.agent_request
+_KERNEL_LOGS = [samples.BUG_REPORT, *samples.XID_LINES, *(lines for lines, _ in samples.MESSAGE_FORMS)]
+_FAILED = samples.CSV + "Unable to determine the device handle for GPU1: 0000:5C:00.0: Unknown Error\n"
+_NVIDIA_SMI = [samples.QUERY, samples.XML, samples.CSV, samples.CSV.replace(", ", ";"), _FAILED]
 TARGETS = {
     "otlp": (check_otlp, [_request(), _request("h2", 10, temperature=60), _request() + _request(at=10)]),
-    "kernel-log": (check_import, _encoded(_examples(test_kernel_logs) + [text for text in CASES if "NVRM" in text])),
-    "nvidia-smi": (check_import, _encoded(_examples(test_nvidia_smi) + [t for t in CASES if "NVIDIA-SMI" in t])),
+    "kernel-log": (check_import, _encoded(_KERNEL_LOGS + [text for text in CASES if "NVRM" in text])),
+    "nvidia-smi": (check_import, _encoded(_NVIDIA_SMI + [t for t in CASES if "NVIDIA-SMI" in t])),
     "dcgm": (check_import, _encoded([_scrape(""), _scrape(1_760_000_000_000) + "\n" + _scrape(1_760_000_030_000)])),
     "fatbin": (check_fatbin, [library((2, 80, 0), (2, 90, 0x100000), (1, 90, 0))]),
     "doctor": (check_doctor, _encoded(CASES)),

@@ -98,7 +98,7 @@ def parse(text: str) -> Baseline:
 def write(
     host: str, pool: str | None, model: str | None, values: Mapping[str, Sequence[str]], excused: Sequence[str]
 ) -> str:
-    """A baseline that expects the values of `host` on every host like it. `excused` keys are ignored on that host alone."""
+    """Expects the values of `host` on every host like it. `excused` keys are ignored on that host alone."""
     scope = [f"{name}.{_quoted(value)}" for name, value in (("pool", pool), ("model", model)) if value]
     lines = [
         f"# Written by fleetview from {_quoted(host)}.",

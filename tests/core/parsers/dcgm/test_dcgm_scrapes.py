@@ -8,14 +8,9 @@ from fleetview_core.parsers.dcgm import exposition
 from fleetview_core.parsers.recording import Hints
 from fleetview_core.util.errors import FleetviewError
 from fleetview_core.util.times import SECOND
+from tests.rig.samples import dcgm_row as row
 
 SAVED = 1_760_000_000 * SECOND
-
-
-def row(field, value, gpu=0, stamp="", **labels):
-    labels = {"gpu": gpu, "UUID": f"GPU-aaaaaaaa-000{gpu}", "Hostname": "n1", **labels}
-    text = ",".join(f'{name}="{label}"' for name, label in labels.items())
-    return f"DCGM_FI_DEV_{field}{{{text}}} {value} {stamp}".strip()
 
 
 def read(*lines, hints=None):

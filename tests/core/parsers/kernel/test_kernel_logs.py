@@ -8,10 +8,10 @@ from fleetview_core.parsers import documents
 from fleetview_core.parsers.recording import Hints
 from fleetview_core.util.errors import FleetviewError
 from fleetview_core.util.times import from_iso, parse_zone, to_iso
+from tests.rig.samples import BUG_REPORT, MESSAGE_FORMS, XID, XID_LINES
 
 SAVED = from_iso("2026-03-01T12:00:00Z")
 BOOT = from_iso("2026-02-09T00:00:00Z")
-XID = "NVRM: Xid (PCI:0000:3b:00): 79, pid=1, name=a, GPU has fallen off the bus."
 
 
 def read(text, **hints):
@@ -25,27 +25,7 @@ def events(text, **hints):
 
 @pytest.mark.parametrize(
     "line",
-    [
-        f"[25445.000000] {XID}",
-        f"[25445.000000] kernel: {XID}",
-        f"<4>[25445.000000] [  T812] {XID}",
-        f"[Mon Feb  9 07:04:05 2026] {XID}",
-        f"[Mo Feb  9 07:04:05 2026] {XID}",
-        f"2026-02-09T07:04:05,000000+00:00 {XID}",
-        f"kern  :warn  : 2026-02-09T08:04:05,000000+01:00 {XID}",
-        f"Feb  9 07:04:05 n1 kernel: [99.516160] {XID}",
-        f"2026-02-09T02:04:05.000000-05:00 n1 kernel: {XID}",
-        f"Feb 09 07:04:05 n1 kernel: {XID}",
-        f" 2月 09 07:04:05 n1 kernel: {XID}",
-        f"févr. 09 07:04:05 n1 kernel: {XID}",
-        f"2026-02-09T07:04:05+0000 n1 kernel: {XID}",
-        f"Mon 2026-02-09 08:04:05 CET n1 kernel: {XID}",
-        f"1770620645.000000 n1 kernel: {XID}",
-        f"4,812,25445000000,-,caller=T9;{XID}\n SUBSYSTEM=pci",
-        f"> /var/log/kern.log.1:Feb  9 07:04:05 n1 kernel: {XID}",
-        f"[Feb 9 07:04] eth0: up\n[  +5.000000] {XID}",
-        f'{{"__REALTIME_TIMESTAMP": "1770620645000000", "_HOSTNAME": "n1", "MESSAGE": "{XID}"}}',
-    ],
+    XID_LINES,
 )
 def test_every_prefix_gives_the_same_event(line):
     (facts,) = read(line, boot_time=BOOT).hosts.values()
@@ -61,38 +41,7 @@ def test_every_prefix_gives_the_same_event(line):
 
 @pytest.mark.parametrize(
     ("lines", "expected"),
-    [
-        ("NVRM: Xid (PCI:0000:02:00): 62, 22262696 6f33dd93", [("xid", 62, "0000:02:00.0", 1)]),
-        ("NVRM: Xid (0000:03:00): 14, Channel 00000001", [("xid", 14, "0000:03:00.0", 1)]),
-        ("NVRM: Xid (PCI:0018:01:00 GPU-I:05 GPU-CI:01): 94, pid=7, Contained", [("xid", 94, "0018:01:00.0", 1)]),
-        ("NVRM: Xid (PCI:0000:02:00): 45, name=(a), Ch 1 caused by previous Xid 149", [("xid", 45, "0000:02:00.0", 1)]),
-        (
-            "nvidia-nvswitch1: SXid (PCI:0000:06:00.0): 20034, Fatal, Link 4\n"
-            "nvidia-nvswitch1: SXid (PCI:0000:06:00.0): 20034, Severity 1 Engine instance 4\n"
-            "nvidia-nvswitch1: SXid (PCI:0000:06:00.0): 20034, Data {0x1, 0x0}",
-            [("sxid", 20034, "0000:06:00.0", 3)],
-        ),
-        ("NVRM: GPU at 00000000:01:00.0 has fallen off the bus.", [("fallen-off-bus", None, "0000:01:00.0", 1)]),
-        (
-            "NVRM: The NVIDIA GPU 0000:18:00.0\n  NVRM: (PCI ID: 10de:2901) installed in this system has\n"
-            "  NVRM: fallen off the bus and is not responding to commands.",
-            [("fallen-off-bus", None, "0000:18:00.0", 1)],
-        ),
-        (
-            "NVRM: GPU 0000:02:00.0: RmInitAdapter failed! (0x62:0x65:1859)\n"
-            "NVRM: GPU 0000:02:00.0: rm_init_adapter failed, device minor number 0",
-            [("init-failed", None, "0000:02:00.0", 1)],
-        ),
-        ("NVRM: RmInitAdapter failed! (0x25:0x40:1084)", [("init-failed", None, None, 1)]),
-        (
-            "n kernel: message repeated 3 times: [ NVRM: Xid (PCI:0000:02:00): 31, Ch 1]",
-            [("xid", 31, "0000:02:00.0", 3)],
-        ),
-        (
-            "NVRM: loading NVIDIA UNIX Open Kernel Module for x86_64  570.172.08  Release",
-            [("driver-load", None, None, 1)],
-        ),
-    ],
+    MESSAGE_FORMS,
 )
 def test_message_forms(lines, expected):
     assert [(e.kind, e.code, e.pci, e.count) for e in events(f"[5.000000] {lines}")] == expected
@@ -161,56 +110,6 @@ def test_what_a_program_wrote_to_the_kernel_log_is_not_the_drivers():
     assert not read(f"12,1,5000000,-;{XID}").hosts
 
 
-RULE = "_" * 44
-BUG_REPORT = f"""{RULE}
-
-Start of NVIDIA bug report log file.
-nvidia-bug-report.sh Version: 34415
-Date: Mon Feb  9 09:00:00 AM CET 2026
-uname: Linux node7 6.8.0-51-generic #52 SMP x86_64 GNU/Linux
-
-{RULE}
-
-Scanning kernel log files for NVIDIA kernel module messages:
-
-  /var/log/messages is not readable
-  /var/log/kern.log:
-Feb  7 08:00:00 node7 kernel: [  500.000000] NVRM: Xid (PCI:0000:3b:00): 31, Ch 1
-Feb  9 08:00:00 node7 kernel: [  900.000000] NVRM: Xid (PCI:0000:3b:00): 31, Ch 1
-Feb  9 08:00:00 node7 kernel: [  900.000100] NVRM: Xid (PCI:0000:3b:00): 31, Ch 1
-  journalctl -b -0:
-Feb 09 08:00:01 node7.example kernel: NVRM: Xid (PCI:0000:3b:00): 31, Ch 1
-Feb 09 08:00:01 node7.example kernel: NVRM: Xid (PCI:0000:3b:00): 31, Ch 1
-  journalctl -b -1:
-Feb 07 08:00:00 node7.example kernel: NVRM: Xid (PCI:0000:3b:00): 31, Ch 1
-
-{RULE}
-
-*** /proc/version
-Linux version 6.8.0-51-generic (builder@example) #52 SMP
-
-{RULE}
-
-*** /var/log/nvidia-installer.log
--> Kernel messages:
-[   70.000000] NVRM: loading NVIDIA UNIX x86_64 Kernel Module  550.90.07
-
-{RULE}
-
-dmesg:
-
-[  900.000000] NVRM: Xid (PCI:0000:3b:00): 31, Ch 1
-[  900.000100] NVRM: Xid (PCI:0000:3b:00): 31, Ch 1
-[  960.000000] {XID}
-
-{RULE}
-
-/usr/bin/nvidia-smi --query
-
-Unable to determine the device handle for GPU0000:3B:00.0: Unknown Error
-"""
-
-
 def test_a_bug_reports_overlapping_logs_count_once():
     (facts,) = read(BUG_REPORT, zone=None).hosts.values()
     assert facts.host == "node7"
@@ -227,7 +126,7 @@ def test_a_bug_reports_overlapping_logs_count_once():
         st.tuples(st.integers(0, 200_000_000), st.sampled_from([13, 31]), st.integers(0, 30)), min_size=1, max_size=80
     )
 )
-def test_folding_keeps_every_line_and_a_longer_copy_keeps_the_ids(lines):
+def test_grouping_keeps_every_line_and_a_longer_copy_keeps_the_ids(lines):
     text = [f"[{at / 1e6:.6f}] NVRM: Xid (PCI:0000:3b:00): {code}, Ch {channel}" for at, code, channel in sorted(lines)]
     whole, start = events("\n".join(text)), events("\n".join(text[: len(text) // 2 + 1]))
     assert sum(event.count for event in whole if event.code == 13) == sum(code == 13 for _, code, _ in lines)

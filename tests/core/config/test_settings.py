@@ -2,6 +2,7 @@ import pytest
 
 from fleetview_core.config import settings
 from fleetview_core.util.errors import FleetviewError
+from fleetview_core.util.text_files import read_text
 
 
 def load(tmp_path, toml="# empty\n", environment=None, flags=None, encoding="utf-8"):
@@ -63,3 +64,37 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
 def test_a_named_file_must_exist():
     with pytest.raises(FleetviewError, match=r"/no/such\.toml.*No such file"):
         settings.load(environment={"FLEETVIEW_CONFIG": "/no/such.toml"})
+
+
+def test_settings_and_secrets_keep_every_character(tmp_path):
+    secret = "pa’ss\u00a0“w‐rd”"
+    (tmp_path / "secret").write_text(secret, "utf-8-sig")
+    (tmp_path / "s.toml").write_text(f'[notify.a]\nurl\u00a0= "{secret}" # it’s\n[notify.b]\nurl = ‘pa’ss’\n', "utf-8")
+    loaded = settings.load(file=str(tmp_path / "s.toml"), environment={})
+    assert (loaded.notify["a"].url, loaded.notify["b"].url) == (secret, "pa’ss")
+    assert read_text(tmp_path / "secret", 100) == secret
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("secret", ["k]#~Q^|{", "ßж°ü9$`x"])
+def test_a_short_secret_is_never_taken_for_another_encoding(tmp_path, secret, encoding):
+    (tmp_path / "secret").write_text(f"a{secret}z", encoding)
+    assert read_text(tmp_path / "secret", 100) == f"a{secret}z"
+
+
+def test_a_file_that_is_not_unicode_is_refused_with_its_line(tmp_path):
+    with pytest.raises(FleetviewError, match=r"line 2 is not Unicode text\. Save the file as UTF-8"):
+        load(tmp_path, '[agent]\npool = "Köln"\n', encoding="cp1252")
+
+
+def test_each_type_of_setting_is_converted(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ada")
+    toml = '[notify.a]\nurl_file = "~/url"\n[pool."h.1"]\nhosts = ["a", "b"]\nexpire_after = "1h"\n'
+    variables = {"FLEETVIEW_AGENT_ENVIRONMENTS": "/a:/b", "FLEETVIEW_AGENT_IGNORE_GPUS": "3B:00.0"}
+    loaded = load(tmp_path, toml, variables)
+    assert (loaded.notify["a"].url_file, loaded.pool["h.1"].hosts, loaded.pool["h.1"].expire_after) == (
+        "/home/ada/url",
+        "a,b",
+        3600,
+    )
+    assert (loaded.agent.environments, loaded.agent.ignore_gpus) == (["/a", "/b"], ["0000:3b:00.0"])

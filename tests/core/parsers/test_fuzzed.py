@@ -24,6 +24,7 @@ FOUND = {
 }
 
 
+@pytest.mark.timeout(20)
 @pytest.mark.parametrize("name", FOUND)
 def test_what_once_crashed_or_took_minutes(name):
     parsers.check_import(FOUND[name].encode())
