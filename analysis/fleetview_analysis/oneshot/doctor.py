@@ -34,12 +34,12 @@ ERRORS_QUOTED = 3
 
 def judge(paste: Paste, table: XidTable) -> schemas.CheckResult:
     incidents = [e for facts in paste.hosts for e in diagnose(History.of(facts), table).incidents]
-    reported = [incident for incident in incidents if incident.closed is None]
-    result = results.of(reported, paste.attempts)
+    still_open = [incident for incident in incidents if incident.closed is None]
+    result = results.of(still_open, paste.attempts)
     # Someone who pastes a log from before the reboot is asking about what it shows.
     relevant = [incident for incident in incidents if not _is_repaired(incident, paste)]
     if relevant and not any(finding["confidence"] != "possible" for finding in result["findings"]):
-        reported, result = relevant, results.of(relevant, paste.attempts)
+        result = results.of(relevant, paste.attempts)
     if all(finding["confidence"] == "possible" for finding in result["findings"]):
         result["findings"][:0] = _mentioned_xid(paste, table)
         result["verdict"] = "problem" if result["findings"] else "healthy"
@@ -48,9 +48,9 @@ def judge(paste: Paste, table: XidTable) -> schemas.CheckResult:
         for incident in incidents[-5:]
         if incident.closed
     ]
-    for incident in (
-        one for one in reversed(reported) if (one.owner, one.severity) == (Owner.HARDWARE, Severity.CRITICAL)
-    ):
+    over = {one["cause"] for one in result["findings"] if one["owner"] == Owner.HARDWARE}
+    over -= {incident.cause for incident in still_open}
+    for incident in (one for one in reversed(incidents) if one.cause in over):
         if restart := _restart_that_closed(incident, paste):
             result["notes"].append(f"{restart}. The text does not show whether the GPU works again.")
             result["next_steps"] = list(dict.fromkeys([*result["next_steps"], "fleetview check"]))

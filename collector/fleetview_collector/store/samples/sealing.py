@@ -69,19 +69,22 @@ def _seal_other(cursor: Cursor, data: Path, kind: ComponentKind, stop: threading
         schema.create_table(cursor, frozen)
 
 
-def recover_other(cursor: Cursor, data: Path, name: str, arrived: Micros) -> bool:
-    """For a rebuild: lists a readable file and derives its state runs. False if it is not another kind's."""
-    kind = next((one for one in other_kinds() if re.search(rf"T\d{{4}}-{one.name}-0-[0-9a-f]{{8}}$", name)), None)
-    if kind:
-        path = sealed.path_of(data, name, rollup=False)
-        list_files(cursor, [_entry_of_other(cursor, data, name, kind) | {"arrived": arrived}])
-        for table in schema.reading_tables(kind):
-            cursor.execute(
-                f"""DELETE FROM {table} old USING {sealed.parquet([path])} one
-                WHERE old.host = one.host AND old.id = one.id AND old.ts = one.ts"""
-            )
-        state_runs.add_sealed(cursor, path, kind)
-    return kind is not None
+def other_kind_of(name: str) -> ComponentKind | None:
+    """From a sealed file's name. None for GPUs."""
+    return next((one for one in other_kinds() if re.search(rf"T\d{{4}}-{one.name}-0-[0-9a-f]{{8}}$", name)), None)
+
+
+def recover_other(cursor: Cursor, data: Path, name: str, kind: ComponentKind, arrived: Micros | None) -> None:
+    """For a rebuild: lists a readable file, drops its rows from the tables, and derives its state runs."""
+    path = sealed.path_of(data, name, rollup=False)
+    arrived = arrived or min(times.now(), path.stat().st_mtime_ns // 1000)
+    list_files(cursor, [_entry_of_other(cursor, data, name, kind) | {"arrived": arrived}])
+    for table in schema.reading_tables(kind):
+        cursor.execute(
+            f"""DELETE FROM {table} old USING {sealed.parquet([path])} one
+            WHERE old.host = one.host AND old.id = one.id AND old.ts = one.ts"""
+        )
+    state_runs.add_sealed(cursor, path, kind)
 
 
 def _entry_of_other(cursor: Cursor, data: Path, name: str, kind: ComponentKind) -> dict[str, Any]:
