@@ -109,6 +109,11 @@ class Demo(Collector):
         self.feed = Feed(32, 1, DEMO_START)
         self.play(self.feed, self.served)
 
+    def run(self, arguments):
+        output, code = super().run(arguments)
+        # A silence's id is random.
+        return re.sub(r"\b[0-9a-f]{8}\b", "83fe2b2d", output) if arguments[0] == "silence" else output, code
+
     def sleep(self, seconds):
         self.now += seconds * times.SECOND
         self.play(self.feed, self.served)
@@ -197,9 +202,11 @@ def transcript(scene, body):
             case _:
                 raise click.ClickException(f"An example cannot run {typed!r}.")
         if pipeline:
-            output = subprocess.run(
-                ["sh", "-c", pipeline], input=output, capture_output=True, text=True, check=True
-            ).stdout
+            piped = subprocess.run(["sh", "-c", pipeline], input=output, capture_output=True, text=True, check=False)
+            # A filter would hide that the command has stopped working.
+            if piped.returncode or re.search(r"(?m)^Error: ", output):
+                raise click.ClickException(f"The example {typed!r} failed:\n{output}{piped.stderr}")
+            output = piped.stdout
         lines += [f"$ {typed}", *(line.rstrip() for line in output.splitlines())]
     return "\n".join(lines).rstrip("\n") + "\n"
 

@@ -1,6 +1,7 @@
-"""Writes the pages of docs/ that restate a catalogue. With --check, fails if one is out of date."""
+"""Writes the part of each reference page that restates a catalogue. With --check, fails if one is out of date."""
 
 import sys
+import textwrap
 from collections import defaultdict
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from fleetview_core.catalog.xids import SXIDS, XIDS
 from fleetview_core.util import hostlists
 
 DOCS = Path(__file__).parents[1] / "docs/reference"
-NOTICE = "<!-- Written by `make docs`. Edit the catalogue in core/fleetview_core instead. -->"
+NOTICE = "<!-- `make docs` writes the rest of this page. Edit core/fleetview_core/catalog instead. -->"
 
 
 def table(headings, rows):
@@ -18,25 +19,24 @@ def table(headings, rows):
     return "\n".join("| " + " | ".join(str(cell).replace("|", r"\|") for cell in line) + " |" for line in lines)
 
 
+def wrapped(paragraph):
+    return textwrap.fill(paragraph, 120, break_long_words=False, break_on_hyphens=False)
+
+
 def causes():
-    sections = [
-        f"## `{cause.id}`\n\n{cause.title}. Owner: {cause.owner}. Usually {cause.severity}, "
-        f"with the remedy `{cause.remedy.at(cause.severity)}`.\n\n"
-        f"**Fix.** {cause.fix.replace('{gpus}', 'GPU')}\n\n**Verify.** {cause.verify}\n\n**Clears.** {cause.clears}"
-        for cause in CAUSES.values()
-    ]
-    intro = (
-        "Critical means that a GPU cannot be trusted with a job. [Incidents](../guides/incidents.md) gives the rules."
-    )
-    remedies = table(
-        ("Remedy", "Counts as a host to drain", "Means"),
-        [(f"`{one}`", "yes" if one.drains else "no", one.fix.replace("{gpus}", "GPU")) for one in Remedy],
-    )
-    about = (
-        "Each incident has a *remedy*: one word for the work that it calls for. The evidence can make it differ from "
-        "its cause's usual one. A host's remedy is the last in this table that any of its open incidents has."
-    )
-    return "\n\n".join(["# Causes", NOTICE, intro, about, remedies, *sections])
+    remedies = [(f"`{one}`", "yes" if one.drains else "no", one.fix.replace("{gpus}", "GPU")) for one in Remedy]
+    parts = [table(("Remedy", "Counts as a host to drain", "What to do"), remedies)]
+    for cause in CAUSES.values():
+        paragraphs = (
+            f"## `{cause.id}`",
+            f"{cause.title}. The owner is `{cause.owner}`. The usual severity is `{cause.severity}`, "
+            f"with the remedy `{cause.remedy.at(cause.severity)}`.",
+            f"**Fix.** {cause.fix.replace('{gpus}', 'GPU')}",
+            f"**Verify.** {cause.verify}",
+            f"**Clears.** {cause.clears}",
+        )
+        parts += map(wrapped, paragraphs)
+    return "\n\n".join(parts)
 
 
 def metrics():
@@ -50,12 +50,8 @@ def metrics():
         )
         for metric in GPU_METRICS
     ]
-    intro = (
-        "Values are stored in NVML's integer units: percent, bytes, milliwatts, millijoules, degrees and megahertz. "
-        "A `_percent` column travels as a fraction. NULL means no value; `fleetview host NAME --json` says why."
-    )
     headings = ("OTLP name", "Attribute", "Unit", "Column in `samples`", "Meaning")
-    return "\n\n".join(["# Metrics", NOTICE, intro, table(headings, rows)])
+    return table(headings, rows)
 
 
 def codes():
@@ -67,22 +63,19 @@ def codes():
             (hostlists.fold(found).strip("x[]").replace(",", ", "), m.name, m.xid_class, m.cause, m.severity, m.action)
             for m, found in numbers.items()
         ]
-        return table(("Code", "Meaning", "Class", "Cause", "Severity", "Action"), rows)
+        return table(("Code", "Meaning", "Class", "Cause", "Severity", "Remedy"), rows)
 
-    intro = (
-        "An `info` code is listed by `fleetview events` and opens no incident. A code that is not here opens a "
-        "warning. For NVLink and NVSwitch codes, the line's own `Fatal` or `Nonfatal` decides the severity. "
-        "[Settings](settings.md) can override any row."
-    )
-    return "\n\n".join(["# Xid and SXid codes", NOTICE, intro, "## Xid", grouped(XIDS), "## SXid", grouped(SXIDS)])
+    return "\n\n".join(["## Xid", grouped(XIDS), "## SXid", grouped(SXIDS)])
 
 
 def main():
-    for name, page in (("causes.md", causes()), ("metrics.md", metrics()), ("xids.md", codes())):
+    for name, generated in (("causes.md", causes()), ("metrics.md", metrics()), ("xids.md", codes())):
+        before = (DOCS / name).read_text()
+        after = f"{before.partition(NOTICE)[0]}{NOTICE}\n\n{generated}\n"
         if "--check" not in sys.argv:
-            (DOCS / name).write_text(page + "\n")
-        elif (DOCS / name).read_text() != page + "\n":
-            sys.exit(f"docs/{name} is out of date: run `make docs`.")
+            (DOCS / name).write_text(after)
+        elif before != after:
+            sys.exit(f"docs/reference/{name} is out of date: run `make docs`.")
 
 
 if __name__ == "__main__":

@@ -39,3 +39,8 @@ def test_links_resolve(page):
         if not file.exists() or (anchor and anchor not in anchors(file))
     ]
     assert broken == []
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    assert set(ROOT.glob("docs/**/*.md")) - {file for _, file, _ in links(index)} == {index}
