@@ -1,1 +1,1 @@
-"""Observes one host and ships what it saw. It never judges. Internal."""
+"""Observes one host and sends what it saw. It never judges. Internal."""

@@ -25,7 +25,7 @@ def run(*arguments, input=None, **environment):
 def check(machine):
     machine.install_cuda()
 
-    def gist(*arguments, **environment):
+    def run_check(*arguments, **environment):
         environment = {
             "KUBERNETES_SERVICE_HOST": None,
             "CUDA_VISIBLE_DEVICES": None,
@@ -33,10 +33,10 @@ def check(machine):
             **environment,
         }
         done = run("check", "--json", "--timeout", 30, *arguments, **environment)
-        gist.result = json.loads(done.stdout)
-        return done.exit_code, [finding["cause"] for finding in gist.result["findings"]]
+        run_check.result = json.loads(done.stdout)
+        return done.exit_code, [finding["cause"] for finding in run_check.result["findings"]]
 
-    return gist
+    return run_check
 
 
 def test_a_healthy_host_says_what_it_could_not_see(machine, check):
@@ -136,6 +136,13 @@ def test_python_runs_in_the_users_interpreter_on_an_idle_gpu(machine, check):
     machine.make_idle(2)
     assert with_torch("sm_90") == (0, [])
     assert with_torch("sm_70", "sm_80") == (1, ["arch-unsupported"])
+
+
+def test_a_wrong_product_in_the_users_interpreter_is_a_fault(machine, check):
+    machine.make_idle(2)
+    torch = TORCH.format(architectures=["sm_90"], gpu=machine.uuid(2))
+    machine.write("site/torch.py", torch.replace("4 * 64**3", "1"))
+    assert check("--python", sys.executable, PYTHONPATH=str(machine.root / "site"))[1] == ["gpu-fault"]
 
 
 def test_the_script_for_python_is_valid_on_3_7():

@@ -26,16 +26,16 @@ def host(tmp_path):
 
 @pytest.fixture
 def check(host):
-    def gist(*arguments, timeout=("--timeout", 30), **environment):
+    def run_check(*arguments, timeout=("--timeout", 30), **environment):
         unset = dict.fromkeys(("KUBERNETES_SERVICE_HOST", "CUDA_VISIBLE_DEVICES", "SLURM_JOB_ID"))
         done = CliRunner(env=unset | host.environment | environment).invoke(
             main, ["check", "--json", *map(str, (*timeout, *arguments))], catch_exceptions=False
         )
-        gist.result, gist.stderr = json.loads(done.stdout), done.stderr
-        gist.first = next(iter(gist.result["findings"]), None)
-        return done.exit_code, [finding["cause"] for finding in gist.result["findings"]]
+        run_check.result, run_check.stderr = json.loads(done.stdout), done.stderr
+        run_check.first = next(iter(run_check.result["findings"]), None)
+        return done.exit_code, [finding["cause"] for finding in run_check.result["findings"]]
 
-    return gist
+    return run_check
 
 
 @pytest.mark.slow
@@ -184,7 +184,7 @@ def test_error_802_names_the_local_service_only_where_there_is_one(host, check):
     assert "systemctl restart nvidia-fabricmanager" in check.first["fix"]
 
 
-def test_a_service_that_has_died_since_the_gpus_registered_is_a_warning(host, check):
+def test_a_service_that_has_died_since_the_gpus_rerun_checkered_is_a_warning(host, check):
     host.add_nvswitch(fabric_manager=False)
     host.write("etc/systemd/system/multi-user.target.wants/nvidia-imex.service", "")
     host.write("etc/nvidia-imex/nodes_config.cfg", "10.0.0.1\n")

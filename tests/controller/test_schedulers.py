@@ -12,6 +12,7 @@ from fleetview_analysis.oneshot import check
 from fleetview_controller import outcome as formats
 from fleetview_controller.outcome import CheckOutcome
 from fleetview_controller.slurm import draining, scontrol
+from fleetview_controller.slurm.reasons import DrainReason
 from fleetview_core.catalog.xids import XidTable
 from fleetview_core.config.settings import AgentSettings
 from tests.rig.programs import COMMAND
@@ -33,7 +34,7 @@ def run(*arguments):
     return CliRunner().invoke(main, ["check", *map(str, arguments)], catch_exceptions=False)
 
 
-def look(host, expected=None):
+def outcome_of(host, expected=None):
     survey, _ = collect_once(AgentSettings(host_root=str(host.root), kernel_log=str(host.kernel_log)), 30, 0, False)
     table = XidTable({}, {})
     return CheckOutcome(check.judge(survey, table, expected), check.disabling(survey, table, expected))
@@ -60,15 +61,15 @@ def look(host, expected=None):
 def test_each_format_has_its_own_exit_codes(host, script, xid, slurm_npd_nagios):
     host.script(script)
     host.log(*[host.xid_line(1, xid)] * bool(xid), ago=30)
-    outcome = look(host)
+    outcome = outcome_of(host)
     assert tuple(formats.exit_code(style, outcome) for style in formats.STYLES) == slurm_npd_nagios
     assert formats.line("slurm", outcome).startswith("GPU CRITICAL") == bool(slurm_npd_nagios[0])
 
 
 def test_a_missing_driver_or_gpu_counts_where_gpus_are_expected(host):
-    assert [one["cause"] for one in look(host, expected=8).disabling] == ["gpu-lost"]
+    assert [one["cause"] for one in outcome_of(host, expected=8).disabling] == ["gpu-lost"]
     host.script({"nvmlInit.error": 9})
-    assert [one["cause"] for one in look(host, expected=4).disabling] == ["driver-not-loaded"]
+    assert [one["cause"] for one in outcome_of(host, expected=4).disabling] == ["driver-not-loaded"]
 
 
 def test_the_shipped_plugin_reports_a_lost_gpu_in_eighty_bytes(host):
@@ -114,18 +115,18 @@ def install_scontrol(folder, monkeypatch, script):
 
 
 @pytest.mark.parametrize(
-    ("script", "said"),
+    ("script", "printed"),
     [
         ("exec sleep 60", "no answer within"),
         ("echo Unable to contact >&2; exit 1", "Unable to"),
         ("", "no single node"),
     ],
 )
-def test_a_failing_scontrol_is_reported(tmp_path, monkeypatch, script, said):
+def test_a_failing_scontrol_is_reported(tmp_path, monkeypatch, script, printed):
     install_scontrol(tmp_path, monkeypatch, script)
     monkeypatch.setattr(scontrol, "CALL_SECONDS", 1 if "sleep" in script else 30)
-    step = draining.act(scontrol.Scontrol(), "gpu1", CheckOutcome.unknown(""), 3, dry_run=False)
-    assert (step["action"], said in step["message"]) == ("failed", True)
+    result = draining.act(scontrol.Scontrol(), "gpu1", CheckOutcome.unknown(""), 3, dry_run=False)
+    assert (result["action"], printed in result["message"]) == ("failed", True)
 
 
 @pytest.mark.parametrize(("flags", "action"), [(["--dry-run"], "would-drain"), (["--max-drained", 0], "capped")])
@@ -140,15 +141,32 @@ def test_a_node_that_failed_a_kernel_must_pass_one(tmp_path, monkeypatch):
     failed = CheckOutcome(
         CheckOutcome.unknown("").result, [{"cause": "gpu-fault", "summary": "wrong"}], 2, kernels_failed=1
     )
-    listing = f"NodeName=n1\n   State=IDLE+DRAIN\n   Reason={draining.reason_for(failed)} [root@2026-01-01T00:00:00]"
+    listing = (
+        f"NodeName=n1\n   State=IDLE+DRAIN\n   Reason={DrainReason.of(failed).encode()} [root@2026-01-01T00:00:00]"
+    )
     install_scontrol(tmp_path, monkeypatch, f"echo '{listing}'")
     healthy = [CheckOutcome(failed.result | {"verdict": "healthy"}, gpus=2, kernels_passed=count) for count in (1, 2)]
-    steps = [draining.act(scontrol.Scontrol(), "n1", outcome, 3, dry_run=False) for outcome in healthy]
-    assert [step["action"] for step in steps] == ["none", "resumed"]
+    results = [draining.act(scontrol.Scontrol(), "n1", outcome, 3, dry_run=False) for outcome in healthy]
+    assert [result["action"] for result in results] == ["none", "resumed"]
 
 
-@pytest.mark.parametrize(("said", "code"), [("GPU CRITICAL: gpu-lost", 1), ("Traceback", 0)])
-def test_the_prolog_fails_on_the_verdict_alone(tmp_path, said, code):
-    (tmp_path / "fleetview").write_text(f"#!/bin/sh\necho {said}\nexit 1\n")
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("fleetview: gpu-lost: GPU 3 (0000:4a:00.0) (needs 8 GPUs)", ("gpu-lost: GPU 3 (0000:4a:00.0)", 8, False)),
+        ("fleetview: gpu-fault: wrong (needs 1 GPU and --active) : reboot issued", ("gpu-fault: wrong", 1, True)),
+        ("fleetview: gpu-lost: gone (needs 8 GPUs), ticket 12", None),
+        ("replacing a fan", None),
+    ],
+)
+def test_the_released_reason_text_is_recognised_and_still_written(text, expected):
+    reason = DrainReason.decode(text)
+    assert reason == expected
+    assert reason is None or reason.encode() == text.removesuffix(" : reboot issued")
+
+
+@pytest.mark.parametrize(("printed", "code"), [("GPU CRITICAL: gpu-lost", 1), ("Traceback", 0)])
+def test_the_prolog_fails_on_the_verdict_alone(tmp_path, printed, code):
+    (tmp_path / "fleetview").write_text(f"#!/bin/sh\necho {printed}\nexit 1\n")
     (tmp_path / "fleetview").chmod(0o755)
     assert subprocess.run([DEPLOY / "slurm/fleetview-prolog"], env={"PATH": str(tmp_path)}).returncode == code

@@ -14,7 +14,7 @@ from fleetview_core.util.errors import FleetviewError
 _NAME = "control.sock"
 _MOST_BYTES = 2**16
 # The agent's loop waits no longer than this for a caller.
-_PATIENCE = 0.2
+_CALLER_SECONDS = 0.2
 
 Message = dict[str, Any]
 
@@ -34,12 +34,12 @@ class Control:
     def serve(self, answer: Callable[[Message], Message]) -> None:
         """Call when `fileno` is readable."""
         with contextlib.suppress(OSError, msgspec.DecodeError), self._listener.accept()[0] as link:
-            link.settimeout(_PATIENCE)
+            link.settimeout(_CALLER_SECONDS)
             link.send(msgspec.json.encode(answer(msgspec.json.decode(link.recv(_MOST_BYTES), type=Message))))
 
 
 def ask(states: list[Path], request: Message) -> Message:
-    """Of the agent that runs in the first of these folders to have one."""
+    """Asks the agent in the first of these folders that has a running one."""
     refused = None
     for state in states:
         try:

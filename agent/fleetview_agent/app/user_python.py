@@ -3,6 +3,7 @@
 import os
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 from fleetview_agent.sources.environments import tensor_test
 from fleetview_core.util.errors import FleetviewError
@@ -10,8 +11,13 @@ from fleetview_core.util.errors import FleetviewError
 PYTHON_SECONDS = 120
 
 
-def run_tensor_test(python: str, gpu: str | None) -> str:
-    """Returns what it printed. With `gpu` None, the interpreter sees the GPUs that the caller sees."""
+class TensorTest(NamedTuple):
+    output: str
+    is_wrong: bool = False
+
+
+def run_tensor_test(python: str, gpu: str | None) -> TensorTest:
+    """With `gpu` None, the interpreter sees the GPUs that the caller sees."""
     # JAX and TensorFlow take most of a GPU's memory unless told not to.
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
     environment |= {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
@@ -27,6 +33,6 @@ def run_tensor_test(python: str, gpu: str | None) -> str:
     except OSError as error:
         raise FleetviewError(f"Cannot run {python}: {error.strerror}.") from None
     except subprocess.TimeoutExpired as late:
-        return f"{(late.stdout or b'').decode(errors='replace')}\nNo answer within {PYTHON_SECONDS} s"
+        return TensorTest(f"{(late.stdout or b'').decode(errors='replace')}\nNo answer within {PYTHON_SECONDS} s")
     killed = f"\nKilled by signal {-done.returncode}" if done.returncode < 0 else ""
-    return done.stdout.decode(errors="replace") + killed
+    return TensorTest(done.stdout.decode(errors="replace") + killed, done.returncode == tensor_test.WRONG_RESULT)

@@ -45,7 +45,7 @@ def _endpoint(signal: Signal, environment: Mapping[str, str]) -> Endpoint | None
     if not (url := value("ENDPOINT")):
         return None
     if value("PROTOCOL") not in (None, "http/protobuf"):
-        raise FleetviewError(f"{_PREFIX}PROTOCOL is {value('PROTOCOL')}, and the agent speaks only http/protobuf.")
+        raise FleetviewError(f"{_PREFIX}PROTOCOL is {value('PROTOCOL')}, and the agent supports only http/protobuf.")
     address = Address.parse(url, Trust(value("CERTIFICATE"), False, value("CLIENT_CERTIFICATE"), value("CLIENT_KEY")))
     if address.secure:
         address.trust.context()

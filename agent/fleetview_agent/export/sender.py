@@ -33,18 +33,18 @@ FIRST_BACKOFF, LONGEST_BACKOFF = 0.5, 15.0
 LONGEST_RETRY_AFTER = 300.0
 BATCH_ENTRIES, BATCH_BYTES = 32, 2**19
 
-# Only these say that the data itself is at fault. A wrong token or URL gets mended, so the data waits for that.
+# Only these say that the data itself is at fault. A wrong token or URL gets corrected, so the data waits for that.
 _BAD_DATA = (400, 413)
-# Any other receiver gets a second try where OTLP allows one, and while its credentials are being mended.
+# Any other receiver gets a second try where OTLP allows one, and while its credentials are being corrected.
 _WORTH_A_RETRY = (401, 403, 429, 502, 503, 504)
 _ADVICE = {
     401: "the token is missing or wrong",
     403: "this token may not send, or not for this host's name",
-    404: "it does not take OTLP there",
+    404: "the server does not accept OTLP at that path",
 }
 
 
-class _Later(Exception):
+class _RetryLater(Exception):
     def __init__(self, reason: str, retry_after: float = 0) -> None:
         super().__init__(reason)
         self.retry_after = retry_after
@@ -52,12 +52,12 @@ class _Later(Exception):
 
 class _Retry(NamedTuple):
     # Monotonic times: for urgent data, and for any other.
-    at_the_earliest: float
-    usually: float
+    earliest: float
+    usual: float
     backoff: float
 
-    def start(self, hurried: bool) -> float:
-        return self.at_the_earliest if hurried else self.usually
+    def start(self, urgent: bool) -> float:
+        return self.earliest if urgent else self.usual
 
 
 class Sender:
@@ -78,13 +78,13 @@ class Sender:
         self.problem: str | None = None
         # How far this host's clock is ahead of the receiver's, to within a few seconds, and when that was.
         self.clock_ahead: tuple[Micros, float] = (0, 0.0)
-        self._has_work, self._hurry = threading.Event(), threading.Event()
+        self._has_work, self._urgent = threading.Event(), threading.Event()
         self._stopping = False
         self._store_file = store_file
         self._store_id: str | None = None
         with contextlib.suppress(OSError):
             self._store_id = store_file.read_text(errors="replace")
-        self._said: str | None = None
+        self._last_logged: str | None = None
         self._refused, self._sent = "", dict[Signal, int]()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self.store_changed = threading.Event()
@@ -109,68 +109,71 @@ class Sender:
         """Urgency cuts a backoff short, though not a pause that the collector asked for."""
         self._has_work.set()
         if urgent:
-            self._hurry.set()
+            self._urgent.set()
 
-    def stop(self, patience: float) -> None:
+    def stop(self, seconds: float) -> None:
         """What is not delivered by then stays in the spool."""
         self._stopping = True
         self.wake(urgent=True)
-        self._thread.join(patience)
+        self._thread.join(seconds)
 
     def _run(self) -> None:
         """Each signal backs off by itself, so that a receiver which takes only one of them still gets that."""
         retries: dict[Signal, _Retry] = {}
         while True:
             self._has_work.clear()
-            hurried, stopping, now = self._hurry.is_set(), self._stopping, time.monotonic()
-            self._hurry.clear()
+            urgent, stopping, now = self._urgent.is_set(), self._stopping, time.monotonic()
+            self._urgent.clear()
             waiting = [signal for signal in self._endpoints if self.spool.count(signal)]
-            starts = {one: retries[one].start(hurried) if one in retries else now for one in waiting}
+            starts = {one: retries[one].start(urgent) if one in retries else now for one in waiting}
             due = [signal for signal in waiting if starts[signal] <= now]
-            self._round(due, retries)
+            self._send_due(due, retries)
             if due and not (stopping and all(signal in retries for signal in due)):
                 continue
             if stopping:
                 return
-            if hurried:
-                retries = {signal: retry._replace(usually=retry.at_the_earliest) for signal, retry in retries.items()}
+            if urgent:
+                retries = {signal: retry._replace(usual=retry.earliest) for signal, retry in retries.items()}
             self._has_work.wait(min(starts.values()) - now if starts else None)
 
-    def _round(self, due: list[Signal], retries: dict[Signal, _Retry]) -> None:
+    def _send_due(self, due: list[Signal], retries: dict[Signal, _Retry]) -> None:
         failed: set[Signal] = set()
-        # The present goes alone: a collector that is busy with backlogs still takes that.
-        for present in (True, False) if self._is_collector else (False,):
+        # The latest request goes alone, because a collector that is busy with backlogs still accepts that.
+        for latest_only in (True, False) if self._is_collector else (False,):
             for signal in (signal for signal in due if signal not in failed):
                 try:
-                    self._deliver(signal, self._next_entries(signal, present))
-                except _Later as later:
+                    self._deliver(signal, self._next_entries(signal, latest_only))
+                except _RetryLater as error:
                     failed.add(signal)
-                    retries[signal] = self._put_off(later, retries.get(signal))
+                    retries[signal] = self._schedule_retry(error, retries.get(signal))
         for signal in set(due) - failed:
             retries.pop(signal, None)
         if not retries and due and self.last_delivery:
             self.problem = None
-            self._say(logging.INFO, f"Delivering to {self.url}")
+            self._log_once(logging.INFO, f"Delivering to {self.url}")
 
-    def _next_entries(self, signal: Signal, present: bool) -> list[Entry]:
+    def _next_entries(self, signal: Signal, latest_only: bool) -> list[Entry]:
         if not self._is_collector:
             # Prometheus and its kind refuse a sample that is older than one they have.
             return self.spool.oldest(signal, BATCH_ENTRIES, BATCH_BYTES)
-        if not present:
+        if not latest_only:
             return self.spool.newest(signal, BATCH_ENTRIES, BATCH_BYTES)
         fresh = [one for one in self.spool.newest(signal, 1, 0) if one.number > self._sent.get(signal, 0)]
         if fresh:
             self._sent[signal] = fresh[0].number
         return fresh
 
-    def _put_off(self, later: _Later, before: _Retry | None) -> _Retry:
-        self.problem = str(later)
-        self._say(logging.WARNING, f"Cannot deliver to {self.url}: {later}. Spooling and retrying.")
+    def _schedule_retry(self, error: _RetryLater, before: _Retry | None) -> _Retry:
+        self.problem = str(error)
+        self._log_once(
+            logging.WARNING,
+            f"Cannot deliver to {self.url}: {error}. The data is kept on disk, and the agent will try again.",
+        )
         with contextlib.suppress(FleetviewError):
             self._token = self._find_token()
         backoff = min(2 * before.backoff, LONGEST_BACKOFF) if before else FIRST_BACKOFF
-        earliest = time.monotonic() + max(FIRST_BACKOFF / 2, later.retry_after * random.uniform(1, 1.5))
-        return _Retry(earliest, earliest + (0 if later.retry_after else random.uniform(0, backoff)), backoff)
+        earliest = time.monotonic() + max(FIRST_BACKOFF / 2, error.retry_after * random.uniform(1, 1.5))
+        return _Retry(earliest, earliest + (0 if error.retry_after else random.uniform(0, backoff)), backoff)
 
     def _deliver(self, signal: Signal, entries: list[Entry]) -> None:
         if not entries:
@@ -185,12 +188,12 @@ class Sender:
         elif status not in _BAD_DATA and (self._is_collector or status in _WORTH_A_RETRY):
             reason = _ADVICE.get(status, printable(response.reason))
             wait = seconds_to_wait(response.getheader("Retry-After", ""), LONGEST_RETRY_AFTER)
-            raise _Later(f"HTTP {status}, {reason}", wait)
+            raise _RetryLater(f"HTTP {status}, {reason}", wait)
         elif len(entries) > 1 and status in _BAD_DATA:
             for entry in entries:
                 self._deliver(signal, [entry])
         elif self._is_collector and response.getheader("Content-Type") != wire.PROTOBUF and status == 400:
-            raise _Later("HTTP 400 from something that does not speak OTLP")
+            raise _RetryLater("HTTP 400 from a server that does not accept OTLP")
         else:
             who = "the collector" if self._is_collector else self.url
             for entry in entries:
@@ -208,7 +211,7 @@ class Sender:
             try:
                 connection = kept or endpoint.address.connection(endpoint.timeout)
             except FleetviewError as error:
-                raise _Later(str(error)) from None
+                raise _RetryLater(str(error)) from None
             try:
                 connection.request("POST", endpoint.path, body, headers)
                 response = connection.getresponse()
@@ -217,7 +220,7 @@ class Sender:
             except (OSError, http.client.HTTPException) as error:
                 connection.close()
                 if not kept:
-                    raise _Later(why_unreachable(error)) from None
+                    raise _RetryLater(why_unreachable(error)) from None
 
     def _acknowledged(self, response: http.client.HTTPResponse, body: bytes) -> None:
         self.last_delivery = times.now()
@@ -241,7 +244,7 @@ class Sender:
                 log.warning("The collector refused some data: %s", printable(refused))
                 self._refused = refused
 
-    def _say(self, level: int, message: str) -> None:
-        if message != self._said:
+    def _log_once(self, level: int, message: str) -> None:
+        if message != self._last_logged:
             log.log(level, "%s", message)
-        self._said = message
+        self._last_logged = message

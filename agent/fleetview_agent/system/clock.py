@@ -15,7 +15,7 @@ class Clock:
     def __init__(self) -> None:
         self._boot = times.now() - _uptime()
         self._stepped_at, self._agreed = 0.0, False
-        # How far the host's clock has been stepped ahead of this one.
+        # The steps of the host's clock that have not been followed. Positive if they were forwards.
         self.resisted: Micros = 0
 
     def now(self) -> Micros:

@@ -30,7 +30,7 @@ def container_id(cgroup: str) -> str | None:
 
 
 def in_slurm_job() -> bool:
-    """A Prolog or an Epilog is told the job's id, but runs outside it."""
+    """A Prolog or an Epilog is given the job's id, but runs outside it."""
     return "SLURM_JOB_ID" in os.environ and not os.environ.get("SLURM_SCRIPT_CONTEXT", "").endswith("log_slurmd")
 
 
@@ -153,5 +153,5 @@ class HostFiles:
         link = self.driver_library("libnvidia-ml.so.1")
         if link and (version := re.search(r"\.so\.(\d+\.\d[\d.]*)$", link.resolve().name)):
             return version[1]
-        # Said outright, or a library that has been removed would keep its last version.
+        # An explicit value is needed, or a library that has been removed would keep its last version.
         return "unknown" if (self.root / "usr/bin").exists() else None

@@ -1,4 +1,4 @@
-"""Says whose a GPU process is: its user, and its Slurm job, pod or container."""
+"""Finds a GPU process's user, and its Slurm job, pod or container."""
 
 import contextlib
 import pwd

@@ -14,23 +14,30 @@ from fleetview_core.util.errors import FleetviewError
 SYSTEM_STATE = Path("/var/lib/fleetview-agent")
 RELEASE_SECONDS = 70
 
-_state = options.setting("agent.state", "--state", metavar="DIR", help="The agent's folder, for its spool.")
-_finding_it = options.combined(_state, options.config)
+_state = options.setting(
+    "agent.state", "--state", metavar="DIR", help="The folder in which the agent keeps its state and unsent data."
+)
+_agent_folder = options.combined(_state, options.config)
 
 
 @click.group("agent", invoke_without_command=True)
 @options.setting(
-    "url", "--collector", "--url", metavar="URL", help="Where to report.  [default: http://127.0.0.1:4318]"
+    "url", "--collector", "--url", metavar="URL", help="The collector's address.  [default: http://127.0.0.1:4318]"
 )
 @options.token_file
 @options.ca_file
-@options.setting("agent.host", "--host", metavar="NAME", help="The name to report.  [default: the host's own]")
-@options.setting("agent.pool", "--pool", metavar="NAME", help="The group of like hosts that this one is in.")
-@options.setting("agent.interval", "--interval", metavar="TIME", help="Time between readings.  [default: 10s]")
-@_finding_it
+@options.setting("agent.host", "--host", metavar="NAME", help="The name to report under.  [default: this host's name]")
+@options.setting(
+    "agent.pool", "--pool", metavar="NAME", help="This host's pool: a group of hosts that should be set up alike."
+)
+@options.setting("agent.interval", "--interval", metavar="TIME", help="The time between readings.  [default: 10s]")
+@_agent_folder
 @click.pass_context
 def command(context: click.Context) -> None:
-    """Report this host's GPUs to a collector.
+    """Watch this host's GPUs, and send what they report to a collector.
+
+    Run one agent on each GPU host. It runs until it is stopped, and keeps its data on disk while the collector
+    cannot be reached.
 
     \b
     fleetview agent --collector http://monitor:4318 --token-file agent.token
@@ -46,31 +53,34 @@ def command(context: click.Context) -> None:
 
 
 @command.command()
-@click.option("--for", "duration", default="30m", show_default=True, metavar="DURATION", help="Up to 7d.")
-@_finding_it
+@click.option(
+    "--for", "duration", default="30m", show_default=True, metavar="DURATION", help="How long to pause, up to 7d."
+)
+@_agent_folder
 def pause(duration: str) -> None:
-    """Let go of the driver, for a reset, a MIG change or an upgrade.
+    """Make the running agent stop using the driver for a while.
 
-    It returns once every handle is released. The time counts as maintenance, and the agent resumes by itself.
+    Do this before a GPU reset, a MIG change or a driver upgrade. The command returns once the agent has released the
+    driver. The pause counts as maintenance, and ends by itself.
     """
     length, deadline = times.parse_length(duration), time.monotonic() + RELEASE_SECONDS
     if not 0 < length <= LONGEST:
-        raise FleetviewError("A pause lasts from a second to 7 days.")
+        raise FleetviewError("A pause must last between one second and 7 days.")
     state = _ask({"pause": length})
     while state["paused_until"] and not state["released"]:
         if time.monotonic() > deadline:
-            stuck = ", ".join(map(str, state["stuck_workers"])) or "its CUDA probe"
-            raise FleetviewError(f"Paused, but a process ({stuck}) is stuck in the driver. Only a reboot frees it.")
+            stuck = " and ".join(f"process {pid}" for pid in state["stuck_workers"]) or "its CUDA probe"
+            raise FleetviewError(f"The agent is paused, but {stuck} is stuck in the driver. Only a reboot frees it.")
         time.sleep(0.05)
         state = _ask({})
     until = times.format_local(times.now() + length, times.now())
-    click.echo(f"The agent has let go of the driver until {until}, or `fleetview agent resume`.")
+    click.echo(f"The agent has released the driver until {until}. To resume sooner, run `fleetview agent resume`.")
 
 
 @command.command()
-@_finding_it
+@_agent_folder
 def resume() -> None:
-    """End a pause."""
+    """End a pause, so that the agent reads the GPUs again."""
     was_paused = _ask({})["paused_until"]
     _ask({"pause": 0})
     click.echo("The agent is reading the GPUs again." if was_paused else "The agent was not paused.")
@@ -78,9 +88,9 @@ def resume() -> None:
 
 @command.command()
 @options.as_json
-@_finding_it
+@_agent_folder
 def status(as_json: bool) -> None:
-    """The running agent's sources, spool and last delivery."""
+    """Show whether the running agent can read and send its data."""
     # Imported here, so that the agent itself does not hold them.
     from fleetview.support import output
     from fleetview_tui.render import hosts

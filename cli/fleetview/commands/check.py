@@ -12,7 +12,7 @@ from fleetview_agent.app.user_python import PYTHON_SECONDS, run_tensor_test
 from fleetview_agent.sources.cuda.checker import Target
 from fleetview_analysis.oneshot import check
 from fleetview_controller import outcome as formats
-from fleetview_controller.outcome import CheckOutcome
+from fleetview_controller.outcome import CheckOutcome, Level
 from fleetview_controller.slurm import draining
 from fleetview_controller.slurm.scontrol import Scontrol
 from fleetview_core.catalog.xids import XidTable
@@ -25,7 +25,7 @@ from fleetview_core.util.errors import FleetviewError, first_line
 from fleetview_core.util.text import printable
 
 QUICK_SECONDS, ACTIVE_SECONDS = 3.5, 60
-# Two looks and the calls to scontrol fit in the minute that Slurm allows.
+# Two checks and the calls to scontrol fit in the minute that Slurm allows.
 SLURM_SECONDS = 15
 
 
@@ -33,12 +33,12 @@ class _SchedulersCommand(click.Command):
     """Whatever goes wrong is "unknown" in the caller's convention. Python's 1 or click's 2 could drain a fleet."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        style = _style_meant(args)
+        style = _intended_style(args)
         try:
             return super().parse_args(ctx, args)
         except click.UsageError as error:
             error.show()
-            _give_up(style, error.format_message())
+            _exit_as_unknown(style, error.format_message())
             raise
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -47,17 +47,19 @@ class _SchedulersCommand(click.Command):
         except Exception as error:
             why = str(error) if isinstance(error, FleetviewError) else f"{type(error).__name__}: {first_line(error)}"
             click.echo(f"Error: {printable(why)}", err=True)
-            _give_up(ctx.params["style"] or ("slurm" if ctx.params["drain"] or ctx.params["dry_run"] else None), why)
+            _exit_as_unknown(
+                ctx.params["style"] or ("slurm" if ctx.params["drain"] or ctx.params["dry_run"] else None), why
+            )
 
 
-def _style_meant(arguments: Sequence[str]) -> str | None:
+def _intended_style(arguments: Sequence[str]) -> str | None:
     """Read loosely, since the command line is known to be wrong."""
     words = [word.rpartition("=")[2].lower() for word in arguments]
     named = next((word for word in words if word in formats.STYLES), None)
     return named or ("slurm" if {"--drain", "--dry-run"} & set(words) else None)
 
 
-def _give_up(style: str | None, why: str) -> None:
+def _exit_as_unknown(style: str | None, why: str) -> None:
     outcome = CheckOutcome.unknown(why)
     if style:
         click.echo(formats.line(style, outcome))
@@ -65,30 +67,36 @@ def _give_up(style: str | None, why: str) -> None:
 
 
 @click.command("check", cls=_SchedulersCommand)
-@click.option("--active", is_flag=True, help="Also run a small kernel on each idle GPU.")
-@click.option("--expect-gpus", type=click.IntRange(1), metavar="N", help="Fewer GPUs than this is critical.")
-@click.option("--python", metavar="PATH", help="Also run a tensor operation and a matmul in this interpreter.")
+@click.option("--active", is_flag=True, help="Also run a small test kernel on each idle GPU.")
+@click.option(
+    "--expect-gpus", type=click.IntRange(1), metavar="N", help="Report a critical fault if there are fewer GPUs."
+)
+@click.option(
+    "--python", metavar="PATH", help="Also multiply two matrices on a GPU, with the framework that this Python has."
+)
 @click.option(
     "--timeout",
     type=click.FloatRange(0.5, 3600),
     metavar="SECONDS",
-    help=f"How long the driver may take.  [default: {QUICK_SECONDS}; {ACTIVE_SECONDS} with --active; "
+    help=f"How long to wait for the driver to answer.  [default: {QUICK_SECONDS}; {ACTIVE_SECONDS} with --active; "
     f"{SLURM_SECONDS} for Slurm]",
 )
 @click.option(
     "--start-timeout",
     type=click.FloatRange(0, 3600),
     metavar="SECONDS",
-    help="How much longer the driver may take to start.  [default: 60; 0 with --timeout or --format]",
+    help="Extra time for the driver to start.  [default: 60; 0 with --timeout or --format]",
 )
-@click.option("--quiet", is_flag=True, help="Print the first line only.")
+@click.option("--quiet", is_flag=True, help="Print only the first line.")
 @click.option(
     "--format",
     "style",
     type=click.Choice(formats.STYLES, case_sensitive=False),
-    help="One line and an exit code for Slurm, node-problem-detector or Nagios.",
+    help="Print one line, and exit with the code that Slurm, node-problem-detector (npd) or Nagios expects.",
 )
-@click.option("--drain", is_flag=True, help="Drain this Slurm node for a confirmed fault; resume it once healthy.")
+@click.option(
+    "--drain", is_flag=True, help="Drain this Slurm node if it has a confirmed fault, and resume it once it is healthy."
+)
 @click.option("--dry-run", is_flag=True, help="Say what --drain would do, and change nothing.")
 @click.option(
     "--max-drained",
@@ -96,9 +104,11 @@ def _give_up(style: str | None, why: str) -> None:
     default=draining.DEFAULT_CAP,
     show_default=True,
     metavar="N",
-    help="The most nodes that fleetview may hold drained in the cluster.",
+    help="Do not drain this node if fleetview has already drained this many in the cluster.",
 )
-@click.option("--node", metavar="NAME", help="Slurm's name for this node.  [default: $SLURMD_NODENAME, else by host]")
+@click.option(
+    "--node", metavar="NAME", help="Slurm's name for this node.  [default: $SLURMD_NODENAME, or found by host name]"
+)
 @options.as_json
 @options.config
 def command(
@@ -115,11 +125,13 @@ def command(
     node: str | None,
     as_json: bool,
 ) -> None:
-    """Can a job use this host's GPUs right now?
+    """Check whether a job can use this host's GPUs right now.
 
-    It needs no collector and no root, and works inside a container. The exit code is 0 for healthy, 1 for a warning,
-    2 for critical and 3 for unknown. With --format slurm it is 1 for a confirmed host or hardware fault, else 0; with
-    --format npd, also 2 for unknown.
+    It needs no collector and no root, and it works inside a container. The exit code is 0 for healthy, 1 for a
+    warning, 2 for a critical fault and 3 for unknown.
+
+    With --format slurm or --format npd, the exit code is 1 for a confirmed fault of the host or its hardware, and
+    otherwise 0. For npd, it is 2 if the result is unknown or a critical fault is unconfirmed.
 
     \b
     fleetview check
@@ -138,21 +150,22 @@ def command(
     limit = start_timeout + seconds + max(1, seconds / 4) + (2 * PYTHON_SECONDS if python else 0)
     context = click.get_current_context()
 
-    def look() -> CheckOutcome:
+    def check_in_context() -> CheckOutcome:
         with context.scope(cleanup=False):
-            return _look(seconds, start_timeout, active, expect_gpus, python)
+            return _check_once(seconds, start_timeout, active, expect_gpus, python)
 
     with deadline.Guard() as guard:
-        outcome = guard.run(look, limit) or CheckOutcome.late(limit)
+        outcome = guard.run(check_in_context, limit) or CheckOutcome.late(limit)
         if style == "slurm" and outcome.disabling:
-            outcome = (guard.run(look, limit) or CheckOutcome.late(limit)).confirming(outcome)
-        step = draining.act(Scontrol(), node, outcome, max_drained, dry_run) if drain or dry_run else None
-        _show(outcome, step, style, quiet, as_json)
+            outcome = (guard.run(check_in_context, limit) or CheckOutcome.late(limit)).confirming(outcome)
+        drain_result = draining.act(Scontrol(), node, outcome, max_drained, dry_run) if drain or dry_run else None
+        _show(outcome, drain_result, style, quiet, as_json)
         # In a Prolog, a failure would drain the node in spite of the dry run or the cap.
-        sys.exit(0 if dry_run or (step and step["action"] == "capped") else formats.exit_code(style, outcome))
+        is_capped = drain_result and drain_result["action"] == "capped"
+        sys.exit(0 if dry_run or is_capped else formats.exit_code(style, outcome))
 
 
-def _look(
+def _check_once(
     seconds: float, start_seconds: float, active: bool, expect_gpus: int | None, python: str | None
 ) -> CheckOutcome:
     settings = options.settings()
@@ -165,16 +178,16 @@ def _look(
     if start_seconds:
         progress.start()
     try:
-        survey, targets = collect_once(settings.agent, seconds, start_seconds, active)
-        survey = check.with_hang_settled(survey, table)
+        collected, targets = collect_once(settings.agent, seconds, start_seconds, active)
+        collected = check.with_hang_settled(collected, table)
     finally:
         progress.cancel()
-    attempts = _exercise(targets, survey, python) if python else []
-    kernels = [found.outcome for found in survey.cuda.results.values() if found.active]
+    attempts = _test_python(targets, collected, python) if python else []
+    kernels = [found.outcome for found in collected.cuda.results.values() if found.active]
     return CheckOutcome(
-        check.judge(survey, table, expect_gpus, attempts),
-        check.disabling(survey, table, expect_gpus),
-        gpus=len(survey.facts.gpus),
+        check.judge(collected, table, expect_gpus, attempts),
+        check.disabling(collected, table, expect_gpus),
+        gpus=len(collected.facts.gpus),
         expected_gpus=expect_gpus or 0,
         kernels_passed=kernels.count("ok"),
         kernels_failed=kernels.count("failed"),
@@ -182,25 +195,27 @@ def _look(
 
 
 def _show(
-    outcome: CheckOutcome, step: draining.DrainResult | None, style: str | None, quiet: bool, as_json: bool
+    outcome: CheckOutcome, drain_result: draining.DrainResult | None, style: str | None, quiet: bool, as_json: bool
 ) -> None:
     if as_json:
         from fleetview.support import output
 
-        output.show_json({**outcome.result, "drain": step} if step else outcome.result)
+        output.show_json({**outcome.result, "drain": drain_result} if drain_result else outcome.result)
         return
     click.echo(formats.line(style, outcome))
-    if step:
-        click.echo(printable(step["message"]), err=step["action"] == "failed")
+    if drain_result:
+        click.echo(printable(drain_result["message"]), err=drain_result["action"] == "failed")
     if not (quiet or style):
         from fleetview.support import results
 
-        results.show_details(outcome.result | {"notes": outcome.result["notes"][outcome.level == formats.OK :]})
+        # A healthy host's first note is the line that was just printed.
+        notes = outcome.result["notes"][1:] if outcome.level == Level.OK else outcome.result["notes"]
+        results.show_details(outcome.result | {"notes": notes})
 
 
-def _exercise(targets: list[Target], survey: Survey, python: str) -> list[CudaEvidence]:
+def _test_python(targets: list[Target], collected: Survey, python: str) -> list[CudaEvidence]:
     """Once for each kind of GPU, on an idle one that the caller may use."""
-    visible, indexes = survey.visible_devices, {gpu.id: str(gpu.index) for gpu in survey.facts.gpus}
+    visible, indexes = collected.visible_devices, {gpu.id: str(gpu.index) for gpu in collected.facts.gpus}
     allowed = [
         target
         for target in targets
@@ -210,18 +225,19 @@ def _exercise(targets: list[Target], survey: Survey, python: str) -> list[CudaEv
             for name in visible.split(",")
         )
     ]
-    starts = [target for target in allowed if survey.cuda.results[target.id].stage not in ("mps", "timeout")]
-    idle = {survey.capabilities.get(target.id): target for target in reversed(starts) if not target.in_use}
+    starts = [target for target in allowed if collected.cuda.results[target.id].stage not in ("mps", "timeout")]
+    idle = {collected.capabilities.get(target.id): target for target in reversed(starts) if not target.in_use}
     if allowed and not idle:
-        survey.unseen.append(f"{python}: no GPU is idle, in the default compute mode and free of MPS")
+        collected.unseen.append(f"{python}: no GPU is idle, in the default compute mode and free of MPS")
         return [CudaEvidence()]
     attempts = []
     for target in [*idle.values()] or (None,):
-        printed = clean(run_tensor_test(python, target.selector if target else None)).strip()
-        attempt = check.on_this_host(paste.evidence_of(Lines.of(printed)), survey, target.id if target else None)
-        if "The matrix product is wrong" in printed:
+        test = run_tensor_test(python, target.selector if target else None)
+        printed = clean(test.output).strip()
+        attempt = check.on_this_host(paste.evidence_of(Lines.of(printed)), collected, target.id if target else None)
+        if test.is_wrong:
             attempt.add(Symptom.WRONG_RESULT, "The matrix product is wrong")
         elif not attempt.has(Symptom.KERNEL_RAN):
-            survey.unseen.append(f"{python} did not finish: {printed.rpartition(chr(10))[2][:200]}")
+            collected.unseen.append(f"{python} did not finish: {printed.rpartition(chr(10))[2][:200]}")
         attempts.append(attempt)
     return attempts

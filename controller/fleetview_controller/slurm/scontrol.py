@@ -62,13 +62,13 @@ class Scontrol:
     def node(self, name: str) -> Node:
         if not _ONE_NODE.fullmatch(name):
             raise SlurmError(f"{name!r} is not the name of one node.")
-        found = parse(self._run("show", "node", name))
+        found = parse_nodes(self._run("show", "node", name))
         if len(found) != 1:
             raise SlurmError(f"Slurm knows no single node {name}. Name this one with --node.")
         return found[0]
 
     def nodes(self) -> list[Node]:
-        if not (found := parse(self._run("show", "node"))):
+        if not (found := parse_nodes(self._run("show", "node"))):
             raise SlurmError("scontrol lists no nodes.")
         return found
 
@@ -105,7 +105,7 @@ class Scontrol:
         return text
 
 
-def parse(listing: str) -> list[Node]:
+def parse_nodes(listing: str) -> list[Node]:
     nodes = []
     for record in re.split(r"^(?=NodeName=)", listing, flags=re.MULTILINE)[1:]:
         # The first of each, since a reason or a comment further down may hold anything.

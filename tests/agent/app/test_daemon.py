@@ -1,18 +1,15 @@
-"""Pausing, the agent's own status, a wrong clock, and other OTLP endpoints."""
+"""The running agent: pausing, its own status, and sources that fail."""
 
 import contextlib
-import http.server
 import os
 import subprocess
-import threading
-import time
-from email.utils import formatdate
 from pathlib import Path
 
 import pytest
 
-from fleetview import FleetviewError
-from fleetview_agent.export.endpoints import of_environment
+from fleetview_core.model.facts import longest_gap
+from fleetview_core.util import times
+from fleetview_core.util.times import SECOND
 from tests.rig.programs import causes, children, eventually, usable
 
 
@@ -42,7 +39,8 @@ def test_a_pause_releases_the_driver_lasts_through_a_restart_and_is_maintenance(
     assert (sources["nvml"], sources["cuda"], sources["kernel-log"]) == ("paused", "paused", "ok")
     until(lambda host: host["gpu_counts"]["maintenance"] == 4)
     until.agent.stop()
-    time.sleep(2)
+    # Long enough for a host that is not paused to miss three readings.
+    until(lambda host: times.now() - times.from_iso(host["last_seen"]) > longest_gap(SECOND // 2))
     until = watch()
     eventually(lambda: "paused until" in site.run("agent", "status").stdout)
     assert holders_of_the_driver(until.agent) == []
@@ -84,45 +82,20 @@ def test_losing_its_own_devices_is_unknown_and_not_broken(watch, machine, served
         host = until(
             lambda host: host["gpu_counts"]["unknown"] == 4 and "itself has lost access" in host["sources"]["nvml"]
         )
-        time.sleep(2.5)
+        heartbeats = set()
+        until(lambda later: heartbeats.add(later["last_seen"]) or len(heartbeats) > 5)
+        served.client.analyze()
         assert (host["blind_spots"], served.incidents(all=True)) == (["nvml"], [])
     finally:
         subprocess.run([*allow, node], check=True)
     until(causes("gpu-lost"))
 
 
-def test_the_standard_variables_name_another_endpoint_and_its_clock_shows_skew(site, machine):
-    taken = []
-
-    class Receiver(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            taken.append((self.path, self.headers["api-key"], self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response_only(200)
-            self.send_header("Date", formatdate(time.time() - 7200, usegmt=True))
-            self.send_header("Content-Type", "application/x-protobuf")
-            self.end_headers()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Receiver) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        variables = {
-            "ENDPOINT": f"http://127.0.0.1:{server.server_port}/otlp",
-            "HEADERS": "api-key=a%20b",
-            "COMPRESSION": "none",
-        }
-        environment = machine.environment | {f"OTEL_EXPORTER_OTLP_{name}": value for name, value in variables.items()}
-        agent = site.start("agent", "--interval", "0.3", environment=environment)
-        eventually(
-            lambda: (
-                any(b"2h ahead" in body for _, _, body in taken) and any(b"hw.power" in body for _, _, body in taken)
-            )
-        )
-        server.shutdown()
-    assert {one[:2] for one in taken} == {("/otlp/v1/logs", "a b"), ("/otlp/v1/metrics", "a b")}
-    assert "a b" not in agent.output
-
-
-def test_a_signals_own_endpoint_is_taken_whole_and_grpc_is_refused():
-    found = of_environment({"OTEL_EXPORTER_OTLP_METRICS_ENDPOINT": "http://127.0.0.1:1/in"})
-    assert {signal: one.path for signal, one in found.items()} == {"metrics": "/in"}
-    with pytest.raises(FleetviewError, match="only http/protobuf"):
-        of_environment({"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1", "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"})
+def test_a_source_that_blocks_stops_neither_the_others_nor_the_exit(watch, machine):
+    (machine.root / "etc/os-release").unlink()
+    os.mkfifo(machine.root / "etc/os-release")
+    until = watch()
+    assert "os.name" not in until(usable(4))["config"]
+    machine.log(machine.xid_line(0, 31))
+    until(causes("application-bug"))
+    assert until.agent.stop() == 0

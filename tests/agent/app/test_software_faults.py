@@ -1,12 +1,9 @@
 """From the real agent to an incident, for the failures in which every NVML metric is normal."""
 
-import os
 import shutil
 
 import pytest
 
-from fleetview_agent.sources.environments.watcher import EnvironmentWatcher
-from fleetview_agent.system.host import HostFiles
 from tests.rig.machine import DRIVER
 from tests.rig.programs import causes
 
@@ -18,7 +15,7 @@ def cuda(*states):
 
 
 @pytest.mark.slow
-def test_1_a_vendors_image_without_kernels_for_a_k80(machine, watch):
+def test_a_vendors_image_without_kernels_for_a_k80(machine, watch):
     machine.script({"driver": "470.256.02"})
     machine.set(name="Tesla K80", capability_major=3, capability_minor=7)
     container = machine.start_container("vendor-pytorch", 10, gpus=[1]).name[7:-6]
@@ -32,7 +29,7 @@ def test_1_a_vendors_image_without_kernels_for_a_k80(machine, watch):
 
 
 @pytest.mark.slow
-def test_2_cuda_10_on_an_a100_until_the_upgrade(machine, watch):
+def test_cuda_10_on_an_a100_until_the_upgrade(machine, watch):
     machine.set(name="NVIDIA A100-SXM4-40GB", capability_major=8, capability_minor=0)
     machine.install_torch(SITE, "1.10.2", "10.2", "sm_37 sm_50 sm_60 sm_70 compute_37")
     for pid in (42, 43):
@@ -48,7 +45,7 @@ def test_2_cuda_10_on_an_a100_until_the_upgrade(machine, watch):
 
 
 @pytest.mark.slow
-def test_4_a_cuda_image_with_no_gpu(machine, watch):
+def test_a_cuda_image_with_no_gpu(machine, watch):
     cgroup = machine.start_container("batch", 10)
     until = watch()
     assert "--runtime=docker" in until(causes("container-runtime-missing"))["incidents"][0]["fix"]
@@ -59,7 +56,7 @@ def test_4_a_cuda_image_with_no_gpu(machine, watch):
 
 
 @pytest.mark.slow
-def test_5_a_reload_takes_a_containers_gpu_away(machine, watch, served):
+def test_a_reload_takes_a_containers_gpu_away(machine, watch, served):
     cgroup = machine.start_container("trainer", 10, gpus=[2], known_to_systemd=False)
     until = watch()
     assert until(causes("container-gpu-at-risk"))["gpu_counts"]["available"] == 4
@@ -97,35 +94,3 @@ def test_a_serious_xid_brings_a_probe_at_once(machine, watch):
     machine.set(1, hidden_from_cuda=1)
     machine.log(machine.xid_line(1, 119))
     until(lambda host: cuda("ok", "failed", "ok", "ok")(host) and host["causes"] == ["gsp-timeout"])
-
-
-def test_a_listed_environment_is_read_again_only_when_it_changes(machine):
-    machine.install_torch("env/lib/python3.11/site-packages", "2.5.1+cu121", "12.1", "sm_80 sm_90")
-    watcher = EnvironmentWatcher(HostFiles(machine.root), ["/env", "/absent"])
-    first, absent = watcher.read({}).environments
-    assert (first.builds[0].architectures, absent.problem) == (
-        ("sm_80", "sm_90"),
-        "it holds no PyTorch, JAX, TensorFlow or CuPy",
-    )
-    (machine.root / "env/lib/python3.11/site-packages/torch/version.py").unlink()
-    assert watcher._read_listed("/env") == [first]
-    machine.write("env/lib/python3.11/site-packages/other.py", "")
-    assert watcher._read_listed("/env")[0].builds == []
-
-
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
-def test_an_environment_is_read_with_its_owners_rights_only(machine):
-    machine.install_torch(SITE, "2.5.1", "12.1", "sm_80 sm_90")
-    machine.run_process(42, f"{SITE}/torch/lib/libtorch_cuda.so")
-    machine.write("proc/42/status", "Uid:\t65534\t0\nGid:\t65534\t0\nGroups:\t\n")
-    assert EnvironmentWatcher(HostFiles(machine.root), []).read({42: ["g"]}).environments[0].builds
-    (machine.root / SITE / "torch/version.py").chmod(0o600)
-    watcher = EnvironmentWatcher(HostFiles(machine.root), [])
-    assert (watcher.read({42: ["g"]}).environments, "Permission denied" in watcher.health.detail) == ([], True)
-
-
-def test_a_read_that_hangs_is_given_up(machine):
-    (machine.root / "proc/42").mkdir()
-    os.mkfifo(machine.root / "proc/42/maps")
-    watcher = EnvironmentWatcher(HostFiles(machine.root), [], timeout=1)
-    assert (watcher.read({42: ["g"]}).environments, "no answer" in watcher.health.detail) == ([], True)

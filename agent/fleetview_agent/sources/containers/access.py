@@ -12,14 +12,14 @@ from fleetview_agent.system.subprocesses import NoAnswer, SubprocessRunner
 
 NVIDIA_MAJOR, CONTROL_MINOR = 195, 255
 JOIN_SECONDS = 5
-# What a container must have left for a helper to join it.
+# What a container must have left for the probe to join it.
 SPARE_MEMORY, SPARE_PIDS = 32 * 2**20, 4
 
 _LIMITS = ("cpuset.cpus", "cpu.max", "cpu.weight", "memory.max", "pids.max")
 
 
 class NotChecked(Exception):
-    """Says why."""
+    """The message gives the reason."""
 
 
 def gpu_nodes(dev: Path) -> Nodes:
@@ -65,7 +65,7 @@ def by_joining(container: Running, dev: Path, nodes: Nodes, probe: SubprocessRun
 
 
 def _require_room(cgroup: Path) -> None:
-    """A pod's limits bind as well as its container's."""
+    """A pod's limits apply as well as its container's."""
     for level in (cgroup, *cgroup.parents[:2]):
         if "frozen 1" in _read(level / "cgroup.events") or _read(level / "cgroup.freeze") == "1":
             raise NotChecked("it is frozen")

@@ -1,7 +1,7 @@
 """The short-lived process that joins a container's cgroup and asks the kernel whether its devices may be opened.
 
-The device cgroup binds its members only, so no look from outside can tell. `access` never enters the driver, and
-nothing of the container's is run.
+The device cgroup applies only to its members, so it cannot be tested from outside. `access` never enters the driver,
+and none of the container's programs is run.
 """
 
 import ctypes

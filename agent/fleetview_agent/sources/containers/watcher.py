@@ -26,26 +26,26 @@ _CUDA_IMAGE = re.compile(rb"(?:^|\0)(?:CUDA_VERSION|NVIDIA_REQUIRE_CUDA|NVIDIA_V
 _WANTS_NO_GPU = re.compile(rb"(?:^|\0)(?:NVIDIA_VISIBLE_DEVICES=(?:void|none|)|CUDA_VISIBLE_DEVICES=(?:-1|))(?:\0|$)")
 
 
-class _Known(Struct):
+class _Tracked(Struct):
     # The cgroup's inode: a restarted container keeps its id and gets a new cgroup.
     incarnation: int
     container: Container
     granted: set[str] = set()
     allowed: set[str] = set()
-    # What its last join was for.
+    # The state of its limits and of systemd when it was last probed. It is probed again when that changes.
     joined_for: str = ""
 
 
 class ContainerWatcher:
-    def __init__(self, host: HostFiles, memory_file: Path | None) -> None:
-        self._host, self._memory_file = host, memory_file
+    def __init__(self, host: HostFiles, state_file: Path | None) -> None:
+        self._host, self._state_file = host, state_file
         self._probe = SubprocessRunner("fleetview_agent.sources.containers.cgroup_probe")
         # Kept across restarts, or a revoked container would look like one that never had access.
-        self._known: dict[str, _Known] = {}
+        self._known: dict[str, _Tracked] = {}
         self._saved = b"{}"
         with contextlib.suppress(OSError, msgspec.DecodeError):
-            self._saved = memory_file.read_bytes() if memory_file else b"{}"
-            self._known = msgspec.json.decode(self._saved, type=dict[str, _Known])
+            self._saved = state_file.read_bytes() if state_file else b"{}"
+            self._known = msgspec.json.decode(self._saved, type=dict[str, _Tracked])
 
     def read(self, gpu_by_minor: Mapping[int, str]) -> ContainerReport:
         found = {}
@@ -54,9 +54,9 @@ class ContainerWatcher:
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):
                 found[running.id] = self._read_container(running, gpu_by_minor)
         self._known = found
-        if self._memory_file and (content := msgspec.json.encode(found, order="sorted")) != self._saved:
+        if self._state_file and (content := msgspec.json.encode(found, order="sorted")) != self._saved:
             with contextlib.suppress(OSError):
-                write_atomically(self._memory_file, content, durable=False)
+                write_atomically(self._state_file, content, durable=False)
                 self._saved = content
         containers = [
             one.container
@@ -65,12 +65,12 @@ class ContainerWatcher:
         ]
         return replace(discovery.toolkit(self._host), containers=containers) if containers else ContainerReport()
 
-    def _read_container(self, running: Running, gpu_by_minor: Mapping[int, str]) -> _Known:
+    def _read_container(self, running: Running, gpu_by_minor: Mapping[int, str]) -> _Tracked:
         incarnation, process = running.cgroup.stat().st_ino, self._host.root / f"proc/{running.pid}"
         known = self._known.get(running.id)
         if known is None or known.incarnation != incarnation:
             name = discovery.name_of(self._host, running.id)
-            known = _Known(incarnation, Container(running.id[:12], name, running.engine, self._started(running.pid)))
+            known = _Tracked(incarnation, Container(running.id[:12], name, running.engine, self._started(running.pid)))
         if known.container.access == "none" and known.joined_for:
             return known
         try:
@@ -92,8 +92,8 @@ class ContainerWatcher:
             return replace(known, container=replace(known.container, access="not checked", detail="needs root"))
 
     def _with_access(
-        self, known: _Known, running: Running, nodes: systemd.Nodes, gpu_by_minor: Mapping[int, str]
-    ) -> _Known:
+        self, known: _Tracked, running: Running, nodes: systemd.Nodes, gpu_by_minor: Mapping[int, str]
+    ) -> _Tracked:
         reloaded, unit, before = systemd.last_reload(self._host), running.unit, known.container
         if reloaded and abs(times.now() - reloaded) < SETTLING:
             return known
@@ -115,7 +115,7 @@ class ContainerWatcher:
         )
         since_start = reloaded if reloaded and reloaded > before.started else None
         lost = bool(granted - allowed) if granted else before.access == "revoked"
-        # With no earlier look to go by: it was given the driver's libraries, and a reload since must have denied it.
+        # Denied when first seen. If it was given the driver's libraries, the reload must have taken its access.
         if not (granted or known.joined_for or detail) and dropped and since_start:
             lost = bool(re.search("libcuda|libnvidia-ml", self._host.read(f"proc/{running.pid}/mountinfo") or ""))
         if lost:
@@ -132,7 +132,7 @@ class ContainerWatcher:
         ]
         gpus = [gpu_by_minor[minor] for minor in minors if minor in gpu_by_minor]
         at_risk = bool(dropped) and now.access in ("ok", "not checked")
-        return _Known(
+        return _Tracked(
             known.incarnation, replace(now, gpus=gpus, at_risk=at_risk, detail=detail), granted, allowed, reason
         )
 

@@ -1,9 +1,12 @@
 """Run by `check --python` in the user's own interpreter: it must work on Python 3.7 and import nothing of ours.
 
-It prints what a user would paste, and `doctor`'s readers take it from there.
+It prints what a user would paste, so that `doctor`'s parsers can read it.
 """
 
 import importlib.util
+
+# The exit code for a wrong product. Neither Python nor a shell uses it.
+WRONG_RESULT = 97
 
 
 def with_torch() -> None:
@@ -38,7 +41,9 @@ def with_cupy() -> None:
 
 
 def report(total: float) -> None:
-    print("Test PASSED" if total == 4 * 64**3 else "The matrix product is wrong")
+    if total != 4 * 64**3:
+        raise SystemExit(WRONG_RESULT)
+    print("Test PASSED")
 
 
 def main() -> None:

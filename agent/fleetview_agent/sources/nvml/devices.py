@@ -20,7 +20,7 @@ _NOT_OFFERED = (
 )
 _OF_THE_WHOLE_GPU = (NvmlError.GPU_IS_LOST, NvmlError.RESET_REQUIRED)
 # Every GPU that works gives at least one of these.
-_VITAL_SIGNS = ("utilization", "memory_used", "temperature", "power")
+_BASIC_METRICS = ("utilization", "memory_used", "temperature", "power")
 _SWITCH = {0: "disabled", 1: "enabled"}
 _COMPUTE_MODES = {0: "default", 1: "exclusive-thread", 2: "prohibited", 3: "exclusive-process"}
 
@@ -59,12 +59,12 @@ def address_of(handle: Handle) -> int | None:
 
 class Devices:
     def __init__(self, on_new: Callable[[Handle, dict[str, str]], None]) -> None:
-        """`on_new` is told each GPU's handle and identity once."""
+        """`on_new` is called with each GPU's handle and identity once."""
         self._on_new = on_new
         self._identities: dict[int | None, dict[str, str]] = {}
         self._inforoms: dict[int | None, Answer] = {}
 
-    def wake(self) -> None:
+    def initialise(self) -> None:
         """The slow part of the start. Without persistence mode, asking for a GPU's handle initialises the GPU."""
         for index in range(nvml.nvmlDeviceGetCount()):
             with contextlib.suppress(nvml.NVMLError):
@@ -154,8 +154,8 @@ def _error_of_the_gpu(answers: dict[str, Answer]) -> int:
     codes = {key: int(answer.value) for key, answer in answers.items() if not isinstance(answer, int)}
     if found := next((code for code in _OF_THE_WHOLE_GPU if code in codes.values()), None):
         return int(found)
-    if all(key in codes for key in _VITAL_SIGNS):
-        return next((codes[key] for key in _VITAL_SIGNS if codes[key] not in _NOT_OFFERED), 0)
+    if all(key in codes for key in _BASIC_METRICS):
+        return next((codes[key] for key in _BASIC_METRICS if codes[key] not in _NOT_OFFERED), 0)
     return 0
 
 

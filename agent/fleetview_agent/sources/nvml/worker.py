@@ -115,7 +115,7 @@ def main() -> None:
         _initialise("".join(sys.argv[1:]))
         watcher = XidWatcher(output)
         devices = Devices(watcher.watch)
-        devices.wake()
+        devices.initialise()
         output.send(type="started")
         for request in sys.stdin:
             reading = devices.read(with_config="config" in request)
