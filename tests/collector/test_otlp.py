@@ -12,26 +12,8 @@ from opentelemetry.sdk.resources import Resource
 from fleetview_collector.store.samples import readings as stored_readings
 from fleetview_core.catalog.metrics import GPU_METRICS
 from fleetview_core.model.facts import Reading
-from fleetview_core.util.times import SECOND
 from tests.rig.facts import START, uuid
-
-
-def attributes(pairs):
-    return [{"key": key, "value": {"stringValue": value}} for key, value in pairs.items()]
-
-
-def point(name, value, seconds=0, **more):
-    data = {
-        "timeUnixNano": str(round(START + seconds * SECOND) * 1000),
-        "asDouble": value,
-        "attributes": attributes({"hw.id": "g", **more}),
-    }
-    return {"name": name, "gauge": {"dataPoints": [data]}, "fieldFromTheFuture": 1}
-
-
-def request(*metrics, host="n1"):
-    resource = {"attributes": attributes({"host.name": host} if host else {})}
-    return {"resourceMetrics": [{"resource": resource, "scopeMetrics": [{"metrics": list(metrics)}]}]}
+from tests.rig.otlp import attributes, point, request
 
 
 def samples(served, columns="power_watts, temperature_celsius"):
@@ -158,7 +140,7 @@ def test_each_token_does_only_its_own_job(served):
     assert {stat.S_IMODE(path.stat().st_mode) for path in (served.data / "tokens").iterdir()} == {0o600}
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_failed_commit_is_not_acknowledged_and_can_be_retried(served, monkeypatch):
     def fail(*_):
         raise OSError("No space left on device")

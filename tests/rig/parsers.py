@@ -18,8 +18,7 @@ from fleetview_core.parsers.paste import paste
 from fleetview_core.parsers.recording import Hints
 from fleetview_core.util.errors import FleetviewError
 from fleetview_core.util.times import from_iso, to_iso
-from tests.collector import test_layouts
-from tests.rig import samples
+from tests.rig import otlp, samples
 
 NOW = from_iso("2026-03-01T12:00:00Z")
 CASES = [path.read_text() for path in sorted((Path(__file__).parents[1] / "cases").glob("*.txt"))]
@@ -28,10 +27,10 @@ CASES = [path.read_text() for path in sorted((Path(__file__).parents[1] / "cases
 def check_otlp(body):
     """The second of each pair may take the cached layout, its own or that of the valid request."""
     cache = LayoutCache()
-    for one in (test_layouts.BODY, body, body):
+    for one in (otlp.BODY, body, body):
         # What dcgm-exporter's points mean depends on earlier ones, and the plain decoder is given none.
         cache.exporters = LayoutCache().exporters
-        test_layouts.assert_agree(one, cache)
+        otlp.assert_agree(one, cache)
 
 
 def check_import(content):
@@ -82,7 +81,7 @@ def _encoded(texts):
     return [text.encode() for text in texts]
 
 
-_request = test_layouts.agent_request
+_request = otlp.agent_request
 _KERNEL_LOGS = [samples.BUG_REPORT, *samples.XID_LINES, *(lines for lines, _ in samples.MESSAGE_FORMS)]
 _FAILED = samples.CSV + "Unable to determine the device handle for GPU1: 0000:5C:00.0: Unknown Error\n"
 _NVIDIA_SMI = [samples.QUERY, samples.XML, samples.CSV, samples.CSV.replace(", ", ";"), _FAILED]

@@ -11,16 +11,16 @@ from fleetview_agent.sources.cuda.checker import Target
 from fleetview_agent.sources.registry import create_sources
 from fleetview_agent.system.host import in_slurm_job
 from fleetview_core.config.settings import AgentSettings
-from fleetview_core.model.software import Survey
+from fleetview_core.model.software import HostCheck
 
 
 def collect_once(
     settings: AgentSettings, seconds: float, start_seconds: float, active: bool
-) -> tuple[Survey, list[Target]]:
+) -> tuple[HostCheck, list[Target]]:
     """The driver and CUDA may take `start_seconds` longer to start than the `seconds` that the rest gets."""
     limits = CheckLimits(seconds, time.monotonic() + seconds + start_seconds, active)
     context = Context(replace(settings, driver_timeout=seconds, start_timeout=seconds + start_seconds), limits)
-    result = Survey(context.facts.pending, context.host.in_container, context.host.device_error(), in_slurm_job())
+    result = HostCheck(context.facts.pending, context.host.in_container, context.host.device_error(), in_slurm_job())
     result.visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
     sources = [source for source in create_sources(context) if source.in_check]
     with contextlib.ExitStack() as stack:

@@ -9,7 +9,7 @@ from concurrent.futures import Future, wait
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from fleetview_agent.sources.context import CheckLimits, Context, GpuListing
-from fleetview_core.model.software import Survey
+from fleetview_core.model.software import HostCheck
 from fleetview_core.model.source_health import HEALTHY, SourceHealth, SourceState
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class Source(Protocol):
         """`check` starts every source, ..."""
         return
 
-    def finish_once(self, limits: CheckLimits, result: Survey) -> None:
+    def finish_once(self, limits: CheckLimits, result: HostCheck) -> None:
         """... and then waits for each in turn."""
 
     def close(self) -> None:
@@ -127,11 +127,11 @@ class PeriodicSource(Source, Generic[Result]):
     def start_once(self) -> None:
         self._start_if_due(time.monotonic())
 
-    def finish_once(self, limits: CheckLimits, result: Survey) -> None:
+    def finish_once(self, limits: CheckLimits, result: HostCheck) -> None:
         if not self.await_read(limits):
-            result.unseen.append(f"{self.name.capitalize()}: the read did not finish in time")
+            result.not_checked.append(f"{self.name.capitalize()}: the read did not finish in time")
         elif self._health.is_blind_spot:
-            result.unseen.append(f"{self.name.capitalize()}: {self._health.detail}")
+            result.not_checked.append(f"{self.name.capitalize()}: {self._health.detail}")
 
     def await_read(self, limits: CheckLimits) -> bool:
         """False if the time ran out first."""

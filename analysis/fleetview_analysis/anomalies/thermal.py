@@ -47,9 +47,9 @@ def _against_past(
     # Siblings at the same power share the model's errors as well as the room, so those cancel.
     paired = twins.count >= 2
     alone = ~paired & (room.count == 0)
-    # A GPU with no witness goes by its own last quarter of an hour: rooms change slowly.
-    witnessed = np.where(alone, cells["room"] + 1, room.median)
-    shift = np.where(paired, np.maximum(twins.median, -8), np.maximum(witnessed, np.where(room.count >= 3, -2, 0)))
+    # A GPU with no sibling to compare with goes by its own last quarter of an hour: rooms change slowly.
+    room_shift = np.where(alone, cells["room"] + 1, room.median)
+    shift = np.where(paired, np.maximum(twins.median, -8), np.maximum(room_shift, np.where(room.count >= 3, -2, 0)))
     relative = excess - shift
     relative_doubt = np.where(paired, predicted.guesswork / 3, predicted.guesswork) + predicted.strain
     stands_out = (relative >= OVER_OWN_PAST + relative_doubt) & (excess >= 3)

@@ -69,9 +69,11 @@ def _guesses(attempt: CudaEvidence) -> list[Explanation]:
     step = f"fleetview check; {build.COLLECT_ENV}"
     candidates: tuple[causes.Cause, ...] = _UNEXPLAINED[symptom]
     # A CUDA build of torch warns when it cannot start. A bare False beside a working driver is how a CPU build looks.
-    silent = any("is_available" in line for line in attempt.quoted(symptom)) and not attempt.has(Symptom.SOME_ERROR)
+    without_warning = any("is_available" in line for line in attempt.quoted(symptom)) and not attempt.has(
+        Symptom.SOME_ERROR
+    )
     if (
-        silent
+        without_warning
         and attempt.has(Symptom.NVML_WORKS)
         and not (attempt.build and attempt.build.cuda and attempt.build.framework == "torch")
     ):

@@ -15,14 +15,16 @@ from fleetview_core.config.baseline import Baseline
 from fleetview_core.util.times import FOREVER, Micros
 
 # What an incident of each of these causes already says: the key, and whether as a warning.
-SAID_BY = {
+KEY_OF_CAUSE = {
     causes.DRIVER_LIBRARY_MISMATCH.id: ("driver.installed_version", True),
     causes.DRIVER_NOT_LOADED.id: ("driver.installed_version", True),
     causes.GPU_LOST.id: ("gpu.count", False),
 }
 
 # By host: the cause, start and end of each such incident.
-Told = Mapping[str, Sequence[tuple[str, Micros, Micros]]]
+RelatedIncidents = Mapping[str, Sequence[tuple[str, Micros, Micros]]]
+SAID_BY = KEY_OF_CAUSE  # OLD NAME
+Told = RelatedIncidents  # OLD NAME
 # A series, and whether it is read for warnings rather than compared.
 _Subject = tuple[KeySeries, bool]
 
@@ -50,11 +52,11 @@ class DriftTracker:
         self._members: dict[str, ComparedHost] = {}
         self._terms: dict[str, Terms] = {}
         self._groups: defaultdict[PeerGroup, _GroupState] = defaultdict(_GroupState)
-        self._told: Told = {}
+        self._related: RelatedIncidents = {}
         # Whether the last update moved a host to other peers or took a GPU away, and so changed what its past means.
         self.regrouped = False
 
-    def update(self, members: Iterable[ComparedHost], told: Told, now: Micros) -> Micros:
+    def update(self, members: Iterable[ComparedHost], related: RelatedIncidents, now: Micros) -> Micros:
         """Returns the time from which incidents may have changed: FOREVER if none has."""
         current = {member.host: member for member in members}
         changed = [member for host, member in current.items() if self._members.get(host) is not member]
@@ -69,7 +71,7 @@ class DriftTracker:
             if new:
                 self._replace(old, new)
         self._members = current
-        self._note_told(told)
+        self._note_related(related)
         for state in self._groups.values():
             for subject, due in state.due.items():
                 if due <= now:
@@ -105,12 +107,12 @@ class DriftTracker:
             if differing:
                 state.touch((KeySeries(key), True), min(at for at, *_ in differing))
 
-    def _note_told(self, told: Told) -> None:
-        for host in [] if told is self._told else (told.keys() | self._told.keys()) & self._members.keys():
-            for cause, opened, _ in set(told.get(host, ())).symmetric_difference(self._told.get(host, ())):
-                key, is_warning = SAID_BY[cause]
+    def _note_related(self, related: RelatedIncidents) -> None:
+        for host in [] if related is self._related else (related.keys() | self._related.keys()) & self._members.keys():
+            for cause, opened, _ in set(related.get(host, ())).symmetric_difference(self._related.get(host, ())):
+                key, is_warning = KEY_OF_CAUSE[cause]
                 self._groups[self._members[host].group].touch((KeySeries(key), is_warning), opened)
-        self._told = told
+        self._related = related
 
     def _replay(self, state: _GroupState, now: Micros) -> Micros:
         starts: dict[str, Micros] = {}
@@ -154,8 +156,10 @@ class DriftTracker:
             return False
         if interval.series.key == keys.FABRIC_MANAGER and self._is_left_to_the_warning(interval):
             return False
-        told = self._told.get(interval.host, ())
-        return not any(SAID_BY[cause] == subject and a < interval.until and interval.since < z for cause, a, z in told)
+        related = self._related.get(interval.host, ())
+        return not any(
+            KEY_OF_CAUSE[cause] == subject and a < interval.until and interval.since < z for cause, a, z in related
+        )
 
     def _is_left_to_the_warning(self, interval: DriftInterval) -> bool:
         """Fabric Manager's version is right if it is the installed driver's. Peers only say whether to have one."""

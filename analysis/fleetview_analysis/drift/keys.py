@@ -20,7 +20,7 @@ class Key:
     fix: str
     # Jobs and schedulers set it, so it is never a rollout or an incident.
     toggled: bool = False
-    # The driver's version decides it, so a baseline that speaks of the driver speaks for it too.
+    # The driver's version decides it, so a baseline that names the driver covers it too.
     follows_driver: bool = False
     # It says what comes next, and is held against what is in use rather than against other hosts.
     upcoming: bool = False
@@ -39,7 +39,7 @@ _MODULE_PARAMETERS = (
     "RmProfilingAdminOnly"
 )
 
-# Within a topic and a risk, the earlier key speaks for the later ones.
+# Within a topic and a risk, an incident is named after the earliest key that differs.
 KEYS = {
     DRIVER: Key("Driver", "high", "driver", _DRIVER_FIX),
     "driver.installed_version": Key("Installed driver", "high", "driver", _DRIVER_FIX, upcoming=True),

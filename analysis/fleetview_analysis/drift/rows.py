@@ -37,7 +37,7 @@ def judge(
             found += _departures(alike, terms, series, at, now)
         if since is not None or len(alike) == 1 or group.model is None:
             found += [row for member in alike for row in _changes(member, terms[member.host], at, now, since)]
-    # The first to speak of a host's key has the most to say.
+    # Of several rows for one host and key, the first is the most specific.
     rows = {(row["host"], row["key"]): row for row in reversed(found)}
     return sorted(rows.values(), key=order)
 

@@ -12,7 +12,7 @@ from fleetview_analysis.model.configuration import HostConfig
 from fleetview_core import schemas
 from fleetview_core.catalog.causes import Severity
 from fleetview_core.catalog.events import EventKind
-from fleetview_core.catalog.xids import VERDICT_XID, XidClass, XidTable
+from fleetview_core.catalog.xids import RECOVERY_ACTION_XID, XidClass, XidTable
 from fleetview_core.util.times import DAY, SECOND, Micros
 
 # A rate per 1,000 GPU-days needs this many GPU-days behind it, and more where it rests on one or two occurrences.
@@ -115,12 +115,12 @@ def _without_verdicts(hits: list[tuple[Hit, str | None]], table: XidTable) -> li
     faults = defaultdict(list)
     for hit, _ in hits:
         meaning = table.explain(EventKind(hit.kind), hit.code)
-        if meaning.xid_class != XidClass.VERDICT and meaning.severity != Severity.INFO:
+        if meaning.xid_class != XidClass.RECOVERY_ACTION and meaning.severity != Severity.INFO:
             faults[hit.host].append((hit.at - ONE_OCCURRENCE, hit.last + ONE_OCCURRENCE))
     return [
         (hit, group)
         for hit, group in hits
-        if (hit.kind, hit.code) != (EventKind.XID, VERDICT_XID)
+        if (hit.kind, hit.code) != (EventKind.XID, RECOVERY_ACTION_XID)
         or not any(first <= hit.at <= last for first, last in faults[hit.host])
     ]
 

@@ -34,7 +34,10 @@ def find(hits: list[Hit], table: XidTable, explain: Explain, incidents: Incident
         meaning = table.explain(EventKind(hit.kind), hit.code)
         if meaning.owner == Owner.APPLICATION and meaning.severity != Severity.INFO and hit.culprit:
             by_job[hit.culprit].append(hit)
-        if meaning.xid_class not in (XidClass.FOLLOW_ON, XidClass.VERDICT) and meaning.severity != Severity.INFO:
+        if (
+            meaning.xid_class not in (XidClass.FOLLOW_ON, XidClass.RECOVERY_ACTION)
+            and meaning.severity != Severity.INFO
+        ):
             by_code[hit.kind, hit.code].append(hit)
     found, in_one_job = [], set()
     for own in by_job.values():

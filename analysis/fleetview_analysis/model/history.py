@@ -57,7 +57,7 @@ class StateRun:
 
 
 class ManualResolution(NamedTuple):
-    """An operator's word that an incident's logged faults were over."""
+    """An operator's statement that an incident's logged faults were over."""
 
     at: Micros
     cause: str
@@ -121,7 +121,7 @@ class History:
             run.signals = {"nvml_error": 0, **run.signals}
 
     @classmethod
-    def of(cls, facts: HostFacts, origin: Origin = Origin.RECORDING, imported: bool = True) -> "History":
+    def of(cls, facts: HostFacts, origin: Origin = Origin.RECORDING, imported: bool = True) -> "History":  # OLD NAME
         own, others = (state_runs_of(some, facts.interval) for some in (facts.readings, facts.component_readings))
         events = sorted(facts.events, key=lambda event: event.at)
         return cls(facts.host, facts.gpus, own, events, origin, facts.snapshots, others)

@@ -62,12 +62,12 @@ class Incident(Struct):
     children: list[str] = []
     # The cause of those among them whose alerts it inhibits.
     common_cause: str | None = None
-    # The time of the latest thing that keeps it open, where an operator's later word may close it.
+    # The time of the latest thing that keeps it open, where a later manual resolution may close it.
     last_evidence: Micros | None = None
     codes: list[int] = []
     # Where it differs from the cause's own.
     remedy_given: Remedy | None = None
-    # Whether nothing but the driver's log keeps it open, so that an operator's word can close it.
+    # Whether nothing but the driver's log keeps it open, so that a manual resolution can close it.
     only_logged: bool = False
     # `summary` without its subject, and `fix` with `{gpus}` in place of its GPUs, where those name any.
     bare_summary: str | None = None

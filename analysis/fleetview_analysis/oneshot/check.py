@@ -1,4 +1,4 @@
-"""The verdict on one look at a host."""
+"""Judges one look at a host."""
 
 import errno
 from collections import defaultdict
@@ -19,7 +19,7 @@ from fleetview_core.catalog.toolkits import version
 from fleetview_core.catalog.xids import XidTable
 from fleetview_core.model.cuda_evidence import CudaEvidence, GpuInfo, Symptom
 from fleetview_core.model.facts import Topic
-from fleetview_core.model.software import Survey
+from fleetview_core.model.software import HostCheck
 from fleetview_core.util.text import counted
 
 # In °C. No GPU's own limit is lower.
@@ -27,74 +27,76 @@ HOT = 75
 
 
 def judge(
-    survey: Survey, table: XidTable, expected_gpus: int | None, users_attempts: Sequence[CudaEvidence] = ()
+    observed: HostCheck, table: XidTable, expected_gpus: int | None, users_attempts: Sequence[CudaEvidence] = ()
 ) -> schemas.CheckResult:
     """`users_attempts` are those of the user's own interpreter."""
-    if survey.has_no_gpu:
-        return _without_gpus(survey, expected_gpus)
-    history, incidents = _open_incidents(survey, table)
+    if observed.has_no_gpu:
+        return _without_gpus(observed, expected_gpus)
+    history, incidents = _open_incidents(observed, table)
     # Another container's way of being started is not this host's health.
     others = [incident for incident in incidents if incident.cause == "container-gpu-not-requested"]
     incidents = [incident for incident in incidents if incident not in others]
-    own = _callers_attempt(survey)
+    own = _callers_attempt(observed)
     if own.has(Symptom.DEVICE_DENIED, Symptom.NVML_UNKNOWN_ERROR):
         incidents = [incident for incident in incidents if incident.cause != "driver-not-loaded"]
     attempts = [
         *users_attempts,
         own,
-        *_probe_attempts(survey),
-        *_count_attempts(survey, expected_gpus),
-        _heat_attempt(survey),
+        *_probe_attempts(observed),
+        *_count_attempts(observed, expected_gpus),
+        _heat_attempt(observed),
     ]
-    result = results.of(incidents, attempts, survey.facts.host)
-    result["not_checked"] += survey.unseen + _gaps_in_cuda(survey, history)
-    outcomes = [found.outcome for found in survey.cuda.results.values()]
+    result = results.of(incidents, attempts, observed.facts.host)
+    result["not_checked"] += observed.not_checked + _gaps_in_cuda(observed, history)
+    outcomes = [found.outcome for found in observed.cuda.results.values()]
     answering = sum(run.answered for runs in history.runs_by_gpu.values() for run in runs)
-    ran = sum(found.outcome == "ok" and found.active for found in survey.cuda.results.values())
+    ran = sum(found.outcome == "ok" and found.active for found in observed.cuda.results.values())
     if answering:
-        parts = [f"{counted(answering, 'GPU')} answering on driver {survey.driver}"]
+        parts = [f"{counted(answering, 'GPU')} answering on driver {observed.driver}"]
         parts.append(f"CUDA starts on {outcomes.count('ok')}" if set(outcomes) - {"skipped"} else "CUDA not checked")
         parts += [f"a kernel ran on {ran}"] * bool(ran)
         result["notes"].append(f"{'; '.join(parts)}.")
     result["notes"] += [f"{incident.summary}." for incident in others]
     unsure = (
-        survey.driver_state != DriverState.OK or answering < max(1, len(survey.facts.gpus)) or set(outcomes) - {"ok"}
+        observed.driver_state != DriverState.OK
+        or answering < max(1, len(observed.facts.gpus))
+        or set(outcomes) - {"ok"}
     )
     if not result["findings"] and (unsure or not all(attempt.has(Symptom.KERNEL_RAN) for attempt in users_attempts)):
         result["verdict"] = "unknown"
     return result
 
 
-def _open_incidents(survey: Survey, table: XidTable) -> tuple[History, list[Incident]]:
+def _open_incidents(observed: HostCheck, table: XidTable) -> tuple[History, list[Incident]]:
     # Like a recording, one look cannot show whether a state lasts.
-    history = History.of(survey.facts)
+    history = History.of(observed.facts)
     return history, [incident for incident in diagnose(history, table).incidents if incident.closed is None]
 
 
-def with_hang_settled(survey: Survey, table: XidTable) -> Survey:
+def with_hang_settled(observed: HostCheck, table: XidTable) -> HostCheck:
     """A driver that is late in starting is hung if the log shows a GPU that has stopped answering it."""
-    logged = _open_incidents(survey, table)[1] if survey.driver_is_late else []
+    logged = _open_incidents(observed, table)[1] if observed.driver_is_late else []
     critical = (causes.CAUSES[one.cause] for one in logged if one.severity == Severity.CRITICAL)
     if not any(Trait.HANGS_DRIVER in cause.traits for cause in critical):
-        return survey
-    readings = [replace(one, values={"driver_state": int(DriverState.HUNG)}) for one in survey.facts.readings]
-    return replace(survey, driver_state=DriverState.HUNG, facts=replace(survey.facts, readings=readings))
+        return observed
+    readings = [replace(one, values={"driver_state": int(DriverState.HUNG)}) for one in observed.facts.readings]
+    return replace(observed, driver_state=DriverState.HUNG, facts=replace(observed.facts, readings=readings))
 
 
-def _without_gpus(survey: Survey, expected: int | None) -> schemas.CheckResult:
+def _without_gpus(observed: HostCheck, expected: int | None) -> schemas.CheckResult:
     attempt = CudaEvidence(gpu_count=0, expected_gpus=expected)
     attempt.add("expected_gpus", f"--expect-gpus {expected}")
     attempt.add("gpu_count", "No NVIDIA GPU is on the PCI bus")
-    result = results.of([], [attempt], survey.facts.host)
+    result = results.of([], [attempt], observed.facts.host)
     if not expected:
         result["verdict"], result["not_checked"] = "unknown", ["This machine has no NVIDIA GPU"]
     return result
 
 
-def _heat_attempt(survey: Survey) -> CudaEvidence:
+def _heat_attempt(observed: HostCheck) -> CudaEvidence:
     """Over time the collector's anomaly rules see this. Laptops set the same flag while they are cool."""
-    attempt, names = CudaEvidence(), {gpu.id: gpu.name for gpu in survey.facts.gpus}
-    for reading in survey.facts.readings:
+    attempt, names = CudaEvidence(), {gpu.id: gpu.name for gpu in observed.facts.gpus}
+    for reading in observed.facts.readings:
         degrees = max(reading.values.get(key, 0) for key in ("temperature", "memory_temperature"))
         if reading.values.get("clock_reasons", 0) & (SW_THERMAL | HW_SLOWDOWN_BITS) == SW_THERMAL and degrees >= HOT:
             clock = f", at {reading.values['sm_clock']:,} MHz" if "sm_clock" in reading.values else ""
@@ -102,21 +104,24 @@ def _heat_attempt(survey: Survey) -> CudaEvidence:
     return attempt
 
 
-def disabling(survey: Survey, table: XidTable, expected_gpus: int | None) -> list[schemas.Finding]:
+def disabling(observed: HostCheck, table: XidTable, expected_gpus: int | None) -> list[schemas.Finding]:
     """The critical host and hardware faults that the devices show right now: the only grounds for taking a node out."""
-    if not (survey.facts.gpus or survey.gpus_on_the_bus or expected_gpus) and survey.driver_state != DriverState.HUNG:
+    if (
+        not (observed.facts.gpus or observed.gpus_on_the_bus or expected_gpus)
+        and observed.driver_state != DriverState.HUNG
+    ):
         # A scheduler runs the same check on its nodes without GPUs.
         return []
-    probes = [snapshot for snapshot in survey.facts.snapshots if snapshot.topic == Topic.CUDA]
+    probes = [snapshot for snapshot in observed.facts.snapshots if snapshot.topic == Topic.CUDA]
 
     def critical(with_log: bool) -> list[schemas.Finding]:
-        facts = replace(survey.facts, snapshots=probes, events=survey.facts.events if with_log else [])
+        facts = replace(observed.facts, snapshots=probes, events=observed.facts.events if with_log else [])
         return [
-            one for one in judge(replace(survey, facts=facts), table, expected_gpus)["findings"] if _is_disabling(one)
+            one for one in judge(replace(observed, facts=facts), table, expected_gpus)["findings"] if _is_disabling(one)
         ]
 
     present = critical(with_log=False)
-    cuda_fails = any(found.outcome == "failed" for found in survey.cuda.results.values())
+    cuda_fails = any(found.outcome == "failed" for found in observed.cuda.results.values())
     shown = [
         one
         for one in present
@@ -127,7 +132,7 @@ def disabling(survey: Survey, table: XidTable, expected_gpus: int | None) -> lis
     if shown or not present:
         return shown
     # The log may name why a GPU fails now.
-    failing = {gpu for gpu, found in survey.cuda.results.items() if found.outcome == "failed"}
+    failing = {gpu for gpu, found in observed.cuda.results.items() if found.outcome == "failed"}
     return [one for one in critical(with_log=True) if one["owner"] == Owner.HARDWARE and failing & set(one["gpus"])]
 
 
@@ -139,80 +144,80 @@ def _is_disabling(finding: schemas.Finding) -> bool:
     )
 
 
-def on_this_host(attempt: CudaEvidence, survey: Survey, gpu: str | None) -> CudaEvidence:
+def on_this_host(attempt: CudaEvidence, observed: HostCheck, gpu: str | None) -> CudaEvidence:
     """Adds what NVML knows to what an interpreter printed."""
-    known = [one for one in survey.facts.gpus if gpu in (None, one.id)]
-    attempt.cards = list(dict.fromkeys(GpuInfo(one.model, version(survey.capabilities.get(one.id))) for one in known))
-    attempt.driver, attempt.gpu_count = survey.driver, len(survey.facts.gpus)
-    if survey.driver:
+    known = [one for one in observed.facts.gpus if gpu in (None, one.id)]
+    attempt.cards = list(dict.fromkeys(GpuInfo(one.model, version(observed.capabilities.get(one.id))) for one in known))
+    attempt.driver, attempt.gpu_count = observed.driver, len(observed.facts.gpus)
+    if observed.driver:
         attempt.add(Symptom.NVML_WORKS, "NVML answers")
-        attempt.add("driver", f"The driver is {survey.driver}")
-    if gpu is None and survey.visible_devices is not None:
-        attempt.visible_devices = survey.visible_devices
-        attempt.add("visible_devices", f"CUDA_VISIBLE_DEVICES={survey.visible_devices}")
+        attempt.add("driver", f"The driver is {observed.driver}")
+    if gpu is None and observed.visible_devices is not None:
+        attempt.visible_devices = observed.visible_devices
+        attempt.add("visible_devices", f"CUDA_VISIBLE_DEVICES={observed.visible_devices}")
     return attempt
 
 
-def _callers_attempt(survey: Survey) -> CudaEvidence:
+def _callers_attempt(observed: HostCheck) -> CudaEvidence:
     """What stands between the calling process and a driver that may be fine."""
     attempt = CudaEvidence(
-        gpu_count=len(survey.facts.gpus), visible_devices=survey.visible_devices if survey.facts.gpus else None
+        gpu_count=len(observed.facts.gpus), visible_devices=observed.visible_devices if observed.facts.gpus else None
     )
-    attempt.add("visible_devices", f"CUDA_VISIBLE_DEVICES={survey.visible_devices}")
-    first = (survey.visible_devices or "").partition(",")[0]
+    attempt.add("visible_devices", f"CUDA_VISIBLE_DEVICES={observed.visible_devices}")
+    first = (observed.visible_devices or "").partition(",")[0]
     if (
         first.startswith(("GPU-", "MIG-"))
-        and survey.facts.gpus
-        and not any(name.startswith(first) for name in survey.selectors)
+        and observed.facts.gpus
+        and not any(name.startswith(first) for name in observed.selectors)
     ):
         attempt.add(Symptom.NO_DEVICE, f"No GPU here is {first}")
-    if survey.driver_state == DriverState.OK and not survey.facts.gpus:
+    if observed.driver_state == DriverState.OK and not observed.facts.gpus:
         attempt.add(Symptom.NO_GPUS_LISTED, "NVML lists no GPU")
-        if survey.in_job:
+        if observed.in_job:
             attempt.add(Symptom.JOB_WITHOUT_GPUS, "This process is in a Slurm job")
-    if not survey.in_container:
+    if not observed.in_container:
         return attempt
     attempt.add(Symptom.IN_CONTAINER, "This process is in a container")
-    if survey.device_error == errno.EPERM:
+    if observed.device_error == errno.EPERM:
         attempt.add(Symptom.DEVICE_DENIED, "/dev/nvidiactl is there, and opening it is not permitted")
-    elif survey.driver_code == NvmlError.UNKNOWN:
-        attempt.add(Symptom.NVML_UNKNOWN_ERROR, f"NVML does not start: {survey.driver_detail}")
-    elif survey.driver_state == DriverState.UNOBSERVABLE and survey.device_error == errno.ENOENT:
+    elif observed.driver_code == NvmlError.UNKNOWN:
+        attempt.add(Symptom.NVML_UNKNOWN_ERROR, f"NVML does not start: {observed.driver_detail}")
+    elif observed.driver_state == DriverState.UNOBSERVABLE and observed.device_error == errno.ENOENT:
         attempt.add(Symptom.NO_DEVICE, "The host's driver is loaded, and this container has no /dev/nvidiactl")
         attempt.add(Symptom.GPU_NOT_REQUESTED, attempt.quoted(Symptom.NO_DEVICE)[0])
     return attempt
 
 
-def _probe_attempts(survey: Survey) -> list[CudaEvidence]:
+def _probe_attempts(observed: HostCheck) -> list[CudaEvidence]:
     """A stub library says nothing about the GPUs, so the agent passes over it; but it is the caller's problem."""
-    stub = next((found for found in survey.cuda.results.values() if found.code == 34), None)
-    return [software.evidence_of_probe(stub, survey.cuda)] if stub else []
+    stub = next((found for found in observed.cuda.results.values() if found.code == 34), None)
+    return [software.evidence_of_probe(stub, observed.cuda)] if stub else []
 
 
-def _count_attempts(survey: Survey, expected: int | None) -> list[CudaEvidence]:
-    if not expected or survey.driver_state != DriverState.OK or len(survey.facts.gpus) >= expected:
+def _count_attempts(observed: HostCheck, expected: int | None) -> list[CudaEvidence]:
+    if not expected or observed.driver_state != DriverState.OK or len(observed.facts.gpus) >= expected:
         return []
-    attempt = CudaEvidence(gpu_count=len(survey.facts.gpus), expected_gpus=expected)
-    if (survey.in_container or survey.in_job) and survey.gpus_on_the_bus >= expected:
+    attempt = CudaEvidence(gpu_count=len(observed.facts.gpus), expected_gpus=expected)
+    if (observed.in_container or observed.in_job) and observed.gpus_on_the_bus >= expected:
         # The host has them all, and this process was given fewer.
         attempt.expected_gpus = None
-        given = f"The host has {survey.gpus_on_the_bus} GPUs, and this process is given {len(survey.facts.gpus)}"
+        given = f"The host has {observed.gpus_on_the_bus} GPUs, and this process is given {len(observed.facts.gpus)}"
         for symptom in (
             Symptom.NO_DEVICE,
-            *((Symptom.JOB_WITHOUT_GPUS,) if survey.in_job else (Symptom.IN_CONTAINER, Symptom.GPU_NOT_REQUESTED)),
+            *((Symptom.JOB_WITHOUT_GPUS,) if observed.in_job else (Symptom.IN_CONTAINER, Symptom.GPU_NOT_REQUESTED)),
         ):
             attempt.add(symptom, given)
     attempt.add("expected_gpus", f"--expect-gpus {expected}")
-    attempt.add("gpu_count", f"NVML lists {counted(len(survey.facts.gpus), 'GPU')}")
+    attempt.add("gpu_count", f"NVML lists {counted(len(observed.facts.gpus), 'GPU')}")
     return [attempt]
 
 
-def _gaps_in_cuda(survey: Survey, history: History) -> list[str]:
-    if survey.driver_state == DriverState.UNOBSERVABLE:
-        return [f"The GPUs: {'NVML answers ' * (survey.driver_code is not None)}{survey.driver_detail}"]
+def _gaps_in_cuda(observed: HostCheck, history: History) -> list[str]:
+    if observed.driver_state == DriverState.UNOBSERVABLE:
+        return [f"The GPUs: {'NVML answers ' * (observed.driver_code is not None)}{observed.driver_detail}"]
     by_reason = defaultdict(list)
-    for gpu in survey.facts.gpus:
-        found = survey.cuda.results.get(gpu.id)
+    for gpu in observed.facts.gpus:
+        found = observed.cuda.results.get(gpu.id)
         error = next((run.signals.get("nvml_error") for run in history.runs_by_gpu.get(gpu.id, [])), None)
         if error and error not in (NvmlError.GPU_IS_LOST, NvmlError.NOT_FOUND):
             by_reason[f"NVML answers with error {error}"].append(str(gpu.index))

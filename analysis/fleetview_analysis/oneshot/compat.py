@@ -1,4 +1,4 @@
-"""The verdict on builds against the kinds of host that they would run on."""
+"""Judges builds against the kinds of host that they would run on."""
 
 from dataclasses import dataclass
 

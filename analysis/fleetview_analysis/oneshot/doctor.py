@@ -1,4 +1,4 @@
-"""The verdict on pasted evidence."""
+"""Judges pasted evidence."""
 
 import re
 from itertools import pairwise

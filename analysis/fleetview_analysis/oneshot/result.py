@@ -60,15 +60,15 @@ def of(incidents: Sequence[Incident], attempts: Sequence[CudaEvidence], host: st
         for one, attempt in explained
         if not (hardware and one.cause == causes.APPLICATION_BUG and one.confidence != "confirmed")
     ]
-    told = {incident.cause for incident in critical}
+    reported = {incident.cause for incident in critical}
     findings = [incident.finding() for incident in critical]
     for one, attempt in explained:
-        if one.cause.id not in told and (
+        if one.cause.id not in reported and (
             one.cause.id not in (e.cause for e in incidents) or one.cause == causes.APPLICATION_BUG
         ):
-            told.add(one.cause.id)
+            reported.add(one.cause.id)
             findings.append(finding_of(one, attempt, host))
-    mild = sorted((e for e in incidents if e.cause not in told), key=lambda e: e.owner == Owner.APPLICATION)
+    mild = sorted((e for e in incidents if e.cause not in reported), key=lambda e: e.owner == Owner.APPLICATION)
     findings += [incident.finding() for incident in mild]
     steps = [one.next_step for one, _ in explained if one.next_step and one.confidence != "confirmed"]
     return schemas.CheckResult(

@@ -14,8 +14,8 @@ from fleetview_core.util.times import DAY, FOREVER, HOUR, MINUTE, Micros
 
 # A GPU that is really gone stops answering long before this.
 STILL_ANSWERING = 10 * MINUTE
-QUIET_WITH_DRIVERS_WORD = HOUR
-QUIET_WITHOUT = DAY
+QUIET_IF_NO_RECOVERY_NEEDED = HOUR
+QUIET_OTHERWISE = DAY
 # The driver announces itself after it has probed the GPUs, so that line does not undo a failure just before it.
 PROBING = MINUTE
 
@@ -25,10 +25,10 @@ class _Recovery:
 
     def __init__(self, runs: list[StateRun]) -> None:
         pairs = list(pairwise(runs))
-        told = [run for run in runs if "recovery_action" in run.signals]
+        with_action = [run for run in runs if "recovery_action" in run.signals]
         self.runs = runs
         self.good = [run for run in runs if run.answered]
-        self.told_fine = [run for run in told if run.answered and not run.signals["recovery_action"]]
+        self.needs_none = [run for run in with_action if run.answered and not run.signals["recovery_action"]]
         self.resumed = [run.first for run in runs[:1]]
         self.resumed += [
             after.first for before, after in pairs if after.first - before.last > longest_gap(before.interval)
@@ -37,7 +37,7 @@ class _Recovery:
         restarted = [run.first for run in runs if run.restarted]
         withdrawn = [
             after.first
-            for before, after in pairwise(told)
+            for before, after in pairwise(with_action)
             if before.signals["recovery_action"] and not after.signals["recovery_action"]
         ]
         self.returns = sorted(self.resumed + recovered + restarted)
@@ -61,7 +61,7 @@ class Clearing:
         said = [at for at, gone in declared.departures if gone == fault.subject != THE_HOST]
         for at, cause, _, (first, last) in (one for one in declared.resolutions if one.covers(fault.subject)):
             is_part = fault.opened <= last and (fault.cause.id == cause or fault.opened >= first)
-            # The word covers all that had been heard by then, whatever the host's clock made of it.
+            # A resolution covers all that had been heard by then, whatever the host's clock made of it.
             if 0 < fault.heard <= at and (is_part or fault.cause.id == cause):
                 said.append(max(at, fault.latest + 1))
             elif is_part:
@@ -82,9 +82,9 @@ class Clearing:
             each = [self._reset_of(self._of(GPU(name)), since, restart, critical) for name in present]
             return _finite(min(restart, max(each, default=FOREVER)))
         recovery = self._of(subject)
-        told_fine = self._reading(recovery.told_fine, since + QUIET_WITH_DRIVERS_WORD)
+        needs_none = self._reading(recovery.needs_none, since + QUIET_IF_NO_RECOVERY_NEEDED)
         withdrawn = _next(self._withdrawn[subject], since - 1)
-        return _finite(min(self._reset_of(recovery, since, restart, critical), told_fine, withdrawn))
+        return _finite(min(self._reset_of(recovery, since, restart, critical), needs_none, withdrawn))
 
     def after_return(self, subject: Component, since: Micros) -> Micros | None:
         recovery = self._of(subject)
@@ -118,7 +118,7 @@ class Clearing:
             # A log alone has no readings to wait for.
             return restart
         # A reset needs every NVML client gone, so one that left no other sign still left a gap in the readings.
-        unseen = max(since + QUIET_WITHOUT, _next(recovery.resumed, since) if critical else 0)
+        unseen = max(since + QUIET_OTHERWISE, _next(recovery.resumed, since) if critical else 0)
         return self._reading(recovery.good, min(restart, _next(recovery.resets, since), unseen))
 
     def _reading(self, runs: list[StateRun], start: Micros) -> Micros:

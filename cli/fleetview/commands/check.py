@@ -17,7 +17,7 @@ from fleetview_controller.slurm import draining
 from fleetview_controller.slurm.scontrol import Scontrol
 from fleetview_core.catalog.xids import XidTable
 from fleetview_core.model.cuda_evidence import CudaEvidence, Symptom
-from fleetview_core.model.software import Survey
+from fleetview_core.model.software import HostCheck
 from fleetview_core.parsers.files import clean
 from fleetview_core.parsers.paste import paste
 from fleetview_core.parsers.paste.lines import Lines
@@ -213,7 +213,7 @@ def _show(
         results.show_details(outcome.result | {"notes": notes})
 
 
-def _test_python(targets: list[Target], collected: Survey, python: str) -> list[CudaEvidence]:
+def _test_python(targets: list[Target], collected: HostCheck, python: str) -> list[CudaEvidence]:
     """Once for each kind of GPU, on an idle one that the caller may use."""
     visible, indexes = collected.visible_devices, {gpu.id: str(gpu.index) for gpu in collected.facts.gpus}
     allowed = [

@@ -92,7 +92,7 @@ class Damaged(FleetviewError):
         site = re.search(r"(?:site=|_manifests/|_versions/)([^/]+)", path)
         return (
             f"The archive's {path} cannot be read ({why}). `fleetview archive sync --afresh` at site "
-            f"{site[1] if site else '?'} mends it with what that collector still has."
+            f"{site[1] if site else '?'} repairs it with what that collector still has."
         )
 
 

@@ -50,7 +50,7 @@ class DriverState(IntEnum):
 
 
 class Recovery(IntEnum):
-    """The driver's own verdict, in NVML's recovery action field and in Xid 154."""
+    """The recovery that the driver asks for, in NVML's recovery action field and in Xid 154."""
 
     NONE = 0
     GPU_RESET = 1

@@ -18,7 +18,7 @@ class XidClass(StrEnum):
     HARDWARE = "hardware"
     # Says that something else went wrong, and opens no incident of its own.
     FOLLOW_ON = "follow-on"
-    VERDICT = "verdict"
+    RECOVERY_ACTION = "verdict"
     UNKNOWN = "unknown"
 
 
@@ -46,7 +46,8 @@ class Override(Struct, forbid_unknown_fields=True, frozen=True):
     action: Remedy | None = None
 
 
-VERDICT_XID = 154
+RECOVERY_ACTION_XID = 154
+VERDICT_XID = RECOVERY_ACTION_XID  # OLD NAME
 
 _SEVERITY_OF_ACTION = {
     Remedy.NONE: Severity.INFO,
@@ -132,7 +133,10 @@ XIDS = _table(
     (xid_registers.NVLINK_5, _nvlink("NVLink 5 error", Remedy.NONE)),
     (151, _driver("key rotation failed", Remedy.REBOOT)),
     ((152, 153), _driver("DLA error", Remedy.NONE)),
-    (VERDICT_XID, _meaning("recovery action changed", XidClass.VERDICT, causes.GPU_FAULT, Remedy.RESET)),
+    (
+        RECOVERY_ACTION_XID,
+        _meaning("recovery action changed", XidClass.RECOVERY_ACTION, causes.GPU_FAULT, Remedy.RESET),
+    ),
     (155, _driver("software-defined NVLink error", Remedy.RESET, causes.NVLINK_FAULT)),
     (156, _hardware("compute unit retired", Remedy.RESET)),
     (157, _hardware("compute unit retirement failed", Remedy.WATCH)),
@@ -265,6 +269,6 @@ def _overridden(meaning: Meaning, override: Override) -> Meaning:
     xid_class = meaning.xid_class
     if owner == Owner.APPLICATION:
         xid_class = XidClass.APPLICATION
-    elif xid_class != XidClass.VERDICT and (cause, severity) != (meaning.cause, meaning.severity):
+    elif xid_class != XidClass.RECOVERY_ACTION and (cause, severity) != (meaning.cause, meaning.severity):
         xid_class = XidClass.HARDWARE
     return Meaning(override.name or meaning.name, xid_class, cause, severity, owner, action)

@@ -101,7 +101,7 @@ class GpuInfo:
 
 @dataclass
 class CudaEvidence:
-    # The lines that show each sign, and each of the values below under its name.
+    # The lines that show each symptom, and each of the values below under its name.
     quotes: dict[Symptom | str, list[str]] = field(default_factory=dict)
     cards: list[GpuInfo] = field(default_factory=list)
     gpu_count: int | None = None
@@ -120,9 +120,9 @@ class CudaEvidence:
         if line not in (lines := self.quotes.setdefault(key, [])):
             lines.append(line)
 
-    def has(self, *signs: Symptom) -> bool:
+    def has(self, *symptoms: Symptom) -> bool:
         """Any of them."""
-        return any(sign in self.quotes for sign in signs)
+        return any(symptom in self.quotes for symptom in symptoms)
 
     def quoted(self, *keys: Symptom | str) -> list[str]:
         return list(dict.fromkeys(line for key in keys for line in self.quotes.get(key, [])[:3]))

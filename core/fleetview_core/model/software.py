@@ -141,7 +141,7 @@ class EnvironmentReport(Struct, omit_defaults=True):
     capabilities: dict[str, str] = {}
 
 
-class Survey(Struct):
+class HostCheck(Struct):
     """One look at a host, and at the process that took it."""
 
     facts: HostFacts
@@ -163,7 +163,7 @@ class Survey(Struct):
     driver: str | None = None
     capabilities: dict[str, str] = {}
     cuda: CudaReport = msgspec.field(default_factory=CudaReport)
-    unseen: list[str] = []
+    not_checked: list[str] = []
 
 
 Report = TypeVar("Report", CudaReport, ContainerReport, EnvironmentReport)

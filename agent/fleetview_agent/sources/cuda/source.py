@@ -11,7 +11,7 @@ from fleetview_agent.sources.cuda.checker import CudaChecker, Target
 from fleetview_core.catalog.causes import Severity
 from fleetview_core.catalog.xids import XidTable
 from fleetview_core.model.facts import Topic
-from fleetview_core.model.software import CudaReport, CudaResult, Survey, body_of
+from fleetview_core.model.software import CudaReport, CudaResult, HostCheck, body_of
 from fleetview_core.model.source_health import SourceHealth, SourceState
 
 _XIDS = XidTable()
@@ -69,7 +69,7 @@ class CudaSource(PeriodicSource[CudaReport]):
         unknown = filter(_is_unknown, found.results.values())
         return next((SourceHealth(SourceState.NOT_CHECKED, str(result)) for result in unknown), None)
 
-    def finish_once(self, limits: CheckLimits, result: Survey) -> None:
+    def finish_once(self, limits: CheckLimits, result: HostCheck) -> None:
         # Until the probe has answered, no GPU may pass.
         unanswered = CudaResult("inconclusive", "timeout", detail="the probe gave no result in time")
         self._latest = CudaReport({target.id: unanswered for target in self._targets})

@@ -8,7 +8,7 @@ from fleetview_agent.sources.base import PeriodicSource
 from fleetview_agent.sources.context import CheckLimits, Context, GpuListing
 from fleetview_agent.sources.environments.watcher import EnvironmentWatcher
 from fleetview_core.model.facts import Topic
-from fleetview_core.model.software import EnvironmentReport, Survey, body_of
+from fleetview_core.model.software import EnvironmentReport, HostCheck, body_of
 from fleetview_core.model.source_health import SourceHealth
 
 
@@ -50,6 +50,8 @@ class EnvironmentSource(PeriodicSource[EnvironmentReport]):
         self.facts.add_snapshot(Topic.ENVIRONMENTS, body_of(found))
         return self._watcher.health
 
-    def finish_once(self, limits: CheckLimits, result: Survey) -> None:
+    def finish_once(self, limits: CheckLimits, result: HostCheck) -> None:
         super().finish_once(limits, result)
-        result.unseen += [f"Environment {one.path}: {one.problem}" for one in self._latest.environments if one.problem]
+        result.not_checked += [
+            f"Environment {one.path}: {one.problem}" for one in self._latest.environments if one.problem
+        ]

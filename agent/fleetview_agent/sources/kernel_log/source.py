@@ -8,7 +8,7 @@ from pathlib import Path
 from fleetview_agent.sources.base import Source
 from fleetview_agent.sources.context import CheckLimits, Context
 from fleetview_agent.sources.kernel_log.kmsg import KernelLog
-from fleetview_core.model.software import Survey
+from fleetview_core.model.software import HostCheck
 from fleetview_core.model.source_health import HEALTHY, SourceHealth
 
 log = logging.getLogger(__name__)
@@ -47,14 +47,14 @@ class KernelLogSource(Source):
     def resend(self) -> None:
         self._log.rewind()
 
-    def finish_once(self, limits: CheckLimits, result: Survey) -> None:
+    def finish_once(self, limits: CheckLimits, result: HostCheck) -> None:
         deadline = time.monotonic() + limits.seconds / 2
         self._log.open()
         while self._log.has_more and time.monotonic() < deadline:
             self._read(0)
         if self._log.has_more or self._log.health != HEALTHY:
             problem = "too long to read in time" if self._log.has_more else self._log.health.to_wire()
-            result.unseen.append(f"Xid errors: the kernel log is {problem}")
+            result.not_checked.append(f"Xid errors: the kernel log is {problem}")
 
     def close(self) -> None:
         self._report(time.monotonic(), everything=True)

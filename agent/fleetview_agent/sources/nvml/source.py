@@ -12,7 +12,7 @@ from fleetview_agent.sources.nvml.inventory import GpuInventory
 from fleetview_agent.sources.nvml.supervisor import Message, Supervisor, slow_start
 from fleetview_core.catalog.components import THE_HOST
 from fleetview_core.catalog.nvml_codes import DriverState, NvmlError
-from fleetview_core.model.software import Survey
+from fleetview_core.model.software import HostCheck
 from fleetview_core.model.source_health import HEALTHY, SourceHealth, SourceState
 from fleetview_core.util.times import Micros
 
@@ -75,7 +75,7 @@ class NvmlSource(Source):
     def start_once(self) -> None:
         self._driver.request(time.monotonic())
 
-    def finish_once(self, limits: CheckLimits, result: Survey) -> None:
+    def finish_once(self, limits: CheckLimits, result: HostCheck) -> None:
         """The worker stays to the end. Without persistence mode, CUDA would otherwise initialise every GPU again."""
         driver, answer = self._driver, self._await_answer(limits.deadline)
         state, detail = driver.state, driver.detail

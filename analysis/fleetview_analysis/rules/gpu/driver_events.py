@@ -50,7 +50,7 @@ def faults(history: History, table: XidTable) -> Iterator[Fault]:
         if event.kind not in MILESTONES
     ]
     for event, subject, said in read:
-        if said.recovery == 0 and table.explain(event.kind, event.code).xid_class == XidClass.VERDICT:
+        if said.recovery == 0 and table.explain(event.kind, event.code).xid_class == XidClass.RECOVERY_ACTION:
             clearing.recovery_withdrawn(subject, event.at)
     bursts: dict[object, _Burst] = {}
     # By code: its latest line, and whether that was harmless.
@@ -86,14 +86,14 @@ def _fault(event: DriverEvent, subject: Component, said: Details, table: XidTabl
         event.code,
         table.explain(event.kind, event.code, said.fatal, None if said.caused_by else said.action),
     )
-    if meaning.xid_class == XidClass.VERDICT and said.recovery:
+    if meaning.xid_class == XidClass.RECOVERY_ACTION and said.recovery:
         return recovery_actions.fault(said.recovery, subject, event.at, None)
     confidence = Confidence.POSSIBLE if meaning.xid_class == XidClass.UNKNOWN else Confidence.CONFIRMED
     if meaning.xid_class == XidClass.FOLLOW_ON and said.caused_by:
         # The first fault's own line is missing, but it was bad enough to end a job.
         code, confidence = said.caused_by, Confidence.LIKELY
         meaning = table.explain(event.kind, code, fatal=True, action=said.action)
-    stands_alone = meaning.severity != Severity.INFO and meaning.xid_class != XidClass.VERDICT
+    stands_alone = meaning.severity != Severity.INFO and meaning.xid_class != XidClass.RECOVERY_ACTION
     fault = Fault(
         causes.CAUSES[meaning.cause],
         subject,

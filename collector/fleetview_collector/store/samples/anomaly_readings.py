@@ -58,18 +58,18 @@ def finished_minutes(cursor: Cursor, hosts: Sequence[Wanted], imported: bool) ->
     wanted = dict(zip(("gpu_key", "host", "is_gpu", "since", "before"), np.array(rows, np.int64).T, strict=True))
     period = {"imported": imported, "low": int(wanted["since"].min()), "high": int(wanted["before"].max())}
     with _readings(cursor, wanted, period["low"], period["high"]) as source:
-        survey = cursor.execute(
+        counts = cursor.execute(
             f"""SELECT grouping(host), coalesce(host, minute), count(*), max(minute)
             FROM (SELECT host, ts // {MINUTE} AS minute FROM {source} {_WANTED})
             GROUP BY GROUPING SETS (host, minute)""",
             period,
         ).fetchall()
     newest = np.zeros(len(hosts), np.int64)
-    for by_minute, host, _, minute in survey:
+    for by_minute, host, _, minute in counts:
         if not by_minute:
             newest[host] = minute
     wanted["before"] = newest[wanted["host"]] * MINUTE
-    sizes = sorted((minute, count) for by_minute, minute, count, _ in survey if by_minute)
+    sizes = sorted((minute, count) for by_minute, minute, count, _ in counts if by_minute)
     for first, end in _periods(sizes[:-1]):
         with _readings(cursor, wanted, first * MINUTE, end * MINUTE) as source:
             query = f"SELECT host, CASE WHEN is_gpu = 1 THEN gpu_key END AS gpu, ts, {_COLUMNS} FROM {source} {_WANTED}"

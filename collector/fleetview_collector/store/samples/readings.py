@@ -18,7 +18,7 @@ KEY, TIME, STEP, IMPORTED, BATCH = range(5)
 
 @dataclass
 class Table:
-    # One row of KEY, TIME, STEP, IMPORTED and DELIVERY for each row of `values`.
+    # One row of KEY, TIME, STEP, IMPORTED and BATCH for each row of `values`.
     head: Integers
     values: Floats
 

@@ -17,9 +17,9 @@ REACH = DAY
 _APART = 2 * FLAPPING
 
 
-def horizons(cursor: Cursor, news_from: dict[str, Micros]) -> dict[str, Micros]:
-    """By host: a time before its news at which nothing was wrong, so that what came earlier cannot matter."""
-    found = {host: max(0, at - REACH) for host, at in news_from.items()}
+def horizons(cursor: Cursor, changed_from: dict[str, Micros]) -> dict[str, Micros]:
+    """By host: a time before its changes at which nothing was wrong, so that what came earlier cannot matter."""
+    found = {host: max(0, at - REACH) for host, at in changed_from.items()}
     unsettled = {host: at for host, at in found.items() if at}
     while unsettled:
         joined, parameters = horizons_of("host", unsettled)

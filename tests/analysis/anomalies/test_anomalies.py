@@ -200,7 +200,7 @@ def test_what_no_rule_names_is_informational():
     assert [one[0] for one in found(during(samples, "2", **times(CLOCK, 0.6)))] == [STRAGGLER]
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_the_answer_is_the_same_by_host_in_pieces_and_with_dates():
     fleet = Fleet(48, seed=0)
     samples = pl.concat(fleet.frames(START, 50))
@@ -214,7 +214,7 @@ def test_the_answer_is_the_same_by_host_in_pieces_and_with_dates():
     assert find_anomalies(dated.iter_slices(1000), fleet.inventory) == whole
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_only_the_real_straggler_is_found_in_the_recordings(corpus):
     for name in (*anomaly_corpus.HEALTHY, "pgolf_4xh100_slow_gpu3"):
         samples, _ = anomaly_corpus.recording(corpus / "series" / f"{name}.csv")

@@ -30,7 +30,7 @@ def random_readings(chance, gpu):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.system
+@pytest.mark.slow
 def test_runs_do_not_depend_on_the_order_of_arrival(tmp_path, seed):
     chance, database = random.Random(seed), Database(tmp_path)
     writer, cursor = Writer(database), database.cursor()

@@ -1,18 +1,15 @@
 """The cached decoder must give exactly what the general one does."""
 
-import numpy as np
 import pytest
-from google.protobuf.message import DecodeError
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 
-from fleetview_agent.export.telemetry import Encoder
 from fleetview_collector.ingest.otlp import batches, layouts, metrics
 from fleetview_collector.ingest.otlp.layouts import LayoutCache
 from fleetview_collector.model.batch import Rejections
-from fleetview_core.model.facts import HostFacts
-from tests.rig.facts import START, heartbeats, readings
+from tests.rig.facts import START
+from tests.rig.otlp import BODY, agent_request, assert_agree, outcome
 
 NAMES = ["hw.power", "hw.temperature", "hw.gpu.utilization", "hw.energy", "fleetview.driver.state", "not.ours"]
 NUMBERS = st.one_of(st.floats(), st.floats(0, 1), st.integers(-(2**63), 2**63 - 1), st.integers(0, 700))
@@ -29,28 +26,6 @@ SHAPES = st.lists(
 )
 
 
-def outcome(decode):
-    try:
-        batches, rejections = decode()
-    except DecodeError:
-        return "invalid"
-    return rejections.counts, [
-        (
-            d.facts,
-            d.rows.gpus,
-            d.rows.gpu_index.tolist(),
-            d.rows.times.tolist(),
-            np.nan_to_num(d.rows.values, nan=-7.5).tolist(),
-        )
-        for d in batches
-    ]
-
-
-def assert_agree(body, cache):
-    general = outcome(lambda: metrics.decode_message(ExportMetricsServiceRequest.FromString(body), START))
-    assert outcome(lambda: metrics.decode(body, cache, START)) == general
-
-
 def assert_agree_in_a_batch(bodies, cache):
     """Returns which of them the batch took."""
     found = batches.decode(bodies, cache, START)
@@ -59,11 +34,6 @@ def assert_agree_in_a_batch(bodies, cache):
             general = outcome(lambda b=body: metrics.decode_message(ExportMetricsServiceRequest.FromString(b), START))
             assert outcome(lambda one=one: ([one], Rejections())) == general
     return [one is not None for one in found]
-
-
-def agent_request(host="gpu001", at=0, **values):
-    found = readings([0, 1], at, at + 10, power=612_345, utilization=97, **values) + heartbeats(at, at + 10)
-    return Encoder(HostFacts(host), 1).metrics(found)
 
 
 @given(SHAPES, st.data())
@@ -88,13 +58,10 @@ def test_the_decoders_agree_as_values_change_under_one_layout(shape, data):
     assert_agree_in_a_batch(bodies * 2, cache)
 
 
-BODY = agent_request()
-
-
 @settings(max_examples=600)
 @given(st.lists(st.tuples(st.integers(0, len(BODY) - 1), st.integers(0, 255)), min_size=1, max_size=2))
 @example([(0, 0x12)])
-@pytest.mark.system
+@pytest.mark.slow
 def test_the_decoders_agree_on_damaged_requests(changes):
     cache, damaged = LayoutCache(), bytearray(BODY)
     for position, byte in changes:

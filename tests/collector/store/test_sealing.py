@@ -30,7 +30,7 @@ def raw_files(served):
 
 
 @pytest.mark.parametrize("seed", [1, 2])
-@pytest.mark.system
+@pytest.mark.slow
 def test_parts_and_repeats_merge_whenever_seals_and_restarts_fall(tmp_path, seed, monkeypatch):
     monkeypatch.setattr(sealing, "ROWS_AT_ONCE", 40)
     chance = random.Random(seed)
@@ -85,7 +85,7 @@ def test_a_finished_hour_is_sealed_unasked(tmp_path, monkeypatch):
         assert count(served) == 10
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_age_counts_from_arrival_and_takes_readings_but_not_rollups_or_history(tmp_path):
     with Served(tmp_path) as served:
         served.send(gpus=gpus(1), readings=readings(0, 0, 3600), events=[xid(5, 0, 119)])
@@ -101,7 +101,7 @@ def test_age_counts_from_arrival_and_takes_readings_but_not_rollups_or_history(t
         assert served.client.availability()["unavailable_seconds"] == 3595
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_the_disk_budget_takes_the_oldest_first_and_says_when_it_cannot_be_met(tmp_path):
     with Served(tmp_path) as served:
         for hour in range(3):
@@ -113,7 +113,7 @@ def test_the_disk_budget_takes_the_oldest_first_and_says_when_it_cannot_be_met(t
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:100], lambda data: data[:4] + bytes(300) + data[304:], None])
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_damaged_file_is_named_and_set_aside_and_the_rest_answers(served, damage):
     for day in range(2):
         served.send(readings=readings(0, day * 86400, day * 86400 + 3000))
@@ -129,7 +129,7 @@ def test_a_damaged_file_is_named_and_set_aside_and_the_rest_answers(served, dama
     assert (count(served), served.client.status()["collector_errors"]) == (600, [])
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_backup_of_a_running_collector_restores_whole_and_a_torn_one_not_at_all(served, tmp_path):
     served.send(gpus=gpus(1), readings=readings(0, 0, 100), events=[xid(5, 0, 119)])
     served.client.seal()

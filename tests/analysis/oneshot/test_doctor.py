@@ -13,7 +13,7 @@ from fleetview_core.parsers import files
 from fleetview_core.parsers.paste import paste
 from tests.rig.facts import START
 
-FOLDER = Path(__file__).parents[1] / "cases"
+FOLDER = Path(__file__).parents[2] / "cases"
 with (FOLDER / "cases.tsv").open() as table:
     CASES = list(csv.DictReader(table, delimiter="\t"))
 
