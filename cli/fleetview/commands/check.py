@@ -228,7 +228,7 @@ def _test_python(targets: list[Target], collected: HostCheck, python: str) -> li
     starts = [target for target in allowed if collected.cuda.results[target.id].stage not in ("mps", "timeout")]
     idle = {collected.capabilities.get(target.id): target for target in reversed(starts) if not target.in_use}
     if allowed and not idle:
-        collected.unseen.append(f"{python}: no GPU is idle, in the default compute mode and free of MPS")
+        collected.not_checked.append(f"{python}: no GPU is idle, in the default compute mode and free of MPS")
         return [CudaEvidence()]
     attempts = []
     for target in [*idle.values()] or (None,):
@@ -238,6 +238,6 @@ def _test_python(targets: list[Target], collected: HostCheck, python: str) -> li
         if test.is_wrong:
             attempt.add(Symptom.WRONG_RESULT, "The matrix product is wrong")
         elif not attempt.has(Symptom.KERNEL_RAN):
-            collected.unseen.append(f"{python} did not finish: {printed.rpartition(chr(10))[2][:200]}")
+            collected.not_checked.append(f"{python} did not finish: {printed.rpartition(chr(10))[2][:200]}")
         attempts.append(attempt)
     return attempts

@@ -167,7 +167,7 @@ class _Runs:
         for key, name, serves, since, until, step, imported, restarted, best, at_first, *values in cursor.fetchall():
             if self._kind == GPU:
                 device = registry.devices[key]
-                host, component = device.host.name, gpu_or_host(device.gpu.id)
+                host, component = device.host_name, gpu_or_host(device.gpu.id)
             else:
                 host, component = key, self._kind(name)
             run = StateRun(component, since, until, step, _named(self._signals, values), bool(restarted))
