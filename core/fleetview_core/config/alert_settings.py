@@ -1,12 +1,11 @@
 """The settings `[alerts]` and `[notify.NAME]`."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from fleetview_core.config.setting_types import Duration, OptionalPath
 
-Kind = Literal["alertmanager", "webhook", "apprise"]
 _Wait = Annotated[Duration, Meta(ge=0, le=3600)]
 
 
@@ -23,8 +22,8 @@ class AlertSettings(Struct, forbid_unknown_fields=True):
 
 
 class NotifySettings(Struct, forbid_unknown_fields=True):
-    # Left out, it is a webhook for an http(s) URL and apprise for any other.
-    kind: Kind | None = None
+    # Left out, it is a webhook for an http(s) URL and apprise for any other. The collector checks it.
+    kind: str | None = None
     url: str | None = None
     url_file: OptionalPath = None
     token_file: OptionalPath = None

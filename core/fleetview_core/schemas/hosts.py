@@ -1,6 +1,6 @@
 """Hosts, in a list and one by one."""
 
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from fleetview_core.schemas.gpus import GpuCounts, GpuDetail
 from fleetview_core.schemas.incidents import Incident, OperatorAction
@@ -23,7 +23,7 @@ class HostSummary(TypedDict):
     silenced: bool
     gpu_counts: GpuCounts
     causes: list[str]
-    # Of its open incidents: the weightiest remedy, and their Xids and SXids.
+    # Of its open incidents: the most drastic remedy, and their Xids and SXids.
     remedy: str
     codes: list[int]
     blind_spots: list[str]
@@ -42,3 +42,5 @@ class HostDetail(HostSummary):
     environments: list[dict[str, Any]]
     incidents: list[Incident]
     silences: list[OperatorAction]
+    # About the host's identity, such as a name that another machine has used.
+    notes: NotRequired[list[str]]

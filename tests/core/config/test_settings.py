@@ -33,7 +33,6 @@ def test_a_token_file_flag_outranks_a_token_in_the_environment(tmp_path):
         ('[xid.79]\nseverty = "info"', r"Unknown setting xid\.79\.severty"),
         ('[xid.79]\nseverity = "loud"', r"Bad value for xid\.79\.severity"),
         ('[xid.79]\ncause = "gpu-gone"', "'gpu-gone'. It takes: .*gpu-lost"),
-        ('[notify.team]\nkind = "slack"', "'slack'. It takes: alertmanager, webhook, apprise"),
         ('[report.weekly]\nformat = "pdf"', "'pdf'. It takes: text, markdown"),
         ('[xid.all]\nseverity = "info"', "Unknown setting xid.all"),
         ("url = ", "not valid TOML"),
