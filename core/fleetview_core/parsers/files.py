@@ -1,6 +1,7 @@
 """Turns a file, however it was compressed, saved or pasted, into clean text."""
 
 import re
+import unicodedata
 from pathlib import Path
 from typing import IO
 
@@ -67,4 +68,5 @@ def clean(text: str) -> str:
         text = re.sub(r"\r(?<!\r\r)\r*+\n", "\n", text).replace("\r", "\n")
     if "\x1b" in text:
         text = _TERMINAL_CODES.sub("", text)
-    return plain_typography(text)
+    # macOS stores an accented letter as two characters.
+    return unicodedata.normalize("NFC", plain_typography(text))

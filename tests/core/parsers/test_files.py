@@ -32,3 +32,8 @@ def test_stray_bytes_in_a_log_cost_no_line(damage):
     line = f"[5.000000] {XID}\n".encode()
     (facts,) = read(line + damage + line.replace(b"[5.", b"[95.")).hosts.values()
     assert [event.message for event in facts.events] == [XID, XID]
+
+
+def test_a_month_whose_accent_is_a_character_of_its_own():
+    logs = (f"{month} 09 07:04:05 n1 kernel: {XID}" for month in ("Feb", "fe\u0301vr."))
+    assert len({read(log).hosts["n1"].events[0].at for log in logs}) == 1
