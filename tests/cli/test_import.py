@@ -162,7 +162,7 @@ def test_each_file_of_an_archive_is_imported_by_itself(served, tmp_path):
     logs = {f"{host}/dmesg.txt": f"[ 5.000000] {XID}\n".encode() for host in ("n1", "n2")}
     (tmp_path / "ticket.zip").write_bytes(zipped(**logs, **{"photo.png": b"\x89PNG\1\2\3", "__MACOSX/._x": b"\0"}))
     done = served.command("import", tmp_path / "ticket.zip")
-    assert (done.exit_code, "Passed over 1 file" in done.output) == (0, True)
+    assert (done.exit_code, "Skipped 1 file" in done.output) == (0, True)
     assert sorted(one["hosts"][0] for one in served.incidents()) == ["n1-dmesg", "n2-dmesg"]
 
 

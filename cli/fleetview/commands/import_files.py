@@ -144,9 +144,7 @@ def _load(
     if not results:
         return [{"file": name, "error": f"import reads none of the {len(others):,} files in it: {listed}."}]
     if others and (last := next((one for one in reversed(results) if "notes" in one), None)):
-        last["notes"].append(
-            f"Passed over {counted(len(others), 'file')} in {name} that import does not read: {listed}."
-        )
+        last["notes"].append(f"Skipped {counted(len(others), 'file')} in {name} that import does not read: {listed}.")
     return results
 
 
@@ -160,10 +158,10 @@ def _report(result: dict[str, Any]) -> list[str]:
         )
         held = ", ".join(counted(*amount) for amount in amounts if amount[0]) or "its configuration"
         new = loaded["new"]
-        news = "" if any(new.values()) else " (already loaded; nothing changed)"
-        if not news and new["readings"] < loaded["readings"]:
-            news = f" ({counted(new['readings'], 'reading')} new)"
-        lines.append(f"  Host {loaded['host']}: {held}{news}")
+        remark = "" if any(new.values()) else " (already loaded; nothing changed)"
+        if not remark and new["readings"] < loaded["readings"]:
+            remark = f" ({counted(new['readings'], 'reading')} new)"
+        lines.append(f"  Host {loaded['host']}: {held}{remark}")
         if loaded["first"]:
             first, last = (loaded[end][:19].replace("T", " ") for end in ("first", "last"))
             lines.append(f"  At {first} UTC" if first == last else f"  From {first} to {last} UTC")

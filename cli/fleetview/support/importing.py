@@ -94,11 +94,14 @@ def load(client: Client, source: Source, pool: str | None, progress: Callable[[i
     }
 
 
-def default_hosts(names: Sequence[str], passed_over: Collection[str] = ()) -> dict[str, str]:
+def default_hosts(names: Sequence[str], ignored_folders: Collection[str] = ()) -> dict[str, str]:
     """By file: its name, behind as many of its folders as it takes to tell it from the others and from any host's."""
     paths = {name: Path(os.path.abspath(name)) for name in names if name != "-"}  # noqa: PTH100
     parts = {
-        name: (*(folder for folder in path.parts[1:-1] if folder not in passed_over), _EXTENSIONS.sub("", path.name))
+        name: (
+            *(folder for folder in path.parts[1:-1] if folder not in ignored_folders),
+            _EXTENSIONS.sub("", path.name),
+        )
         for name, path in paths.items()
     }
     endings = Counter(own[start:] for own in set(parts.values()) for start in range(len(own)))

@@ -69,7 +69,7 @@ class Client:
         return self._address.exposure
 
     def status(self, *, hosts: Hosts = None, cause: str | None = None, at: Moment = None) -> schemas.Status:
-        """Here and below, `at` gives the fleet as it stood then."""
+        """Here and below, `at` gives the fleet as it was then."""
         return cast(schemas.Status, self._call("GET", "status", _filters(hosts=hosts, cause=cause, at=at)))
 
     def hosts(
@@ -236,7 +236,7 @@ class Client:
         return cast(list[Drift], self._call("POST", "drift", filters, {"baseline": baseline}))
 
     def drift_coverage(self, *, hosts: Hosts = None) -> DriftCoverage:
-        """Which hosts `drift` could judge."""
+        """Which hosts `drift` could compare."""
         return cast(DriftCoverage, self._call("GET", "drift/coverage", _filters(hosts=hosts)))
 
     def diff(self, host: str, other: str | None = None, *, since: Moment = None, at: Moment = None) -> list[Difference]:

@@ -104,7 +104,7 @@ class _Running(NamedTuple):
 
 @contextlib.contextmanager
 def announced(url: str, data: Path, certificate: str | None = None) -> Iterator[None]:
-    """While this is open, the same user's commands find the collector and its tokens unaided."""
+    """While this is open, the same user's commands find the collector and its tokens without any setting."""
     note = folders.running_collectors() / f"{Address.parse(url).port}.json"
     with contextlib.ExitStack() as cleanup:
         # A collector with no home folder still serves; its clients then name a token.

@@ -23,7 +23,7 @@ ANSWER_SECONDS = 5.0
 CONNECTING = "Connecting"
 
 # Hosts, cause and time.
-_Question = tuple[str | None, str | None, str | None]
+_Request = tuple[str | None, str | None, str | None]
 
 
 def settings_for(settings: Settings, name: str | None) -> Settings:
@@ -50,7 +50,7 @@ def settings_for(settings: Settings, name: str | None) -> Settings:
 
 @dataclass
 class _Call:
-    question: _Question
+    request: _Request
     started: float = field(default_factory=time.monotonic)
     done: threading.Event = field(default_factory=threading.Event)
     # Until it is done, those of the call before it.
@@ -75,29 +75,31 @@ class MultiSiteClient:
         hosts: str | None = None,
         cause: str | None = None,
         at: str | None = None,
-        patience: float | None = None,
+        wait: float | None = None,
         fresh_for: float = 0,
+        patience: float | None = None,
     ) -> schemas.Status:
-        """A site that takes longer than `patience` is given as it last answered, until it is overdue."""
-        began, question = time.monotonic(), (hosts, cause, at)
+        """A site that takes longer than `wait` is given as it last answered, until it is overdue."""
+        wait = patience if wait is None else wait
+        began, request = time.monotonic(), (hosts, cause, at)
         # The past takes longer to look up.
         allowed = ANSWER_SECONDS * (4 if at else 1)
         with self._lock:
-            calls = {name: self._call(name, question, allowed, fresh_for) for name in self.names}
+            calls = {name: self._call(name, request, allowed, fresh_for) for name in self.names}
         found = []
         for name, call in calls.items():
-            # One that is known to be away would slow every refresh.
-            if call.started >= began and (patience is None or call.error in (None, CONNECTING)):
-                call.done.wait(began + (allowed if patience is None else patience) - time.monotonic())
+            # One that is known to be unreachable would slow every refresh.
+            if call.started >= began and (wait is None or call.error in (None, CONNECTING)):
+                call.done.wait(began + (allowed if wait is None else wait) - time.monotonic())
             status, error = call.status, call.error
             if not call.done.is_set() and time.monotonic() - min(began, call.started) >= allowed:
                 status, error = None, f"No answer in {allowed:g} s"
             found.append(schemas.SiteStatus(site=name, url=self._settings.site[name].url, status=status, error=error))
         return combined(found, at)
 
-    def _call(self, name: str, question: _Question, timeout: float, fresh_for: float) -> _Call:
-        last, call = self._calls.get(name), _Call(question)
-        if last and last.question == question:
+    def _call(self, name: str, request: _Request, timeout: float, fresh_for: float) -> _Call:
+        last, call = self._calls.get(name), _Call(request)
+        if last and last.request == request:
             age = call.started - last.started
             if not last.done.is_set() or age < fresh_for:
                 return last
@@ -108,7 +110,7 @@ class MultiSiteClient:
         return call
 
     def _ask(self, name: str, call: _Call, timeout: float) -> None:
-        hosts, cause, at = call.question
+        hosts, cause, at = call.request
         try:
             own = hosts and hostlists.fold(sites.hosts_at(name, hostlists.expand(hosts)) or ())
             status = self.client(name, timeout).status(hosts=own, cause=cause, at=at)

@@ -1,4 +1,4 @@
-"""Folds storms of driver events into rows that a person can read."""
+"""Groups runs of driver events into rows that a person can read."""
 
 from fleetview_core import schemas
 from fleetview_core.util import times
@@ -8,16 +8,19 @@ from fleetview_core.util.times import MINUTE
 _UNRELATED = 5 * MINUTE
 
 
-def folded(events: list[schemas.Event]) -> list[list[schemas.Event]]:
-    """Rows, oldest first. Fallout of one code is one row for all hosts; a real fault has one for each GPU."""
+def grouped(events: list[schemas.Event]) -> list[list[schemas.Event]]:
+    """Rows, oldest first. Harmless and application events share a row across hosts. A fault has a row for each GPU."""
     rows: list[list[schemas.Event]] = []
     latest: dict[object, list[schemas.Event]] = {}
     for event in events:
-        fallout = event["severity"] == "info" or event["owner"] == "application"
-        key = (event["kind"], event["code"], event["severity"], None if fallout else (event["host"], event["pci"]))
+        is_shared = event["severity"] == "info" or event["owner"] == "application"
+        key = (event["kind"], event["code"], event["severity"], None if is_shared else (event["host"], event["pci"]))
         row = latest.get(key)
         if row is None or times.from_iso(event["ts"]) - times.from_iso(row[-1]["last"]) > _UNRELATED:
             row = latest[key] = []
             rows.append(row)
         row.append(event)
     return rows
+
+
+folded = grouped

@@ -125,7 +125,7 @@ def register(facts: HostFacts, gpu: Gpu) -> str:
     uuid = gpu.id if is_real_uuid(gpu.id) else None
     serial = gpu.serial if gpu.serial and gpu.serial.isalnum() and gpu.serial.strip("0xX") else None
     for position, known in enumerate(facts.gpus):
-        if _same_card(known, uuid, gpu):
+        if _same_gpu(known, uuid, gpu):
             facts.gpus[position] = replace(
                 known,
                 model=known.model or gpu.model,
@@ -142,7 +142,7 @@ def register(facts: HostFacts, gpu: Gpu) -> str:
     return facts.gpus[-1].id
 
 
-def _same_card(known: Gpu, uuid: str | None, other: Gpu) -> bool:
+def _same_gpu(known: Gpu, uuid: str | None, other: Gpu) -> bool:
     if uuid and is_real_uuid(known.id) and known.id != uuid:
         return False
     if known.pci and other.pci:

@@ -12,7 +12,7 @@ class AvailabilityFigures(TypedDict):
     unavailable_seconds: float
     unknown_seconds: float
     maintenance_seconds: float
-    # The part of `unknown_seconds` in which nobody was listening.
+    # The part of `unknown_seconds` in which the collector was not running.
     collector_down_seconds: float
     availability: float | None
     usable: float | None

@@ -68,7 +68,7 @@ class DriftCoverage(TypedDict):
 class DriftGroup:
     """One difference that like hosts share, or one rollout."""
 
-    # The row that speaks for the line: its kind, risk, summary and fix.
+    # The row that gives the group its kind, risk, summary and fix.
     lead: Drift
     hosts: list[str]
     # The hosts by their actual value. Only a split or a rollout has several.
@@ -79,7 +79,7 @@ class DriftGroup:
 
 
 def is_drift(row: Drift) -> bool:
-    """A change from the host's own past is news, and no fault."""
+    """A change from the host's own past is worth showing, but is no fault."""
     return row["kind"] != "change"
 
 

@@ -14,16 +14,16 @@ class Problem(TypedDict):
     severity: str
     owner: str
     incidents: int
-    # Of the first hundred.
+    # The ids of the first hundred incidents.
     ids: list[str]
-    # Whether all of them are.
+    # Whether all of the incidents are acknowledged, and whether all are silenced.
     acknowledged: bool
     silenced: bool
     hosts: list[str]
     gpus: int
     since: str
     summary: str
-    # The weightiest of theirs.
+    # The most drastic of their remedies.
     remedy: str
     fix: str
     site: NotRequired[str]
@@ -56,7 +56,7 @@ class Status(TypedDict):
     collector_errors: list[str]
     # Whether `time` is one that was asked for.
     past: bool
-    # The caller's.
+    # The role of the caller's token.
     role: str
     # Of several sites: the rest is then the sum of those that answered, with a `site` in each problem.
     sites: NotRequired[list["SiteStatus"]]

@@ -18,7 +18,7 @@ class OperatorAction(TypedDict):
     hosts: list[str]
     incident: str | None
     gpu: str | None
-    # These are of a silence.
+    # These apply only to a silence.
     cause: str | None
     maintenance: bool
     until: str | None
@@ -38,7 +38,7 @@ class Incident(Finding):
     acknowledged: OperatorAction | None
     silenced: OperatorAction | None
     resolved: OperatorAction | None
-    # Here and below, given in an answer that covers several sites.
+    # Given in an answer that covers several sites.
     site: NotRequired[str]
 
 
@@ -47,7 +47,7 @@ class IncidentDetail(Incident):
 
 
 class ActionResult(TypedDict):
-    """Of an action: what was recorded, and the incidents that it concerned, as they now stand."""
+    """What an action recorded, and the present state of the incidents that it concerned."""
 
     actions: list[OperatorAction]
     incidents: list[Incident]

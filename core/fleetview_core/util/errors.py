@@ -1,4 +1,4 @@
-"""Errors meant for the operator's eyes."""
+"""Errors that are shown to the operator."""
 
 import re
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ class FleetviewError(Exception):
 
 
 class NotForImport(FleetviewError):
-    """A file is of a kind that no reader knows, as against one that a reader failed on."""
+    """No parser knows the format of a file. A file that a parser failed on raises FleetviewError."""
 
 
 def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:

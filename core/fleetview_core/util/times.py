@@ -102,25 +102,25 @@ def parse_zone(text: str) -> tzinfo:
         raise FleetviewError(f"{text!r} is not a time zone. Write it like UTC, +02:00 or Europe/Berlin.") from None
 
 
-def format_duration(span: Micros) -> str:
+def format_duration(length: Micros) -> str:
     """The largest unit or two: `45s`, `14m`, `3h12m`, `9d`."""
-    span = max(0, span)
-    if span < MINUTE:
-        return f"{span // SECOND}s"
-    if span < HOUR:
-        return f"{span // MINUTE}m"
-    if span < 2 * DAY:
-        minutes = span % HOUR // MINUTE
-        return f"{span // HOUR}h{minutes:02}m" if minutes else f"{span // HOUR}h"
-    return f"{span // DAY}d"
+    length = max(0, length)
+    if length < MINUTE:
+        return f"{length // SECOND}s"
+    if length < HOUR:
+        return f"{length // MINUTE}m"
+    if length < 2 * DAY:
+        minutes = length % HOUR // MINUTE
+        return f"{length // HOUR}h{minutes:02}m" if minutes else f"{length // HOUR}h"
+    return f"{length // DAY}d"
 
 
-def spelled_duration(span: Micros) -> str:
+def spelled_duration(length: Micros) -> str:
     """For a sentence: `45 seconds`, `20 minutes`, `3 hours`."""
     for name, unit, least in (("day", DAY, 2), ("hour", HOUR, 2), ("minute", MINUTE, 1.5)):
-        if span >= least * unit:
-            return f"{round(span / unit)} {name}s"
-    seconds = max(1, round(span / SECOND))
+        if length >= least * unit:
+            return f"{round(length / unit)} {name}s"
+    seconds = max(1, round(length / SECOND))
     return f"{seconds} second{'s' * (seconds > 1)}"
 
 

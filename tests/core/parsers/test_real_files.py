@@ -30,8 +30,8 @@ def host_in(source, **hints):
 
 
 def still_open(source):
-    episodes = diagnose(History.of(host_in(source), imported=True), XidTable()).episodes
-    return [(one.cause, one.severity) for one in episodes if one.closed is None]
+    incidents = diagnose(History.of(host_in(source)), XidTable()).incidents
+    return [(one.cause, one.severity) for one in incidents if one.closed is None]
 
 
 def judged(source):

@@ -28,19 +28,19 @@ def add(facts: HostFacts, samples: Iterable[Sample], memory: PreviousScrapes, in
             if gpu.id not in by_gpu:
                 continue
             scrapes = list(_scrapes(by_gpu[gpu.id]))
-            past = memory.of(facts.host, gpu.id, scrapes[0][0].at)
+            previous = memory.of(facts.host, gpu.id, scrapes[0][0].at)
             # An unchanged description keeps its time, so that the collector does not store it again.
-            if past.described is None or replace(past.described, at=gpu.at) != gpu:
-                past.described = replace(gpu, at=scrapes[0][0].at)
-            facts.gpus[position] = past.described
+            if previous.described is None or replace(previous.described, at=gpu.at) != gpu:
+                previous.described = replace(gpu, at=scrapes[0][0].at)
+            facts.gpus[position] = previous.described
             for scrape in scrapes:
-                _add_scrape(facts, gpu, scrape, past)
-                gaps += past.gaps if len(scrapes) == 1 else list(past.gaps)[-1:]
+                _add_scrape(facts, gpu, scrape, previous)
+                gaps += previous.gaps if len(scrapes) == 1 else list(previous.gaps)[-1:]
                 driver = _label(scrape, "DCGM_FI_DRIVER_VERSION") or _label(scrape, "DCGM_FI_SYSTEM_DRIVER_VERSION")
                 drivers[scrape[0].at] = driver or drivers.get(scrape[0].at, "")
         for at, driver in sorted(drivers.items()):
             snapshot = Snapshot(Topic.CONFIG, NO_GPU, at, smi_values.host_config({"driver_version": driver}))
-            if snapshot.body and memory.of(facts.host, NO_GPU, at).is_news(snapshot):
+            if snapshot.body and memory.of(facts.host, NO_GPU, at).should_store(snapshot):
                 facts.snapshots.append(snapshot)
     facts.interval = interval or usual_interval(gaps)
 
@@ -74,13 +74,13 @@ def _scrapes(samples: list[Sample]) -> Iterator[list[Sample]]:
     yield scrape
 
 
-def _add_scrape(facts: HostFacts, gpu: Gpu, scrape: list[Sample], past: PreviousScrape) -> None:
+def _add_scrape(facts: HostFacts, gpu: Gpu, scrape: list[Sample], previous: PreviousScrape) -> None:
     at, read = scrape[0].at, values.values_of(scrape)
-    past.note_reading(at)
+    previous.note_reading(at)
     # A GPU that gives nothing but blanks has not answered.
     if read.values:
         facts.readings.append(Reading(gpu.id, at, read.values))
-    facts.events += past.xid_events(gpu, values.xids_of(scrape), at)
+    facts.events += previous.xid_events(gpu, values.xids_of(scrape), at)
     config = smi_values.gpu_config({"vbios_version": _label(scrape, "DCGM_FI_DEV_VBIOS_VERSION")}, read.values)
     bodies: dict[Topic, dict[str, Any]] = {
         Topic.MISSING: read.missing,
@@ -88,7 +88,7 @@ def _add_scrape(facts: HostFacts, gpu: Gpu, scrape: list[Sample], past: Previous
         **({Topic.CONFIG: config} if config else {}),
     }
     snapshots = (Snapshot(topic, gpu.id, at, body) for topic, body in bodies.items())
-    facts.snapshots += filter(past.is_news, snapshots)
+    facts.snapshots += filter(previous.should_store, snapshots)
 
 
 def _label(scrape: list[Sample], name: str) -> str:

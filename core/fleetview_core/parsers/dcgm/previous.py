@@ -25,7 +25,7 @@ class PreviousScrape:
     xids: frozenset[int] | None = None
     xids_at: Micros = 0
     events: list[DriverEvent] = field(default_factory=list)
-    said: dict[Topic, Snapshot] = field(default_factory=dict)
+    stored: dict[Topic, Snapshot] = field(default_factory=dict)
 
     def note_reading(self, at: Micros) -> None:
         # A relay may split one scrape over several requests.
@@ -33,14 +33,14 @@ class PreviousScrape:
             self.gaps.append(at - self.latest)
             self.latest = at
 
-    def is_news(self, snapshot: Snapshot) -> bool:
-        """A repeated delivery says it again, since the first may not have been stored. So does one each hour."""
-        before = self.said.get(snapshot.topic)
+    def should_store(self, snapshot: Snapshot) -> bool:
+        """True for a change, once an hour, and for a repeated batch, since the first may not have been stored."""
+        before = self.stored.get(snapshot.topic)
         if before and snapshot.at < before.at:
             return True
         if before and before.body == snapshot.body and 0 < snapshot.at - before.at < HOUR:
             return False
-        self.said[snapshot.topic] = snapshot
+        self.stored[snapshot.topic] = snapshot
         return True
 
     def xid_events(self, gpu: Gpu, codes: frozenset[int], at: Micros) -> list[DriverEvent]:
@@ -58,15 +58,15 @@ class PreviousScrape:
 class PreviousScrapes:
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self._pasts: OrderedDict[tuple[str, str], PreviousScrape] = OrderedDict()
+        self._by_gpu: OrderedDict[tuple[str, str], PreviousScrape] = OrderedDict()
 
     def of(self, host: str, gpu: str, at: Micros) -> PreviousScrape:
-        if (host, gpu) not in self._pasts:
-            self._pasts[host, gpu] = PreviousScrape(at, at)
-            if len(self._pasts) > MAX_GPUS:
-                self._pasts.popitem(last=False)
-        self._pasts.move_to_end((host, gpu))
-        return self._pasts[host, gpu]
+        if (host, gpu) not in self._by_gpu:
+            self._by_gpu[host, gpu] = PreviousScrape(at, at)
+            if len(self._by_gpu) > MAX_GPUS:
+                self._by_gpu.popitem(last=False)
+        self._by_gpu.move_to_end((host, gpu))
+        return self._by_gpu[host, gpu]
 
 
 def usual_interval(gaps: list[Micros]) -> Micros:

@@ -10,7 +10,7 @@ import msgspec
 
 from fleetview_core.parsers import dates
 from fleetview_core.parsers.kernel import stamps
-from fleetview_core.parsers.kernel.messages import START, Message, MessageReader, parse_kmsg
+from fleetview_core.parsers.kernel.messages import START, Message, MessageParser, parse_kmsg
 from fleetview_core.parsers.kernel.stamps import Stamp
 from fleetview_core.util.times import Micros
 
@@ -33,7 +33,7 @@ class Section:
 
     logged: list[Logged] = field(default_factory=list)
     last_stamp: Stamp = field(default_factory=Stamp)
-    readers: defaultdict[str | None, MessageReader] = field(default_factory=lambda: defaultdict(MessageReader))
+    parsers: defaultdict[str | None, MessageParser] = field(default_factory=lambda: defaultdict(MessageParser))
     is_kernel_log: bool = False
 
 
@@ -47,14 +47,14 @@ def read_section(lines: list[str], first_line_number: int = 1) -> Section:
             continue
         # The later lines of one message have no stamp of their own.
         previous = stamp = stamp if stamp.has_time else previous._replace(repeats=1)
-        section.logged += [Logged(message, stamp, number) for message in section.readers[stamp.host].feed(text)]
-    for host, reader in section.readers.items():
-        section.logged += [Logged(message, previous._replace(host=host), number) for message in reader.flush()]
+        section.logged += [Logged(message, stamp, number) for message in section.parsers[stamp.host].feed(text)]
+    for host, parser in section.parsers.items():
+        section.logged += [Logged(message, previous._replace(host=host), number) for message in parser.flush()]
     tail = (_line_stamp(line) for line in reversed(lines[-200:]))
     section.last_stamp = next((stamp for stamp in tail if stamp.has_time), previous)
     head = [line for line in lines[:400] if line.strip()]
     styled = sum(map(stamps.is_kernel_style, head))
-    section.is_kernel_log = bool(section.readers) or styled > len(head) * 0.3
+    section.is_kernel_log = bool(section.parsers) or styled > len(head) * 0.3
     return section
 
 

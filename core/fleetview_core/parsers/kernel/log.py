@@ -57,9 +57,9 @@ def _sections(lines: list[str]) -> list[Section]:
 
 
 def _gpu_at(address: str, entry: Logged, sections: list[Section], facts: HostFacts) -> str:
-    readers = [section.readers[host] for section in sections for host in (entry.stamp.host, None)]
-    uuid = next((reader.uuids[address] for reader in readers if address in reader.uuids), "")
-    serial = next((reader.serials[address] for reader in readers if address in reader.serials), None)
+    parsers = [section.parsers[host] for section in sections for host in (entry.stamp.host, None)]
+    uuid = next((parser.uuids[address] for parser in parsers if address in parser.uuids), "")
+    serial = next((parser.serials[address] for parser in parsers if address in parser.serials), None)
     return register(facts, Gpu(uuid, pci=address, serial=serial, at=entry.at))
 
 

@@ -35,7 +35,7 @@ class Message(NamedTuple):
     version: str | None = None
 
 
-class MessageReader:
+class MessageParser:
     """Feed it one host's lines in order: some messages take several, and UUIDs are announced once."""
 
     def __init__(self) -> None:
@@ -119,3 +119,6 @@ def parse_kmsg(record: str) -> KmsgRecord | None:
         return None
     lines = [line.strip() for line in found[4].split("\\x0a")]
     return KmsgRecord(int(found[1]) >> 3, int(found[2]), int(found[3]), lines)
+
+
+MessageReader = MessageParser

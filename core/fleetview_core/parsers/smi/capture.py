@@ -80,7 +80,7 @@ def add(capture: Capture, recording: Recording) -> None:
         named = {name: value for name, value in fields.items() if name not in ("device", "device_id", "gpu", "index")}
         index = fields.get("table_index", str(position) if attached == len(capture.gpus) else "")
         gpu = register(facts, values.identity({**named, "index": index}, at))
-        read = values.FieldReader(fields).read(fields)
+        read = values.FieldParser(fields).read(fields)
         if read.values:
             facts.readings.append(Reading(gpu, at, read.values))
             recording.answers.append(Answer(capture.line_number, at, facts.host, gpu))

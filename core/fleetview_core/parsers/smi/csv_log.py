@@ -108,7 +108,7 @@ def read_rows(lines: list[str], header: Header, recording: Recording, first_line
     if not _GPU_LABELS & rows[0].fields.keys():
         _number_gpus(rows, recording)
     units = {column.name: column.unit for column in header.columns if column.name}
-    _add_rows(rows, values.FieldReader(rows[0].fields, units, _decimal_mark(rows)), recording)
+    _add_rows(rows, values.FieldParser(rows[0].fields, units, _decimal_mark(rows)), recording)
 
 
 def _first_rows(header: Header, lines: list[str]) -> list[list[str]]:
@@ -201,7 +201,7 @@ def _elapsed(rows: list[_Row], column: Column, recording: Recording) -> list[_Ro
 
 def _dated(rows: list[_Row], header: Header, recording: Recording) -> list[_Row]:
     first, columns = rows[0].fields, {column.name: column for column in reversed(header.columns)}
-    # In a date's place, a small number is a stopwatch's.
+    # A small number in place of a date is the time since the run began.
     if DATE not in first and _AMOUNT.fullmatch(start := first.get(TIME, "")):
         seconds = float(start.replace(",", ".")) * csv_header.TIME_UNITS.get(columns[TIME].unit, 1)
         if seconds < 3600 and not dates.parse(start):
@@ -211,7 +211,11 @@ def _dated(rows: list[_Row], header: Header, recording: Recording) -> list[_Row]
             return _elapsed(rows, columns[ELAPSED], recording)
         # One date above rows that repeat says only when the log began.
         is_one_run = rows[0].heading == rows[-1].heading and (recording.hints.interval or not _are_one_round(rows))
-        return _under_headings(rows, recording) if rows[-1].heading and not is_one_run else _paced(rows, recording)
+        return (
+            _under_headings(rows, recording)
+            if rows[-1].heading and not is_one_run
+            else _dated_by_interval(rows, recording)
+        )
     texts = [f"{row.fields.get(DATE, '')} {row.fields.get(TIME, '')}".strip() for row in rows]
     if DATE in rows[0].fields and dates.parse(rows[0].fields.get(TIME, "")):
         texts = [row.fields[TIME] for row in rows]
@@ -226,7 +230,7 @@ def _dated(rows: list[_Row], header: Header, recording: Recording) -> list[_Row]
         if in_utc and moment.tzinfo is None:
             moment = moment.replace(tzinfo=UTC)
         row.at = recording.instant(moment)
-        # When clocks go back an hour is lived twice; the second pass shows as a jump backwards.
+        # When clocks go back an hour occurs twice; the second pass shows as a jump backwards.
         if previous is not None and moment.tzinfo is None and previous - row.at > (0 if repeated_hour else HOUR // 2):
             row.at, repeated_hour = recording.instant(moment.replace(fold=1)), True
         previous = row.at
@@ -254,7 +258,7 @@ def _day_first(texts: list[str], rows: list[_Row], recording: Recording) -> bool
     return False
 
 
-def _paced(rows: list[_Row], recording: Recording) -> list[_Row]:
+def _dated_by_interval(rows: list[_Row], recording: Recording) -> list[_Row]:
     """Dates rows that have no time: a GPU's every further row is one interval later."""
     labels = sorted((_GPU_LABELS | {HOST_NAME}) & rows[0].fields.keys())
     rounds: Counter[object] = Counter()
@@ -298,7 +302,7 @@ def _decimal_mark(rows: list[_Row]) -> str:
     return "."
 
 
-def _add_rows(rows: list[_Row], reader: values.FieldReader, recording: Recording) -> None:
+def _add_rows(rows: list[_Row], parser: values.FieldParser, recording: Recording) -> None:
     labels = sorted(IDENTITY_NAMES & rows[0].fields.keys())
     settings = sorted(CONFIG_NAMES & rows[0].fields.keys())
     gpus: dict[object, tuple[HostFacts, str]] = {}
@@ -313,7 +317,7 @@ def _add_rows(rows: list[_Row], reader: values.FieldReader, recording: Recording
             facts = recording.facts(named if re.fullmatch(r"[\w.-]+", named) else None)
             gpus[label] = facts, register(facts, values.identity(fields, row.at))
         facts, gpu = gpus[label]
-        read, moments = reader.read(fields), seen.setdefault((facts.host, gpu), set())
+        read, moments = parser.read(fields), seen.setdefault((facts.host, gpu), set())
         if row.at in moments or not read.values:
             recording.skip("a time that its GPU already has" if read.values else "no readable value", row.line_number)
             continue

@@ -108,7 +108,7 @@ class Values:
     missing: dict[str, str] = field(default_factory=dict)
 
 
-class FieldReader:
+class FieldParser:
     """Reads rows that share their field names."""
 
     def __init__(self, names: Mapping[str, str], units: Mapping[str, str] | None = None, decimal: str = ".") -> None:
