@@ -101,7 +101,7 @@ def test_the_documented_steps_end_in_alerts(seen):
 
 
 def test_commands_reach_the_agent_in_its_sandbox(seen):
-    assert "has let go of the driver" in seen["paused"]
+    assert "has released the driver" in seen["paused"]
 
 
 def test_the_timer_waits_and_its_service_writes_a_report(seen):
