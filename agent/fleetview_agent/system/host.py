@@ -34,6 +34,18 @@ def in_slurm_job() -> bool:
     return "SLURM_JOB_ID" in os.environ and not os.environ.get("SLURM_SCRIPT_CONTEXT", "").endswith("log_slurmd")
 
 
+def _first_bytes(path: str) -> bytes:
+    """It runs for every process on the host, and a file object would double its cost."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, 64)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return b""
+
+
 class HostFiles:
     def __init__(self, root: Path) -> None:
         self.root, self.bus = root, PciBus(root)
@@ -64,9 +76,8 @@ class HostFiles:
         with contextlib.suppress(OSError), os.scandir(self.root / "proc") as entries:
             for entry in entries:
                 if entry.name.isdigit():
-                    with contextlib.suppress(OSError), open(f"{entry.path}/comm", "rb", buffering=0) as file:  # noqa: PTH123
-                        names.add(file.read(64).decode(errors="replace").strip())
-        return names
+                    names.add(_first_bytes(f"{entry.path}/comm"))
+        return {name.decode(errors="replace").strip() for name in names}
 
     def hides_processes(self) -> bool:
         return bool(os.geteuid() and re.search(r"hidepid=(?!0|off)", self.read("proc/mounts") or ""))
