@@ -22,4 +22,4 @@ def read_toml(path: Path, limit: int) -> str:
             return f'"{token[2]}"'
         return f"'{token[3]}'" if token[3] is not None else token[1] or plain_typography(token[0])
 
-    return _TOKEN.sub(plain, read_text(path, limit))
+    return _TOKEN.sub(plain, re.sub(r"\r\n?", "\n", read_text(path, limit)))

@@ -56,10 +56,11 @@ def decode(content: bytes) -> str:
             raise NotForImport(f"it is {advice}.")
     import charset_normalizer  # `check` uses only `clean`, and does not pay for the import.
 
-    match = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=_MOST_NOISE).best()
-    if match is None:
+    matches = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=_MOST_NOISE)
+    if not matches:
         raise NotForImport("it is binary data, not text.")
-    return str(match)
+    # They come best first, but an unusual character can rank valid UTF-8 below cp1252.
+    return str(max(matches, key=lambda match: match.encoding == "utf_8"))
 
 
 def clean(text: str) -> str:

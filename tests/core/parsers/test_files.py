@@ -37,3 +37,8 @@ def test_stray_bytes_in_a_log_cost_no_line(damage):
 def test_a_month_whose_accent_is_a_character_of_its_own():
     logs = (f"{month} 09 07:04:05 n1 kernel: {XID}" for month in ("Feb", "fe\u0301vr."))
     assert len({read(log).hosts["n1"].events[0].at for log in logs}) == 1
+
+
+def test_valid_utf_8_with_an_unusual_character_stays_utf_8():
+    text = "x[/y]\u202e RuntimeError: CUDA out of memory."
+    assert files.decode(text.encode()) == text
