@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from fleetview_analysis.model.configuration import Setting
@@ -199,18 +199,18 @@ class History:
 
 def state_runs_of(readings: Iterable[Reading | ComponentReading], interval: Micros) -> list[StateRun]:
     """The collector keeps the same state runs up to date in SQL."""
-    uses = {(kind, use): keys_for(use, KINDS[kind].metrics) for kind in KINDS for use in Use}
-    masks = {kind: [(one.key, one.signal_bits) for one in KINDS[kind].metrics if one.signal_bits] for kind in KINDS}
     runs: list[StateRun] = []
     latest: dict[Component, tuple[StateRun, int | None]] = {}
     for reading in sorted(readings, key=lambda reading: reading.at):
         component, values = reading.component, reading.values
-        kind, serves = component.kind, reading.serves if isinstance(reading, ComponentReading) else ()
-        signals = {key: values[key] for key in uses[kind, Use.SIGNAL] if key in values}
-        signals |= {key: signals[key] & bits for key, bits in masks[kind] if key in signals}
-        if kind == GPU.name and _saves_power_on_its_link(values):
+        serves = reading.serves if isinstance(reading, ComponentReading) else ()
+        signal_keys, masks, counter, evidence = _kept_of(component.kind)
+        signals, count = {key: values[key] for key in signal_keys if key in values}, values.get(counter)
+        for key, bits in masks:
+            if key in signals:
+                signals[key] &= bits
+        if component.kind == GPU.name and _saves_power_on_its_link(values):
             signals.pop("pcie_width", None)
-        count = next((values.get(key) for key in uses[kind, Use.SHOWS_RESET]), None)
         run, count_before = latest.get(component, (None, None))
         restarted = count is not None and count_before is not None and count < count_before
         same = run and not restarted and (run.signals, run.serves) == (signals, serves)
@@ -218,10 +218,19 @@ def state_runs_of(readings: Iterable[Reading | ComponentReading], interval: Micr
             run.last = reading.at
         else:
             run = StateRun(component, reading.at, reading.at, interval, signals, restarted, serves=serves)
-            run.at_first = {key: values[key] for key in uses[kind, Use.EVIDENCE] if key in values}
+            run.at_first = {key: values[key] for key in evidence if key in values}
             runs.append(run)
         latest[component] = run, count
     return runs
+
+
+@cache
+def _kept_of(kind: str) -> tuple[tuple[str, ...], list[tuple[str, int]], str, tuple[str, ...]]:
+    """Its signals, the masks of some, the counter that shows a reset, and the evidence."""
+    metrics = KINDS[kind].metrics
+    masks = [(metric.key, metric.signal_bits) for metric in metrics if metric.signal_bits]
+    counter = next(iter(keys_for(Use.SHOWS_RESET, metrics)), "")
+    return keys_for(Use.SIGNAL, metrics), masks, counter, keys_for(Use.EVIDENCE, metrics)
 
 
 def _saves_power_on_its_link(values: Mapping[str, int]) -> bool:

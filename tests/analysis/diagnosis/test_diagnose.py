@@ -1,3 +1,4 @@
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -6,6 +7,7 @@ from msgspec.structs import replace
 from fleetview_analysis.diagnosis.diagnose import diagnose
 from fleetview_analysis.model import periods
 from fleetview_analysis.model.history import History, Origin
+from fleetview_analysis.model.incidents import Incident
 from fleetview_core.catalog.nvml_codes import DriverState
 from fleetview_core.catalog.xids import XidTable
 from fleetview_core.model.facts import HostFacts
@@ -317,3 +319,27 @@ def test_period_arithmetic_agrees_with_counting(pieces, start, end):
     given_periods = [(first, first + size) for first, size in pieces]
     instants = {at for first, last in given_periods for at in range(first, last) if start <= at < end}
     assert periods.length(periods.within(periods.union(given_periods), start, end)) == len(instants)
+
+
+def test_the_same_fault_on_two_gpus_has_one_general_wording():
+    one, other = (run(events=[xid(10, gpu, 119)]).incidents[0] for gpu in (0, 1))
+    assert (one.summary != other.summary, one.fix != other.fix) == (True, True)
+    assert (one.general_summary, one.general_fix) == (other.general_summary, other.general_fix)
+    assert (one.general_summary[:7], "--gpu-reset -i GPU`" in one.general_fix) == ("Xid 119", True)
+
+
+def test_a_hosts_fault_has_the_host_as_its_subject_and_lists_its_gpus():
+    values = readings([0, 1], 0, 60) + heartbeats(0, 60) + heartbeats(60, 120, DriverState.HUNG)
+    (incident,) = run(values, cards=gpus(2)).incidents
+    subjects = [(one["kind"], one["id"], one["gpu"]) for one in incident.finding()["subjects"]]
+    assert subjects == [("host", "h", uuid(0)), ("host", "h", uuid(1))]
+
+
+def test_an_incident_stored_without_the_newer_fields_still_has_a_subject_and_a_wording():
+    (incident,) = run(events=[xid(10, 0, 119)]).incidents
+    stored = msgspec.to_builtins(incident)
+    for key in ("bare_summary", "fix_template", "close_reason"):
+        del stored[key]
+    del stored["impacts"][0]["component"]
+    old = msgspec.convert(stored, Incident)
+    assert (old.finding(), old.general_summary, old.general_fix) == (incident.finding(), old.summary, old.fix)

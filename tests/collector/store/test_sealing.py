@@ -76,6 +76,14 @@ def test_every_view_of_the_past_is_the_same_after_a_seal(served):
     assert [one["cause"] for one in served.incidents(all=True)] == ["hw-slowdown"]
 
 
+def test_a_metric_that_joins_the_long_charts_is_empty_in_older_rollups(served, monkeypatch):
+    served.send(gpus=gpus(2), readings=readings([0, 1], 0, 3600, temperature=40))
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(sealing, "ROLLED_UP", ("power",))
+        served.client.seal()
+    assert temperatures(served, 1, 7) == [None] * 7
+
+
 def test_a_finished_hour_is_sealed_unasked(tmp_path, monkeypatch):
     monkeypatch.setattr(housekeeping, "ROUND_SECONDS", 0.1)
     monkeypatch.setattr(housekeeping, "QUIET", SECOND // 10)

@@ -3,8 +3,9 @@ import csv
 import pytest
 
 from fleetview_core.catalog.causes import CAUSES
+from fleetview_core.catalog.components import KINDS
 from fleetview_core.catalog.events import EventKind
-from fleetview_core.catalog.metrics import METRICS
+from fleetview_core.catalog.metrics import METRICS, Use, keys_for
 from fleetview_core.catalog.xids import SXIDS, XIDS, Override, XidTable, details
 from fleetview_core.parsers.smi.values import ALIASES
 
@@ -18,6 +19,18 @@ def test_no_two_metrics_share_a_name():
         aliases,
     ):
         assert len(set(names)) == len(names)
+
+
+def test_each_kind_can_be_stored():
+    for names in ([kind.view for kind in KINDS.values()], [kind.hw_type for kind in KINDS.values()]):
+        assert len(set(names)) == len(names)
+    for kind in KINDS.values():
+        keys = [metric.key for metric in kind.metrics]
+        assert all(name.isidentifier() for name in (kind.name, *keys))
+        assert len(set(keys)) == len(keys)
+        assert set(keys).isdisjoint({"host", "id", "serves", "ts", "arrived", "step", "imported", "since", "until"})
+        assert len(keys_for(Use.SHOWS_RESET, kind.metrics)) <= 1
+        assert set(keys_for(Use.HIGH_WATER, kind.metrics)) <= set(keys_for(Use.SIGNAL, kind.metrics))
 
 
 def test_no_application_code_is_critical():
