@@ -130,7 +130,7 @@ def test_a_drop_of_silent_hosts_is_retracted_when_their_backlog_arrives(served):
     for number in range(6):
         send_host(served, f"h{number}", 60, silent=[(30, 50)] * (number < 3))
     (drop,) = served.incidents(all=True, cause="availability-drop")
-    assert (drop["summary"], period_of(drop)) == ("3 hosts went silent, with 6 of the fleet's 12 GPUs", (30, 50))
+    assert (drop["summary"], period_of(drop)) == ("3 hosts stopped reporting, with 6 of the fleet's 12 GPUs", (30, 50))
     for number in range(3):
         send_host(served, f"h{number}", 50, since=30)
     assert served.incidents(all=True) == []

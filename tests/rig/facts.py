@@ -1,7 +1,7 @@
 """Short ways to write a host's past. Times are seconds from `start`."""
 
 from fleetview_core.model.facts import DriverEvent, Gpu, Reading, stable_id
-from fleetview_core.parsers.kernel.messages import MessageReader
+from fleetview_core.parsers.kernel.messages import MessageParser
 from fleetview_core.util.times import SECOND, from_iso
 
 START = from_iso("2026-03-01T00:00:00Z")
@@ -33,8 +33,8 @@ def heartbeats(first, last, state=0, start=START):
 
 
 def logged(at, line, start=START, count=1):
-    reader = MessageReader()
-    (message,) = reader.feed(line) + reader.flush()
+    parser = MessageParser()
+    (message,) = parser.feed(line) + parser.flush()
     moment = start + round(at * SECOND)
     return DriverEvent(
         stable_id(at, line), moment, moment, message.kind, message.text, message.code, message.pci, count=count

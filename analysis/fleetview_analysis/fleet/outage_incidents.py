@@ -16,8 +16,8 @@ from fleetview_core.util.text import counted
 from fleetview_core.util.times import Micros, spelled_duration
 
 _NOT_REPORTING_FIX = (
-    "Hosts that go silent together usually share a switch, a rack's power, or the way to the collector. Check those "
-    "first; then that the hosts are up and their agents run."
+    "Hosts that stop reporting together usually share a switch, a rack's power, or the way to the collector. Check "
+    "those first; then that the hosts are up and their agents run."
 )
 
 
@@ -43,8 +43,9 @@ def describe(
     not_reporting = cause == causes.HOST_SILENT.id
     all_not_reporting = not_reporting and len(began) == len(outage.hosts)
     lost, size = sizes.gpus(outage.losses), sizes.size(scope, max(began.values())).gpus
+    verb = "stopped reporting, with" if all_not_reporting else "lost"
     summary = (
-        f"{counted(len(outage.hosts), 'host')} {'went silent, with' if all_not_reporting else 'lost'} {lost:,} of "
+        f"{counted(len(outage.hosts), 'host')} {verb} {lost:,} of "
         f"{f'pool {scope}' if scope else 'the fleet'}'s {max(lost, size):,} GPUs"
     )
     by_cause = {
@@ -66,8 +67,8 @@ def describe(
         evidence.append(f"{own[0].host}: {own[0].summary}")
     fix = _NOT_REPORTING_FIX if not_reporting else _shared_fix(own, cause)
     if attributed:
-        summary += f". {attributed.sentence('went silent' if not_reporting else 'failed')}"
-        evidence.insert(0, attributed.sentence("went silent" if not_reporting else "failed"))
+        summary += f". {attributed.sentence('stopped reporting' if not_reporting else 'failed')}"
+        evidence.insert(0, attributed.sentence("stopped reporting" if not_reporting else "failed"))
         if attributed.came_just_before:
             fix = f"Stop rolling out that change, and try undoing it on one host. {fix}"
     return Incident(

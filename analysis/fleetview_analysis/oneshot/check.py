@@ -36,15 +36,15 @@ def judge(
     # Another container's way of being started is not this host's health.
     others = [incident for incident in incidents if incident.cause == "container-gpu-not-requested"]
     incidents = [incident for incident in incidents if incident not in others]
-    own = _callers_attempt(observed)
+    own = _callers_evidence(observed)
     if own.has(Symptom.DEVICE_DENIED, Symptom.NVML_UNKNOWN_ERROR):
         incidents = [incident for incident in incidents if incident.cause != "driver-not-loaded"]
     attempts = [
         *users_attempts,
         own,
-        *_probe_attempts(observed),
-        *_count_attempts(observed, expected_gpus),
-        _heat_attempt(observed),
+        *_probe_evidence(observed),
+        *_count_evidence(observed, expected_gpus),
+        _heat_evidence(observed),
     ]
     result = results.of(incidents, attempts, observed.facts.host)
     result["not_checked"] += observed.not_checked + _gaps_in_cuda(observed, history)
@@ -93,7 +93,7 @@ def _without_gpus(observed: HostCheck, expected: int | None) -> schemas.CheckRes
     return result
 
 
-def _heat_attempt(observed: HostCheck) -> CudaEvidence:
+def _heat_evidence(observed: HostCheck) -> CudaEvidence:
     """Over time the collector's anomaly rules see this. Laptops set the same flag while they are cool."""
     attempt, names = CudaEvidence(), {gpu.id: gpu.name for gpu in observed.facts.gpus}
     for reading in observed.facts.readings:
@@ -158,7 +158,7 @@ def on_this_host(attempt: CudaEvidence, observed: HostCheck, gpu: str | None) ->
     return attempt
 
 
-def _callers_attempt(observed: HostCheck) -> CudaEvidence:
+def _callers_evidence(observed: HostCheck) -> CudaEvidence:
     """What stands between the calling process and a driver that may be fine."""
     attempt = CudaEvidence(
         gpu_count=len(observed.facts.gpus), visible_devices=observed.visible_devices if observed.facts.gpus else None
@@ -188,13 +188,13 @@ def _callers_attempt(observed: HostCheck) -> CudaEvidence:
     return attempt
 
 
-def _probe_attempts(observed: HostCheck) -> list[CudaEvidence]:
+def _probe_evidence(observed: HostCheck) -> list[CudaEvidence]:
     """A stub library says nothing about the GPUs, so the agent passes over it; but it is the caller's problem."""
     stub = next((found for found in observed.cuda.results.values() if found.code == 34), None)
     return [software.evidence_of_probe(stub, observed.cuda)] if stub else []
 
 
-def _count_attempts(observed: HostCheck, expected: int | None) -> list[CudaEvidence]:
+def _count_evidence(observed: HostCheck, expected: int | None) -> list[CudaEvidence]:
     if not expected or observed.driver_state != DriverState.OK or len(observed.facts.gpus) >= expected:
         return []
     attempt = CudaEvidence(gpu_count=len(observed.facts.gpus), expected_gpus=expected)

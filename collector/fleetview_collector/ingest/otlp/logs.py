@@ -13,7 +13,7 @@ from fleetview_collector.model.batch import MAX_CLOCK_LEAD, IngestBatch, Rejecti
 from fleetview_core.catalog.events import EventKind
 from fleetview_core.model import software, wire
 from fleetview_core.model.facts import NO_GPU, DriverEvent, Gpu, HostFacts, Snapshot, Topic, stable_id
-from fleetview_core.parsers.kernel.messages import START, MessageReader
+from fleetview_core.parsers.kernel.messages import START, MessageParser
 from fleetview_core.util import pci
 from fleetview_core.util.times import Micros
 
@@ -79,8 +79,8 @@ def _add(record: LogRecord, facts: HostFacts, now: Micros) -> None:
 
 def _event(found: dict[str, Any], message: str, at: Micros, gpu: str | None, address: str | None) -> DriverEvent:
     """What the attributes leave out is read from the line, so any shipper of kernel logs can report."""
-    start, reader = START.search(message), MessageReader()
-    said = next(iter(reader.feed(message[start.start() :]) + reader.flush()), None) if start else None
+    start, parser = START.search(message), MessageParser()
+    said = next(iter(parser.feed(message[start.start() :]) + parser.flush()), None) if start else None
     kind = name(found, wire.EVENT_KIND) or (said.kind if said else None)
     if kind not in list(EventKind):
         raise Unusable(f"unknown event kind {kind}" if kind else "not a driver event")
