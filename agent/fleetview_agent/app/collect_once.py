@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from fleetview_agent.sources.context import CheckLimits, Context
 from fleetview_agent.sources.cuda.checker import Target
-from fleetview_agent.sources.registry import create_sources
+from fleetview_agent.sources.registry import SOURCES
 from fleetview_agent.system.host import in_slurm_job
 from fleetview_core.config.settings import AgentSettings
 from fleetview_core.model.software import HostCheck
@@ -22,7 +22,7 @@ def collect_once(
     context = Context(replace(settings, driver_timeout=seconds, start_timeout=seconds + start_seconds), limits)
     result = HostCheck(context.facts.pending, context.host.in_container, context.host.device_error(), in_slurm_job())
     result.visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
-    sources = [source for source in create_sources(context) if source.in_check]
+    sources = [source(context) for source in SOURCES if source.in_check]
     with contextlib.ExitStack() as stack:
         for source in sources:
             stack.callback(source.close)

@@ -13,7 +13,7 @@ from fleetview_agent.app.pause import Pause
 from fleetview_agent.export import destinations, spool
 from fleetview_agent.export.telemetry import Encoder
 from fleetview_agent.sources.context import Context
-from fleetview_agent.sources.registry import create_sources
+from fleetview_agent.sources.registry import SOURCES
 from fleetview_agent.system.clock import NOTABLE_SKEW
 from fleetview_core import __version__
 from fleetview_core.catalog.events import EventKind
@@ -45,7 +45,7 @@ class Agent:
     def __init__(self, settings: Settings, state: Path) -> None:
         self._systemd, self._woken = ServiceManager(), os.eventfd(0)
         self._context = Context(settings.agent, wake=lambda: os.eventfd_write(self._woken, 1))
-        self._facts, self._sources = self._context.facts, create_sources(self._context)
+        self._facts, self._sources = self._context.facts, [source(self._context) for source in SOURCES]
         self._encoder = Encoder(self._facts.pending, self._context.boot_time)
         self._senders, self._started = destinations.senders(settings, state), times.now()
         self._control, self._pause = Control(state), Pause(state / "paused-until")

@@ -2,13 +2,13 @@
 
 import logging
 import math
-import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from fleetview_agent.sources.context import CheckLimits, Context, GpuListing
+from fleetview_agent.system.threads import in_thread
 from fleetview_core.model.software import HostCheck
 from fleetview_core.model.source_health import HEALTHY, SourceHealth, SourceState
 
@@ -32,12 +32,14 @@ class Source(Protocol):
     # Its part of the host's configuration.
     config: Mapping[str, str] = {}
 
+    def __init__(self, context: Context) -> None: ...
+
     def fileno(self) -> int | None:
-        """The daemon polls when this descriptor is readable, ..."""
+        """A descriptor that the daemon watches. It polls when that is readable."""
         return None
 
     def next_poll(self) -> float:
-        """... at this time, and whenever it polls another source."""
+        """When the daemon must poll at the latest. It also polls whenever it polls another source."""
 
     def poll(self, now: float, readable: bool) -> None:
         """Does whatever is due."""
@@ -58,11 +60,11 @@ class Source(Protocol):
         return
 
     def start_once(self) -> None:
-        """`check` starts every source, ..."""
+        """`check` calls this on every source before it waits for any."""
         return
 
     def finish_once(self, limits: CheckLimits, result: HostCheck) -> None:
-        """... and then waits for each in turn."""
+        """Waits within the limits, and adds to `result` what the facts do not say, such as what was not checked."""
 
     def close(self) -> None:
         return None
@@ -143,19 +145,8 @@ class PeriodicSource(Source, Generic[Result]):
     def _start_if_due(self, now: float) -> None:
         if now < self.next_poll():
             return
-        self._due, self._started, self._running = next_time(self._due, self.period, now), now, Future()
-        try:
-            # Not a pool's thread: Python waits for those at exit, and this one may never return.
-            threading.Thread(target=self._run, args=(self._running,), daemon=True).start()
-        except RuntimeError as error:
-            self._running.set_exception(error)
-
-    def _run(self, running: Future[Result]) -> None:
-        try:
-            running.set_result(self.read())
-        except Exception as error:
-            running.set_exception(error)
-        self.context.wake()
+        self._due, self._started, self._running = next_time(self._due, self.period, now), now, in_thread(self.read)
+        self._running.add_done_callback(lambda _: self.context.wake())
 
     def _collect(self, now: float) -> None:
         if not (self._running and self._running.done()):

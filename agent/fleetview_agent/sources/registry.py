@@ -2,7 +2,6 @@
 
 from fleetview_agent.sources.base import Source
 from fleetview_agent.sources.containers.source import ContainerSource
-from fleetview_agent.sources.context import Context
 from fleetview_agent.sources.cuda.source import CudaSource
 from fleetview_agent.sources.environments.source import EnvironmentSource
 from fleetview_agent.sources.host_config.source import HostConfigSource, VersionSource
@@ -10,16 +9,14 @@ from fleetview_agent.sources.kernel_log.source import KernelLogSource
 from fleetview_agent.sources.nvml.source import NvmlSource
 from fleetview_agent.sources.systemd_reloads import SystemdReloadSource
 
-
-def create_sources(context: Context) -> list[Source]:
-    """They are polled in this order, and a later one's `config` overrides an earlier one's."""
-    return [
-        KernelLogSource(context),
-        NvmlSource(context),
-        CudaSource(context),
-        ContainerSource(context),
-        EnvironmentSource(context),
-        HostConfigSource(context),
-        VersionSource(context),
-        SystemdReloadSource(context),
-    ]
+# They are polled in this order, and a later one's `config` overrides an earlier one's.
+SOURCES: tuple[type[Source], ...] = (
+    KernelLogSource,
+    NvmlSource,
+    CudaSource,
+    ContainerSource,
+    EnvironmentSource,
+    HostConfigSource,
+    VersionSource,
+    SystemdReloadSource,
+)

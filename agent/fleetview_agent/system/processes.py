@@ -2,12 +2,12 @@
 
 import contextlib
 import pwd
-import queue
 import re
-import threading
+from concurrent.futures import Future, wait
 from typing import Any
 
 from fleetview_agent.system.host import HostFiles, container_id
+from fleetview_agent.system.threads import in_thread
 
 # From Slurm 26.05 a job's folder is named by its SLUID, and no longer by its number.
 _SLURM_JOB = re.compile(r"([^:\n]*/(?:slurm[^/]*|[^/]*slurmstepd\.scope))/(?:uid_\d+/)?(?:job_(\d+)|(s[0-9A-Z]{13})\b)")
@@ -17,9 +17,7 @@ _POD = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
 class WorkloadResolver:
     def __init__(self, host: HostFiles) -> None:
         self._host = host
-        self._users: dict[int, str] = {}
-        self._unnamed: queue.SimpleQueue[tuple[int, threading.Event]] = queue.SimpleQueue()
-        threading.Thread(target=self._look_up_users, daemon=True).start()
+        self._users: dict[int, Future[str]] = {}
 
     def describe(self, pid: int) -> dict[str, Any]:
         """Reads only files that need no lock on the process's memory: those block when it is stuck in the driver."""
@@ -55,14 +53,7 @@ class WorkloadResolver:
     def _user(self, uid: int) -> str:
         """A directory server can take minutes to fail, so the number stands in until the name is known."""
         if uid not in self._users:
-            self._users[uid], done = str(uid), threading.Event()
-            self._unnamed.put((uid, done))
-            done.wait(0.05)
-        return self._users[uid]
-
-    def _look_up_users(self) -> None:
-        while True:
-            uid, done = self._unnamed.get()
-            with contextlib.suppress(KeyError, OverflowError):
-                self._users[uid] = pwd.getpwuid(uid).pw_name.encode(errors="replace").decode()
-            done.set()
+            self._users[uid] = in_thread(lambda: pwd.getpwuid(uid).pw_name.encode(errors="replace").decode())
+            wait([self._users[uid]], 0.05)
+        name = self._users[uid]
+        return name.result() if name.done() and not name.exception() else str(uid)

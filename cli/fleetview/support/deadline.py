@@ -2,13 +2,14 @@
 
 import contextlib
 import os
-import queue
 import signal
 import sys
-import threading
 from collections.abc import Callable
+from concurrent.futures import wait
 from pathlib import Path
 from typing import TypeVar
+
+from fleetview_agent.system.threads import in_thread
 
 Result = TypeVar("Result")
 
@@ -24,23 +25,11 @@ class Guard:
 
     def run(self, work: Callable[[], Result], seconds: float) -> Result | None:
         """None if it took too long."""
-        answers: queue.SimpleQueue[Result | Exception] = queue.SimpleQueue()
-
-        def attempt() -> None:
-            try:
-                answers.put(work())
-            except Exception as error:
-                answers.put(error)
-
-        threading.Thread(target=attempt, daemon=True).start()
-        try:
-            answer = answers.get(timeout=seconds)
-        except queue.Empty:
-            self._abandoned = True
-            return None
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
+        running = in_thread(work)
+        if wait([running], seconds).done:
+            return running.result()
+        self._abandoned = True
+        return None
 
     def __exit__(self, _kind: object, leaving: BaseException | None, _trace: object) -> None:
         if not (self._abandoned and isinstance(leaving, SystemExit)):

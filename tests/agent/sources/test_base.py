@@ -20,11 +20,12 @@ class FanSource(PeriodicSource):
     """Each read blocks until the test gives it a speed, or an error to raise."""
 
     name = "fans"
+    first_answers = ()
 
-    def __init__(self, context, *answers):
+    def __init__(self, context):
         super().__init__(context)
         self.answers, self.reads = queue.SimpleQueue(), 0
-        for answer in answers:
+        for answer in self.first_answers:
             self.answers.put(answer)
 
     def read(self):
@@ -87,6 +88,9 @@ def test_its_readings_are_sent_with_the_next_heartbeat(settings):
     ],
 )
 def test_check_reads_it_once_and_says_if_it_could_not(settings, monkeypatch, answers, speeds, not_checked):
-    monkeypatch.setattr(collect_once, "create_sources", lambda context: [FanSource(context, *answers)])
+    monkeypatch.setattr(collect_once, "SOURCES", [type("Scripted", (FanSource,), {"first_answers": answers})])
     result, _ = collect_once.collect_once(settings, 30 if answers else 0.1, 0, False)
-    assert ([one.values["speed"] for one in result.facts.component_readings], result.unseen) == (speeds, not_checked)
+    assert ([one.values["speed"] for one in result.facts.component_readings], result.not_checked) == (
+        speeds,
+        not_checked,
+    )

@@ -2,24 +2,31 @@ import os
 
 import pytest
 
-from fleetview_agent.sources.environments.watcher import EnvironmentWatcher
-from fleetview_agent.system.host import HostFiles
+from fleetview_agent.sources.context import Context
+from fleetview_agent.sources.environments.source import EnvironmentSource
+from fleetview_core.config.settings import AgentSettings
 
 SITE = "opt/conda/lib/python3.8/site-packages"
 
 
+def source_for(machine, listed=(), pids=()):
+    source = EnvironmentSource(Context(AgentSettings(host_root=str(machine.root), environments=list(listed))))
+    source._gpus_by_pid = {pid: ["GPU-1"] for pid in pids}
+    return source
+
+
 def test_a_listed_environment_is_read_again_only_when_it_changes(machine):
     machine.install_torch("env/lib/python3.11/site-packages", "2.5.1+cu121", "12.1", "sm_80 sm_90")
-    watcher = EnvironmentWatcher(HostFiles(machine.root), ["/env", "/absent"])
-    first, absent = watcher.read({}).environments
+    source = source_for(machine, ["/env", "/absent"])
+    first, absent = source.read().environments
     assert (first.builds[0].architectures, absent.problem) == (
         ("sm_80", "sm_90"),
         "it holds no PyTorch, JAX, TensorFlow or CuPy",
     )
     (machine.root / "env/lib/python3.11/site-packages/torch/version.py").unlink()
-    assert watcher._read_listed("/env") == [first]
+    assert source._read_listed("/env") == first
     machine.write("env/lib/python3.11/site-packages/other.py", "")
-    assert watcher._read_listed("/env")[0].builds == []
+    assert source._read_listed("/env").builds == []
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
@@ -27,14 +34,17 @@ def test_an_environment_is_read_with_its_owners_rights_only(machine):
     machine.install_torch(SITE, "2.5.1", "12.1", "sm_80 sm_90")
     machine.run_process(42, f"{SITE}/torch/lib/libtorch_cuda.so")
     machine.write("proc/42/status", "Uid:\t65534\t0\nGid:\t65534\t0\nGroups:\t\n")
-    assert EnvironmentWatcher(HostFiles(machine.root), []).read({42: ["g"]}).environments[0].builds
+    assert source_for(machine, pids=[42]).read().environments[0].builds
     (machine.root / SITE / "torch/version.py").chmod(0o600)
-    watcher = EnvironmentWatcher(HostFiles(machine.root), [])
-    assert (watcher.read({42: ["g"]}).environments, "Permission denied" in watcher.health.detail) == ([], True)
+    source = source_for(machine, pids=[42])
+    found = source.read()
+    assert (found.environments, "Permission denied" in source.report(found).detail) == ([], True)
 
 
-def test_a_read_that_hangs_is_given_up(machine):
+def test_a_read_that_hangs_is_given_up(machine, monkeypatch):
+    monkeypatch.setattr("fleetview_agent.sources.environments.source.SECONDS_TO_READ", 1)
     (machine.root / "proc/42").mkdir()
     os.mkfifo(machine.root / "proc/42/maps")
-    watcher = EnvironmentWatcher(HostFiles(machine.root), [], timeout=1)
-    assert (watcher.read({42: ["g"]}).environments, "no answer" in watcher.health.detail) == ([], True)
+    source = source_for(machine, pids=[42])
+    found = source.read()
+    assert (found.environments, "no answer" in source.report(found).detail) == ([], True)

@@ -3,13 +3,13 @@ from hypothesis import strategies as st
 
 from fleetview_agent.sources.events import EventMerger, Line
 from fleetview_agent.sources.kernel_log.kmsg import KernelLog
-from fleetview_core.parsers.kernel.messages import MessageReader
+from fleetview_core.parsers.kernel.messages import MessageParser
 from fleetview_core.util.times import SECOND, now
 from tests.rig.facts import START, pci
 
 
 def line(number, seconds, code=13):
-    (message,) = MessageReader().feed(f"NVRM: Xid (PCI:{pci(0)}): {code}, Ch {number}")
+    (message,) = MessageParser().feed(f"NVRM: Xid (PCI:{pci(0)}): {code}, Ch {number}")
     return Line(str(number), START + round(seconds * SECOND), message)
 
 

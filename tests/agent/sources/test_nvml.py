@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from fleetview_agent.system.subprocesses import MAX_STUCK
-from fleetview_core.catalog.metrics import BY_KEY, GPU_METRICS
+from fleetview_core.catalog.metrics import GPU_METRICS
 from tests.rig.machine import DRIVER, H100
 from tests.rig.programs import causes, children, eventually, usable
 
@@ -16,7 +16,7 @@ from tests.rig.programs import causes, children, eventually, usable
 def test_every_value_arrives_as_the_driver_gave_it(machine, watch):
     distinct = {
         key: number + 2
-        for number, key in enumerate(BY_KEY)
+        for number, key in enumerate(metric.key for metric in GPU_METRICS)
         if key.startswith(("ecc_", "remapped", "retired")) and key != "ecc_uncorrected"
     }
     machine.set(

@@ -10,7 +10,7 @@ from fleetview_agent.sources.events import Line
 from fleetview_core.catalog.events import EventKind
 from fleetview_core.model.facts import stable_id
 from fleetview_core.model.source_health import HEALTHY, SourceHealth, SourceState
-from fleetview_core.parsers.kernel.messages import START, Message, MessageReader, parse_kmsg
+from fleetview_core.parsers.kernel.messages import START, Message, MessageParser, parse_kmsg
 from fleetview_core.util import times
 from fleetview_core.util.folders import write_atomically
 from fleetview_core.util.times import HOUR, SECOND, Micros
@@ -34,7 +34,7 @@ class KernelLog:
         self._descriptor: int | None = None
         self._is_device = self._caught_up = False
         self._unread = b""
-        self._reader = MessageReader()
+        self._parser = MessageParser()
         self._sequence = self._saved = self._load_cursor()
         self._problem: str | None = None
         self._lost, self._lost_at = 0, 0
@@ -82,7 +82,7 @@ class KernelLog:
             chunk = self._read_chunk()
             if not chunk:
                 self._caught_up = True
-                return lines + self._lines(self._reader.flush(), self._now())
+                return lines + self._lines(self._parser.flush(), self._now())
             *records, self._unread = (self._unread[-_MAX_LINE_BYTES:] + chunk).split(b"\n")
             for record in records:
                 lines += self._parse(record.decode(errors="replace"))
@@ -142,7 +142,7 @@ class KernelLog:
         now = self._now()
         at = now if self._caught_up else max(SECOND, min(now, self._boot_time + record.uptime))
         starts = ((line, START.search(line)) for line in record.lines)
-        return self._lines([m for line, start in starts if start for m in self._reader.feed(line[start.start() :])], at)
+        return self._lines([m for line, start in starts if start for m in self._parser.feed(line[start.start() :])], at)
 
     def _lines(self, messages: list[Message], at: Micros) -> list[Line]:
         return [
@@ -150,7 +150,7 @@ class KernelLog:
                 stable_id(self._boot_id, self._sequence, message.text),
                 at,
                 message,
-                self._reader.uuids.get(message.pci or ""),
+                self._parser.uuids.get(message.pci or ""),
             )
             for message in messages
             if message.kind != EventKind.BOOT
