@@ -93,7 +93,7 @@ def measure(site, minutes):
     first_paints, start_cpu, keys, key_cpu, filled, memory = [], [], [], [], [], []
     for _ in range(5):
         with Terminal(COMMAND, site.environment) as terminal:
-            first_paints.append(terminal.seconds_until("of 16,384 GPUs usable", "gsp-timeout")[-1])
+            first_paints.append(terminal.seconds_until(f"of {HOSTS * 8:,} GPUs usable", "gsp-timeout")[-1])
             start_cpu.append(cpu_seconds(terminal.process))
     with Terminal(COMMAND, site.environment) as terminal:
         terminal.seconds_until("gsp-timeout")

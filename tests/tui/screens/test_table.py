@@ -17,6 +17,6 @@ async def test_a_long_list_is_loaded_as_the_cursor_goes(served, monkeypatch):
 async def test_a_refused_filter_is_explained_and_can_be_corrected(fleet):
     async with Dashboard(fleet.client).run_test() as pilot:
         await pilot.press("2", "slash", *"pol:t")
-        assert "gpu001" not in await shown(pilot, "pol: is not a field", "pol:t")
+        assert "gpu001" not in await shown(pilot, "pol: is not a field", "pol:t", "esc Clear it")
         await pilot.press("ctrl+u", *"gpu004", "enter")
         assert "gpu004" in cursor_line(await shown(pilot, "1 of 4 hosts"))

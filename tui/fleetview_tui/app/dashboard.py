@@ -8,6 +8,7 @@ from textual import work
 from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
+from textual.widgets import Input
 
 from fleetview_core import schemas
 from fleetview_core.client.collector import Client
@@ -202,7 +203,8 @@ class Dashboard(OrderedKeys, inherit_bindings=False):
         top = heading.heading(state, heading.location(titles, tabs, width), width, now)
         keys = [("n", "Now"), ("[ ]", "Step")] if state.wanted_at else []
         keys += self.extra_hints() + screen.key_hints() + ([("esc", "Back")] if len(trail) > 1 else [])
-        bottom = heading.hints([*keys, ("t", "Time"), (":", "Jump"), ("q", "Quit")], width)
+        keys += [("t", "Time"), (":", "Jump"), ("q", "Quit")]
+        bottom = heading.TYPING_HINTS if isinstance(screen.focused, Input) else heading.hints(keys, width)
         if (drawn := (screen, top.renderables, bottom)) != self._drawn:
             self._drawn = drawn
             screen.heading.show(top)

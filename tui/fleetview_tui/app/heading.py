@@ -14,6 +14,7 @@ from fleetview_tui.render.common import marked, plain
 
 # With no answer for this long, the screen is marked stale even though no call has failed yet.
 STALE_AFTER = 8 * SECOND
+TYPING_HINTS = Text.assemble(("enter", "bold"), (" Keep the filter  ", "dim"), ("esc", "bold"), (" Clear it", "dim"))
 
 
 @dataclass

@@ -75,12 +75,12 @@ class ActionScreen(BaseScreen):
 
     def action_silence(self) -> None:
         def send(client: Client, subject: Subject, answers: Answers) -> str:
-            length, maintenance = str(answers["For"]), bool(answers[_MAINTENANCE])
+            length, maintenance = str(answers["Duration"]), bool(answers[_MAINTENANCE])
             client.silence(subject.hosts, length, maintenance=maintenance, comment=str(answers["Comment"]))
             return f"Silenced {counted(len(subject.hosts), 'host')} for {length}."
 
         explanation = "No alerts are sent for these hosts until the silence ends."
-        self._ask("Silence", explanation, {"Comment": "", "For": "2h", _MAINTENANCE: False}, send)
+        self._ask("Silence", explanation, {"Comment": "", "Duration": "2h", _MAINTENANCE: False}, send)
 
     def action_resolve(self) -> None:
         def send(client: Client, subject: Subject, answers: Answers) -> str:
@@ -108,4 +108,4 @@ class ActionScreen(BaseScreen):
 
 
 def _check(answers: Answers) -> None:
-    times.parse_length(str(answers.get("For", "1h")))
+    times.parse_length(str(answers.get("Duration", "1h")))
