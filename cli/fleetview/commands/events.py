@@ -101,7 +101,7 @@ def _print_first_fault(client: "Client | Archive", hosts: str | None, since: str
     if fault := first_fault.choose(incidents, events, times.parse_moment(since, now)):
         output.show(history.first_fault(fault, first_fault.jobs_hit(fault, events), now))
         click.echo()
-    rows = event_rows.folded(events)
+    rows = event_rows.grouped(events)
     if rows:
         output.show(history.events(rows[:DEFAULT_ROWS], now), wrap=False)
     if len(rows) > DEFAULT_ROWS:

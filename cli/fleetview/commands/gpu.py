@@ -23,4 +23,4 @@ def command(name: str, everything: bool, as_json: bool) -> None:
     if as_json:
         output.show_json(gpu)
     else:
-        output.show(history.card(gpu, everything), wrap=not everything)
+        output.show(history.gpu_history(gpu, everything), wrap=not everything)

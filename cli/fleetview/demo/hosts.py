@@ -20,7 +20,7 @@ from fleetview_core.model.facts import (
     stable_id,
 )
 from fleetview_core.model.software import ContainerReport, EnvironmentReport, body_of
-from fleetview_core.parsers.kernel.messages import MessageReader
+from fleetview_core.parsers.kernel.messages import MessageParser
 from fleetview_core.util.times import SECOND, Micros
 
 _COOLING_SECONDS = 8
@@ -120,7 +120,7 @@ class SimulatedHost:
 
     def log(self, at: Micros, line: str, count: int = 1) -> None:
         """A kernel line, read by the same code as a real one."""
-        for message in MessageReader().feed(line):
+        for message in MessageParser().feed(line):
             self._lines += 1
             event = DriverEvent(
                 stable_id(self._lines), at, at, message.kind, message.text, message.code, message.pci, count=count

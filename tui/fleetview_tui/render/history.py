@@ -136,9 +136,6 @@ def gpu_history(found: schemas.GpuHistory, everything: bool) -> RenderableType:
     return common.spaced(parts)
 
 
-card = gpu_history
-
-
 def _titled(title: str, rows: list[tuple[str, str]]) -> RenderableType:
     return Group(plain(title, "bold"), labelled((label, plain(text)) for label, text in rows))
 
