@@ -1,15 +1,15 @@
-"""Data folders and archives as earlier releases left them. The samples in `formats/` are never made again."""
+"""A data folder and an archive in format 1, as the commits d00efaa and 4fdee32 wrote them before the release."""
 
 import re
 import signal
-import tarfile
+from pathlib import Path
 
 import duckdb
 import pytest
 
-from fleetview_collector.archive import layout
 from fleetview_collector.store.db import migrations
-from tests.faults.freeze_format import FORMATS
+from tests.faults.sites import FaultSite
+from tests.releases.sites import extract
 from tests.rig.facts import readings, uuid
 from tests.rig.multi_site import ask
 
@@ -28,15 +28,14 @@ migrations.STEPS.append(step)
 """
 
 
-def extract(name, folder):
-    with tarfile.open(FORMATS / f"{name}.tar.xz") as sample:
-        for entry in filter(tarfile.TarInfo.isfile, sample):
-            (folder / entry.name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / entry.name).write_bytes(sample.extractfile(entry).read())
+@pytest.fixture
+def site(tmp_path):
+    with FaultSite(tmp_path) as made:
+        yield made
 
 
-def unpack(site, version):
-    extract(version, site.data)
+def unpack(site):
+    extract("data", site.data, "prerelease")
     # The sample only gets older.
     site.environment["FLEETVIEW_RETENTION_SAMPLES"] = "36500d"
 
@@ -59,9 +58,8 @@ def refusal(site):
     return done.stderr
 
 
-@pytest.mark.parametrize("version", range(1, CURRENT + 1))
-def test_every_format_so_far_opens_whole_and_takes_more(site, version):
-    unpack(site, version)
+def test_the_data_folder_opens_whole_and_takes_more(site):
+    unpack(site)
     assert_all_there(site.start_collector())
     site.send(readings=readings([0, 1], 500, 800))
     assert site.client.seal()["readings"] == 160
@@ -69,9 +67,8 @@ def test_every_format_so_far_opens_whole_and_takes_more(site, version):
     assert site.client.status()["collector_errors"] == []
 
 
-@pytest.mark.parametrize("version", range(1, layout.FORMAT + 1))
-def test_every_archive_format_so_far_is_read_whole(tmp_path, version):
-    extract(f"archive-{version}", tmp_path)
+def test_the_archive_is_read_whole(tmp_path):
+    extract("archive", tmp_path, "prerelease")
     flags = ("--archive", tmp_path, "--since", "2026-03-31T14:00Z", "--until", "2026-04-01T10:00Z")
     report, rescan = ask("report", *flags), ask("analyze", *flags)
     # Two GPUs for 300 minutes, and one each for 118, 117 and 116.
@@ -84,7 +81,7 @@ def test_every_archive_format_so_far_is_read_whole(tmp_path, version):
 
 @pytest.mark.slow
 def test_a_migration_is_applied_once_though_killed_during_it_and_after_it(site):
-    unpack(site, 1)
+    unpack(site)
     site.run_first(NEXT_RELEASE)
     dying = site.start("collector", "--data", site.data, "--listen", "127.0.0.1:0", environment={"DIE": "1"})
     assert dying.process.wait(120) == -signal.SIGKILL
@@ -97,18 +94,18 @@ def test_a_migration_is_applied_once_though_killed_during_it_and_after_it(site):
 
 @pytest.mark.slow
 def test_a_newer_database_is_refused_untouched_even_under_an_older_marker(site):
-    unpack(site, CURRENT)
+    unpack(site)
+    site.start_collector().collector.stop()
     with duckdb.connect(site.data / "fleetview.duckdb") as database:
         database.execute("UPDATE meta SET value = ? WHERE key = 'format'", [str(CURRENT + 1)])
     assert "newer than this release" in refusal(site)
 
 
 def test_the_documented_sql_reads_an_archive(tmp_path, monkeypatch):
-    extract(f"archive-{layout.FORMAT}", tmp_path)
+    extract("archive", tmp_path, "prerelease")
     monkeypatch.chdir(tmp_path)
-    xids, hours = re.search(r"(?s)```sql(.*?);\n```", (FORMATS.parents[2] / "docs/guides/archive.md").read_text())[
-        1
-    ].split(";\n")
+    page = (Path(__file__).parents[2] / "docs/guides/archive.md").read_text()
+    xids, hours = re.search(r"(?s)```sql(.*?);\n```", page)[1].split(";\n")
     with duckdb.connect() as reader:
         assert sorted(reader.execute(xids).fetchall()) == [("east", 31, 3), ("east", 119, 4)]
         assert ("east", "unavailable", pytest.approx(951 / 60)) in reader.execute(hours).fetchall()
