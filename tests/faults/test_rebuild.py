@@ -2,12 +2,15 @@
 
 import shutil
 
+import duckdb
 import pytest
 
 from fleetview import FleetviewError
 from fleetview_core.config.settings import RetentionSettings
 from fleetview_core.util.times import MINUTE, now
-from tests.faults.test_formats import assert_all_there, extract
+from tests.releases import questions
+from tests.releases.sites import SampleSite, extract
+from tests.releases.test_prerelease import assert_all_there
 from tests.rig.fleets import send_host, xid_at
 from tests.rig.programs import eventually
 from tests.rig.served import Served
@@ -46,7 +49,7 @@ def test_a_lost_database_is_refused_and_rebuilt_from_the_sealed_files(stopped, c
     with pytest.raises(FleetviewError, match="fleetview collector --rebuild"):
         stopped.__enter__()
     assert sealed(stopped.data) == files
-    assert "2 hosts, and 80 readings" in rebuild(stopped)
+    assert "2 hosts, 80 GPU readings" in rebuild(stopped)
     with stopped as served:
         assert served.client.query(SAMPLES) == served.samples
         assert [one["hosts"] for one in served.incidents(all=True, cause="cuda-unavailable")] == [["b"]]
@@ -85,7 +88,7 @@ def test_an_unreadable_file_costs_only_itself_and_a_second_rebuild_changes_nothi
     day = next(stopped.data.glob("sealed/*/*.parquet")).parent
     (day / f"{day.name}T0000-0-0123abcd.parquet").write_bytes(b"PAR1 cut short")
     assert "1 sealed file could not be read" in rebuild(stopped)
-    assert "80 readings" in rebuild(stopped)
+    assert "80 GPU readings" in rebuild(stopped)
     assert b"PAR1 cut short" in sealed(stopped.data).values()
     with stopped as served:
         assert served.client.query(SAMPLES) == served.samples
@@ -100,11 +103,11 @@ def test_a_rebuild_needs_history_and_a_stopped_collector(served, tmp_path):
 @pytest.mark.slow
 def test_the_first_releases_files_are_rebuilt_even_without_their_names(tmp_path):
     served = Served(tmp_path, retention=RetentionSettings(samples=36500 * 86400))
-    extract(1, tmp_path)
+    extract("data", tmp_path, "prerelease")
     with served:
         total = served.client.query("SELECT count(*) AS n FROM samples")
     shutil.rmtree(tmp_path / "sealed")
-    extract(1, tmp_path)
+    extract("data", tmp_path, "prerelease")
     for path in tmp_path.glob("fleetview.duckdb*"):
         path.unlink()
     assert "they are on the hosts unnamed-N" in rebuild(served)
@@ -118,7 +121,7 @@ def test_the_first_releases_files_are_rebuilt_even_without_their_names(tmp_path)
 
 @pytest.mark.slow
 def test_a_damaged_log_names_the_rebuild_which_keeps_what_was_checkpointed(site):
-    extract(1, site.data)
+    extract("data", site.data, "prerelease")
     site.environment["FLEETVIEW_RETENTION_SAMPLES"] = "36500d"
     site.start_collector().collector.stop()
     (site.data / "fleetview.duckdb.wal").write_bytes(bytes(range(256)) * 40)
@@ -127,3 +130,50 @@ def test_a_damaged_log_names_the_rebuild_which_keeps_what_was_checkpointed(site)
     attempt.stop()
     assert site.run("collector", "--rebuild", "--data", site.data).returncode == 0
     assert_all_there(site.start_collector())
+
+
+@pytest.fixture
+def sample(tmp_path):
+    """The release's data folder, not yet opened."""
+    with SampleSite(tmp_path) as site:
+        extract("data", site.data)
+        extract("archive", site.folder / "archive")
+        yield site
+
+
+def rebuild_without(site, *tables):
+    """Small tables share their blocks, so a column that cannot be copied stands in for damage to just these."""
+    with duckdb.connect(site.data / "fleetview.duckdb") as database:
+        for table in tables:
+            database.execute(f"ALTER TABLE {table} ADD COLUMN damage INTEGER")
+    done = site.run("collector", "--rebuild", "--data", site.data)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+def test_an_undamaged_folder_of_the_release_loses_nothing_and_readings_are_counted_as_in_samples(sample):
+    said = rebuild_without(sample)
+    assert "Nothing was lost" in said and "fleetview import" not in said
+    questions.assert_as_released(sample.start_collector())
+    # The agent's heartbeats are stored beside them, and are not in the view.
+    assert f" {sample.count('samples'):,} GPU readings" in said
+
+
+@pytest.mark.slow
+def test_a_partial_loss_is_told_in_plain_words_and_importing_again_mends_a_recording(sample):
+    next(path for path in sample.data.glob("sealed/2026-02-27/*") if "rollup" not in path.name).write_bytes(b"PAR1")
+    said = rebuild_without(sample, "reading", "snapshot", "action")
+    for loss in (
+        "Readings that were not sealed yet",
+        "The newest reading that is left is from 2026-03-01 06:29",
+        "The readings in 1 sealed file, taken between 2026-02-27 10:00 UTC and 2026-02-27 10:00 UTC",
+        "The history of configuration",
+        "acknowledgements",
+        "run `fleetview import` on those files again",
+    ):
+        assert loss in said
+    assert "snapshot" not in said and "Driver events" not in said
+    assert sample.start_collector().count("samples WHERE host = 'recorded'") == 0
+    questions.run_command(sample, "import recording.csv --host recorded")
+    assert sample.count("samples WHERE host = 'recorded'") == 6

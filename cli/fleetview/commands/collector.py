@@ -4,7 +4,7 @@ from pathlib import Path
 import click
 
 from fleetview.support import extras, options
-from fleetview_core.util.text import counted, printable
+from fleetview_core.util.text import printable
 
 
 @click.command("collector")
@@ -44,31 +44,10 @@ def _rebuild(data: Path) -> None:
     from rich.console import Console
     from rich.progress import Progress
 
-    from fleetview_collector.store.rebuild import UNNAMED_HOST, rebuild
+    from fleetview_collector.store.rebuild import rebuild
+    from fleetview_collector.store.rebuild_report import describe
 
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
         task = progress.add_task("Reading the sealed files", total=None)
         done = rebuild(data, lambda number, total: progress.update(task, completed=number, total=total))
-    readings = f"{counted(done.readings, 'reading')} in {counted(done.files, 'sealed file')}"
-    lines = [f"Rebuilt {data}: {counted(done.hosts, 'host')}, and {readings}."]
-    if done.lost_tables is None:
-        lines.append(
-            "No earlier database could be read, so driver events, configuration, operators' actions and the readings "
-            "that were not yet sealed are gone. Incidents and availability are worked out again from the readings."
-        )
-    elif done.lost_log:
-        lines.append(
-            "The database's log could not be read. What arrived after its last checkpoint and was not sealed is gone."
-        )
-    lines += [f"These tables could not be read: {', '.join(done.lost_tables)}."] if done.lost_tables else []
-    lines += [f"{counted(len(done.unreadable), 'sealed file')} could not be read."] if done.unreadable else []
-    if done.unnamed_devices:
-        lines.append(
-            f"The names of {counted(done.unnamed_devices, 'device')} are lost; they are on the hosts {UNNAMED_HOST}-N."
-        )
-    lines += (
-        [f"The replaced files are in {done.replaced}. Delete that folder once you have checked the result."]
-        if done.replaced
-        else []
-    )
-    click.echo("\n".join(map(printable, [*lines, "Start the collector as usual."])))
+    click.echo("\n".join(map(printable, describe(data, done))))

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,32 +13,17 @@ from duckdb import DuckDBPyConnection as Cursor
 from fleetview_collector.store.db import layout, migrations, schema
 from fleetview_collector.store.db.database import Database, quoted, replace_rows, scalar, transaction
 from fleetview_collector.store.db.layout import FILE_NAME, WAL_NAME
+from fleetview_collector.store.rebuild_report import UNNAMED_HOST, Outcome
 from fleetview_collector.store.samples import inventory, sealed, sealing
 from fleetview_collector.store.samples.sealed import SHARD_KEYS
 from fleetview_collector.store.state import state_runs
+from fleetview_core.model.facts import NO_GPU
 from fleetview_core.util import lockfile, times
 from fleetview_core.util.errors import FleetviewError, first_line
 from fleetview_core.util.folders import sync
 
-# For the readings of a device whose name was lost with the database.
-UNNAMED_HOST = "unnamed"
-
 _DRAFT = "rebuilding.duckdb"
 _SEALED_NAME = re.compile(r"(\d{4}-\d\d-\d\d)T\d{4}-(\d+)-[0-9a-f]{8}")
-
-
-@dataclass
-class Outcome:
-    files: int = 0
-    readings: int = 0
-    hosts: int = 0
-    unnamed_devices: int = 0
-    # The tables that could not be read from the old database; None if it could not be opened at all.
-    lost_tables: list[str] | None = None
-    lost_log: bool = False
-    # Where the old database and any unreadable or repeated files now are.
-    replaced: Path | None = None
-    unreadable: list[str] = field(default_factory=list)
 
 
 def rebuild(data: Path, progress: Callable[[int, int], None]) -> Outcome:
@@ -57,6 +41,7 @@ def rebuild(data: Path, progress: Callable[[int, int], None]) -> Outcome:
                 inventory.catch_up(cursor, data)
                 _Files(cursor, data, aside, outcome).list_all(progress)
                 _tidy(cursor, outcome)
+                _count(cursor, outcome)
                 inventory.save(cursor, data)
                 cursor.execute("CHECKPOINT")
             for name in (name for name in (WAL_NAME, FILE_NAME) if (data / name).exists()):
@@ -74,31 +59,40 @@ def rebuild(data: Path, progress: Callable[[int, int], None]) -> Outcome:
 
 
 def _salvage(cursor: Cursor, database: Database, outcome: Outcome) -> None:
-    old, without_log = database.folder / FILE_NAME, database.scratch / "old.duckdb"
-    if not old.exists():
+    known = _attach_old(cursor, database, outcome)
+    if not known:
+        outcome.lost_database, outcome.lost_tables = True, set(schema.TABLES)
         return
-    without_log.hardlink_to(old)
-    for path in (old, without_log):
-        with contextlib.suppress(duckdb.Error):
-            cursor.execute(f"ATTACH {quoted(path)} AS old (READ_ONLY)")
-            outcome.lost_tables, outcome.lost_log = [], path == without_log
-            break
-    without_log.unlink()
-    if outcome.lost_tables is None:
-        return
-    known = {
-        name
-        for (name,) in cursor.execute("SELECT table_name FROM duckdb_tables() WHERE database_name = 'old'").fetchall()
-    }
+    cursor.execute("DELETE FROM meta WHERE key = 'format'")
     # With a new id, agents describe themselves again and repeat this boot's events.
-    unless = {"meta": "WHERE key NOT IN ('store_id', 'format')"}
+    unless = {"meta": "WHERE key != 'store_id'"}
     for table in (table for table in schema.TABLES if table in known):
         try:
             cursor.execute(f"INSERT INTO {table} BY NAME FROM old.{table} {unless.get(table, '')}")
         except duckdb.Error:
-            outcome.lost_tables.append(table)
-    outcome.lost_tables = outcome.lost_tables if known else None
+            outcome.lost_tables.add(table)
     cursor.execute("DETACH old")
+    # The rows may be an earlier release's.
+    with transaction(cursor):
+        migrations.migrate(cursor)
+
+
+def _attach_old(cursor: Cursor, database: Database, outcome: Outcome) -> list[str]:
+    """The old database's tables."""
+    old, without_log = database.folder / FILE_NAME, database.scratch / "old.duckdb"
+    if not old.exists():
+        return []
+    without_log.hardlink_to(old)
+    for path in (old, without_log):
+        with contextlib.suppress(duckdb.Error):
+            cursor.execute(f"ATTACH {quoted(path)} AS old (READ_ONLY)")
+            outcome.lost_log = path == without_log
+            break
+    without_log.unlink()
+    tables: list[str] = scalar(cursor, "SELECT list(table_name) FROM duckdb_tables() WHERE database_name = 'old'") or []
+    if not tables:
+        cursor.execute("DETACH DATABASE IF EXISTS old")
+    return tables
 
 
 class _Files:
@@ -110,16 +104,21 @@ class _Files:
         for path in data.glob(f"{layout.UNKNOWN}/*/*.parquet"):
             layout.move(path, data / "sealed" / path.parent.name / path.name)
         arrivals = dict(cursor.execute("SELECT name, arrived FROM sealed_file").fetchall())
-        has_spans = "span" not in (self._outcome.lost_tables or ())
+        periods = cursor.execute("SELECT name, since, until FROM sealed_file WHERE raw").fetchall()
+        has_spans = "span" not in self._outcome.lost_tables
         cursor.execute("DELETE FROM sealed_file; DELETE FROM discarded_file; CREATE TEMP TABLE seen (gpu_key INTEGER)")
         # Newest first: a file that was written again has gained values.
         paths = sorted(data.glob("sealed/*/*.parquet"), key=lambda path: -path.stat().st_mtime_ns)
         names = list(dict.fromkeys(f"{path.parent.name}/{path.name.partition('.')[0]}" for path in paths))
-        fresh = []
+        fresh, present = [], set(paths)
         for number, name in enumerate(names):
             progress(number, len(names))
             listed = self._list(name, arrivals.get(name))
             fresh += [listed] if listed and not (listed in arrivals and has_spans) else []
+        for name, since, until in periods:
+            path = sealed.path_of(data, name, rollup=False)
+            if path.name in self._outcome.unreadable or not (path in present or self._outcome.lost_log):
+                self._outcome.lost_periods.append((since, until))
         for table in ("reading", "frozen_reading"):
             self._drop_sealed_rows(table)
         for name in sorted(fresh):
@@ -190,8 +189,14 @@ def _tidy(cursor: Cursor, outcome: Outcome) -> None:
         )
         for table in ("span", "snapshot"):
             cursor.execute(f"DELETE FROM {table} WHERE gpu_key NOT IN (SELECT gpu_key FROM device)")
-        if "span" in (outcome.lost_tables or ()):
+        if "span" in outcome.lost_tables:
             cursor.execute("DELETE FROM meta WHERE key = 'spans_upto'")
-    outcome.unnamed_devices, outcome.hosts = len(unnamed), scalar(cursor, "SELECT count(*) FROM host")
-    totals = "SELECT count(*), coalesce(sum(readings), 0) FROM sealed_file WHERE raw"
-    outcome.files, outcome.readings = cursor.execute(totals).fetchall()[0]
+    outcome.unnamed_devices = len(unnamed)
+
+
+def _count(cursor: Cursor, outcome: Outcome) -> None:
+    outcome.hosts = scalar(cursor, "SELECT count(*) FROM host")
+    outcome.files = scalar(cursor, "SELECT count(*) FROM sealed_file WHERE raw")
+    with sealed.between(cursor, 0, times.FOREVER, None) as readings:
+        cursor.execute(f"SELECT count(*), max(ts) FROM {readings} JOIN device USING (gpu_key) WHERE gpu != ?", [NO_GPU])
+        outcome.readings, outcome.newest_reading = cursor.fetchall()[0]
