@@ -1,10 +1,10 @@
 import gc
 
 import pytest
+from textual.strip import Strip
 
 from fleetview_core.util.times import HOUR, MINUTE, now, to_iso
 from fleetview_tui.app.dashboard import Dashboard
-from fleetview_tui.screens.host import HostScreen
 from tests.rig.fleets import send_host
 from tests.rig.screen import shown
 
@@ -43,13 +43,19 @@ async def test_a_screen_last_seen_in_the_past_is_not_shown_as_the_present(served
 
 @pytest.mark.slow
 async def test_screens_that_were_left_do_not_stay_in_memory(fleet):
-    async with Dashboard(fleet.client).run_test() as pilot:
-        await pilot.press("2")
-        for _ in range(5):
-            await shown(pilot, "worst first", "gpu002")
-            await pilot.press("enter")
-            await shown(pilot, "› gpu002", "✖ unavailable")
-            await pilot.press("escape")
+    async def lines_kept_after_a_visit():
+        await pilot.press("enter")
+        await shown(pilot, "› gpu002", "✖ unavailable")
+        await pilot.press("question_mark")
+        await shown(pilot, "This screen")
+        await pilot.press("escape", "escape")
+        await shown(pilot, "worst first", "gpu002")
         gc.collect()
-        # The screen that was just left may not have gone yet.
-        assert sum(type(one) is HostScreen for one in gc.get_objects()) <= 1
+        return sum(type(one) is Strip for one in gc.get_objects())
+
+    async with Dashboard(fleet.client).run_test(size=(80, 100)) as pilot:
+        await pilot.press("2")
+        await shown(pilot, "worst first", "gpu002")
+        counts = [await lines_kept_after_a_visit() for _ in range(7)]
+        # One visit draws several hundred lines. The screen that was just left may not have gone yet.
+        assert min(counts[5:]) < max(counts[:2]) + 200, counts

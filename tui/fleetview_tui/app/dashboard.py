@@ -18,7 +18,7 @@ from fleetview_core.util.text import printable
 from fleetview_core.util.times import Micros
 from fleetview_tui.app import heading, registry
 from fleetview_tui.app.ordered_keys import OrderedKeys
-from fleetview_tui.app.palette import HostProvider
+from fleetview_tui.app.palette import HostProvider, Palette
 from fleetview_tui.app.polling import MOST_IN_FLIGHT, Poller, in_thread
 from fleetview_tui.screens.actions import Perform
 from fleetview_tui.screens.base import BaseScreen, Open
@@ -88,7 +88,8 @@ class Dashboard(OrderedKeys, inherit_bindings=False):
 
     @work(group="polling")
     async def _poll(self, poller: Poller) -> None:
-        await poller.run(lambda: self.trail[-1], self._draw)
+        # While the application closes, there is no screen.
+        await poller.run(lambda: self.trail[-1] if self.trail else None, self._draw)
 
     async def show_tab(self, name: str, screen: type[BaseScreen]) -> None:
         if name not in self.tabs:
@@ -170,6 +171,9 @@ class Dashboard(OrderedKeys, inherit_bindings=False):
 
         explanation = "For example 03:12, 2026-03-01 03:12, or 2h for two hours ago. Times are in this machine's zone."
         self.push_screen(Question("Show the fleet as it was at a past time", explanation, {"Time": ""}, parse), go)
+
+    def action_command_palette(self) -> None:
+        self.push_screen(Palette())
 
     def action_pause(self) -> None:
         self.freshness.paused, self.freshness.resumed = not self.freshness.paused, times.now()

@@ -92,9 +92,9 @@ class SitesDashboard(Dashboard):
 
     def _status_of_all(self, at: str | None) -> schemas.Status:
         # Each site's row reports its own errors.
-        return {**self._client.status(at=at, patience=WAIT_SECONDS), "collector_errors": []}
+        return {**self._client.status(at=at, wait=WAIT_SECONDS), "collector_errors": []}
 
     def _status_of_one(self, client: Client, at: str | None) -> schemas.Status:
-        others = self._client.status(patience=0, fresh_for=OTHER_SITES_SECONDS)
+        others = self._client.status(wait=0, fresh_for=OTHER_SITES_SECONDS)
         self._other_sites = sites.other_sites(others, self._site)
         return client.status(at=at)

@@ -1,14 +1,19 @@
-"""The command palette's search for hosts."""
+"""The command palette, and its search for hosts."""
 
 from functools import partial
 from typing import Protocol, cast
 
-from textual.command import Hit, Hits, Provider
+from textual.command import CommandPalette, Hit, Hits, Provider
 
 from fleetview_core import schemas
 from fleetview_core.util.errors import FleetviewError
 from fleetview_tui.render.common import plain
 from fleetview_tui.screens.base import Open
+from fleetview_tui.widgets.memory import FreesDrawnLines
+
+
+class Palette(CommandPalette, FreesDrawnLines):
+    pass
 
 
 class _Dashboard(Protocol):

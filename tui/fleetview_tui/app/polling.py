@@ -59,7 +59,7 @@ class Poller:
         if not (self._in_flight or self.freshness.paused) and time.monotonic() >= self._due:
             self.poll_now()
 
-    async def run(self, current: Callable[[], BaseScreen], on_change: Callable[[], None]) -> None:
+    async def run(self, current: Callable[[], BaseScreen | None], on_change: Callable[[], None]) -> None:
         """Serves one request at a time until it is cancelled. Start it `MOST_IN_FLIGHT` times."""
         while True:
             await self._requests.get()
@@ -72,9 +72,11 @@ class Poller:
             self._due = time.monotonic() + min(wait, LONGEST_REFRESH_SECONDS)
             on_change()
 
-    async def _poll(self, current: Callable[[], BaseScreen], at: Micros | None) -> None:
+    async def _poll(self, current: Callable[[], BaseScreen | None], at: Micros | None) -> None:
         number = self._last_started = self._last_started + 1
         screen, state = current(), self.freshness
+        if screen is None:
+            return
         try:
             status, content, error = await in_thread(partial(self._fetch, screen, at))
         except FleetviewError as failure:

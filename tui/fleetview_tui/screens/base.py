@@ -17,6 +17,7 @@ from fleetview_core.client.collector import Client
 from fleetview_core.util import times
 from fleetview_core.util.times import Micros
 from fleetview_tui.widgets import theme
+from fleetview_tui.widgets.memory import FreesDrawnLines
 from fleetview_tui.widgets.pager import Page, Pager
 
 Value = TypeVar("Value")
@@ -48,7 +49,7 @@ class Request(NamedTuple):
         return times.from_iso(self.status["time"])
 
 
-class BaseScreen(Screen[None], inherit_bindings=False):
+class BaseScreen(Screen[None], FreesDrawnLines, inherit_bindings=False):
     """A heading, a body and a line of key hints. A subclass fills the body."""
 
     # Follows the screen's title in the help and in the command palette.

@@ -45,7 +45,7 @@ class EventsScreen(TableScreen[list[schemas.Event]]):
         if not found and request.status["hosts"]["total"] and not self.filter:
             empty += f" {wording.observed(client.availability(hosts=self._host, until=at))}"
         caption = (f"the latest {len(found):,} of " if has_more else "") + counted(found.total, "event")
-        return Items({_key(row[0]): row for row in reversed(event_rows.folded(found))}, caption, empty, has_more)
+        return Items({_key(row[0]): row for row in reversed(event_rows.grouped(found))}, caption, empty, has_more)
 
     def cells(self, row: list[schemas.Event], now: Micros) -> list[Cell]:
         first, gpus = row[0], {(event["host"], event["pci"]) for event in row}

@@ -12,6 +12,7 @@ from textual.widgets import Checkbox, Input, KeyPanel, Static
 
 from fleetview_core.util.errors import FleetviewError
 from fleetview_tui.render.common import plain
+from fleetview_tui.widgets.memory import FreesDrawnLines
 
 Answers = dict[str, str | bool]
 
@@ -27,7 +28,7 @@ class PlainCheckbox(Checkbox):
         self.watch_value()
 
 
-class Question(ModalScreen[Answers | None]):
+class Question(ModalScreen[Answers | None], FreesDrawnLines):
     DEFAULT_CSS = """
     Question { align: center middle; }
     Question > Vertical { width: 72; max-width: 100%; height: auto; padding: 0 1; border: round $primary; }
@@ -71,7 +72,7 @@ class Question(ModalScreen[Answers | None]):
             self.dismiss(answers)
 
 
-class Help(KeyPanel, can_focus=True, inherit_bindings=False):
+class Help(KeyPanel, FreesDrawnLines, can_focus=True, inherit_bindings=False):
     """Textual's list of the keys that work now. It takes the focus, so that it can be scrolled on a small terminal."""
 
     DEFAULT_CSS = """
@@ -91,6 +92,9 @@ class Help(KeyPanel, can_focus=True, inherit_bindings=False):
     def on_mount(self) -> None:  # type: ignore[override]
         self._focused_before = self.screen.focused
         self.screen.set_focus(self)
+
+    async def recompose(self) -> None:
+        """The keys do not change while it is open, so the list is not built again."""
 
     def on_key(self, event: events.Key) -> None:
         """No other key may act on the screen behind. These are not bindings, or they would hide the screen's own."""

@@ -27,7 +27,3 @@ class LineWidget(Widget, can_focus=True):
 
     def on_mouse_scroll_up(self) -> None:
         self.action_move(-3)
-
-    def on_unmount(self) -> None:
-        # This drops the drawn lines, which Textual would otherwise keep for the last 1,024 widgets.
-        self.refresh()
