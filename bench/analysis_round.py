@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from bench.fleet import LargeFleet
-from fleetview_collector.app.pipeline import Pipeline
+from fleetview_collector.app.collector import Collector
 from fleetview_collector.store.db.database import Database, scalar
 from fleetview_core.config.settings import Settings
 from fleetview_core.model.facts import Snapshot, Topic
@@ -30,28 +30,28 @@ async def measure(hosts, days, backlog, folder):
     start = clock = times.from_iso("2026-03-01T00:00:00Z")
     times.now = lambda: start + DAY if backlog else clock
     fleet, database = LargeFleet(hosts), Database(folder)
-    pipeline = Pipeline(database, Settings())
-    committing = asyncio.create_task(pipeline.commit_forever())
-    await pipeline.store(fleet.described(start - days * DAY))
+    collector = Collector(database, Settings())
+    committing = asyncio.create_task(collector.queue.run_forever())
+    await collector.queue.put(fleet.described(start - days * DAY))
     for day in range(start - days * DAY, start, 5 * DAY):
-        await pipeline.store(fleet.old_readings(day, day + 5 * DAY, 12 * HOUR))
-        await pipeline.store(fleet.trouble(day, day + 5 * DAY))
+        await collector.queue.put(fleet.old_readings(day, day + 5 * DAY, 12 * HOUR))
+        await collector.queue.put(fleet.trouble(day, day + 5 * DAY))
     seconds = []
     for minute in range(WARM_MINUTES + ROUNDS):
         at = start + minute * MINUTE
         clock = at + MINUTE
-        await pipeline.store(fleet.minute(at))
+        await collector.queue.put(fleet.minute(at))
         if minute >= WARM_MINUTES:
             fleet.hosts[minute].xid(at, 1, 79, "pid=7, name=python, GPU has fallen off the bus.")
             for host in fleet.hosts[minute * 5 % hosts :][:5]:
                 host.xid(at, 0, 13, f"pid=7, name={host.name}, Out Of Range Address")
             fleet.hosts[-minute].pending.snapshots.append(Snapshot(Topic.CONFIG, "", at, {"kernel.release": "6.9"}))
-            await pipeline.store(fleet.pending())
+            await collector.queue.put(fleet.pending())
         if minute >= WARM_MINUTES - 2:
             before = time.process_time()
-            await pipeline.analyze()
+            await collector.evaluation.catch_up()
             seconds.append(time.process_time() - before)
-    assert not pipeline.errors, pipeline.errors
+    assert not collector.errors(), collector.errors()
     result = {
         "gpus": hosts * 8,
         "history_days": days,
@@ -60,10 +60,12 @@ async def measure(hosts, days, backlog, folder):
         "round_cpu_seconds": round(statistics.median(seconds[-ROUNDS:]), 2),
         "slowest": round(max(seconds[-ROUNDS:]), 2),
         "first_analysis_cpu_seconds": round(seconds[0], 1),
-        "wall_seconds_by_job": {name: round(took, 2) for name, took in pipeline.jobs.seconds.items()},
+        "wall_seconds_by_detector": {
+            name: round(run.seconds, 2) for name, run in collector.evaluation.schedule.last_runs.items()
+        },
     }
     committing.cancel()
-    pipeline.close()
+    collector.close()
     database.close()
     return result
 

@@ -28,9 +28,10 @@ def fill(data, hosts, hours):
     writer, start = Writer(database), end - hours * HOUR
     writer.commit(fleet.described(start))
     for hour in range(start, end, HOUR):
-        state_runs.update(writer.cursor, writer.commit(fleet.hour(hour, hosts)).arrived)
-        sealing.freeze(writer.cursor)
-        sealing.seal(writer.cursor, data, threading.Event())
+        writer.commit(fleet.hour(hour, hosts))
+        state_runs.update(cursor := database.cursor(), writer.store.snapshot.position)
+        sealing.freeze(cursor)
+        sealing.seal(cursor, data, threading.Event())
     database.close()
     return start
 

@@ -4,8 +4,7 @@ import numpy as np
 
 from fleetview.demo.hosts import H100, SimulatedHost
 from fleetview_collector.model.batch import COLUMN, IngestBatch, Rows
-from fleetview_core.catalog.metrics import HOST
-from fleetview_core.model.facts import DEFAULT_INTERVAL, HostFacts
+from fleetview_core.model.facts import DEFAULT_INTERVAL, NO_GPU, HostFacts
 from fleetview_core.util.times import DAY, HOUR, MINUTE
 
 # Hosts replay the readings of this many simulated ones.
@@ -79,7 +78,7 @@ class LargeFleet:
 
     @staticmethod
     def _delivery(host, times, values, interval):
-        gpus = (*(card.identity.id for card in host.cards), HOST)
+        gpus = (*(card.identity.id for card in host.cards), NO_GPU)
         rows = Rows(
             gpus,
             np.tile(np.arange(len(gpus)), len(times)),

@@ -15,7 +15,7 @@ import numpy as np
 from bench.fleet import LargeFleet
 from bench.ingest import WARM_UP_SECONDS, current_requests, sealed_files
 from bench.senders import Senders
-from fleetview_collector.app.pipeline import Pipeline
+from fleetview_collector.app.collector import Collector
 from fleetview_collector.store.db.database import Database
 from fleetview_core.config.settings import Settings
 from fleetview_core.model import wire
@@ -25,19 +25,19 @@ from tests.faults.sites import FaultSite
 from tests.rig.programs import cpu_seconds, peak_mib
 
 LONGEST_SECONDS = 900
-ONLY_WHEN_ASKED = "from fleetview_collector import housekeeping; housekeeping.QUIET = 2**60"
+ONLY_WHEN_ASKED = "from fleetview_collector.app import housekeeping; housekeeping.QUIET = 2**60"
 
 
 async def fill(data, fleet, start):
     database = Database(data)
-    pipeline = Pipeline(database, Settings())
-    committing = asyncio.create_task(pipeline.commit_forever())
-    await pipeline.store(fleet.described(start))
+    collector = Collector(database, Settings())
+    committing = asyncio.create_task(collector.queue.run_forever())
+    await collector.queue.put(fleet.described(start))
     for minute in range(60):
-        await pipeline.store(fleet.minute(start + minute * MINUTE))
-    await pipeline.analyze()
+        await collector.queue.put(fleet.minute(start + minute * MINUTE))
+    await collector.evaluation.catch_up()
     committing.cancel()
-    pipeline.close()
+    collector.close()
     database.close()
 
 

@@ -5,8 +5,8 @@ import gzip
 import numpy as np
 
 from fleetview_agent.export.telemetry import Encoder
-from fleetview_core.catalog.metrics import HOST, METRICS
-from fleetview_core.model.facts import Reading
+from fleetview_core.catalog.metrics import METRICS
+from fleetview_core.model.facts import NO_GPU, Reading
 
 _SENTINEL = 7_000_000_000_000
 
@@ -16,7 +16,7 @@ class Payloads:
         self._fleet, self._model = fleet, fleet.hosts[0]
         present = ~np.isnan(fleet.values(0, 0))
         self._cells, self.points = np.nonzero(present), int(present.sum())
-        gpus = [*(card.identity.id for card in self._model.cards), HOST]
+        gpus = [*(card.identity.id for card in self._model.cards), NO_GPU]
         marks = _SENTINEL + 1000 * np.arange(present.size).reshape(present.shape)
         readings = [
             Reading(gpu, _SENTINEL, {METRICS[n].key: int(marks[row, n]) for n in np.flatnonzero(present[row])})

@@ -13,11 +13,10 @@ from fleetview_collector.model.messages import Message
 from fleetview_collector.store.db.database import Database
 from fleetview_collector.store.state import outbox
 from fleetview_core.catalog.events import EventKind
-from fleetview_core.catalog.metrics import HOST
 from fleetview_core.catalog.nvml_codes import DriverState
 from fleetview_core.config.alert_settings import NotifySettings
 from fleetview_core.config.settings import ReportSettings, load
-from fleetview_core.model.facts import DriverEvent, Reading
+from fleetview_core.model.facts import NO_GPU, DriverEvent, Reading
 from fleetview_core.util.times import DAY, SECOND, now
 from tests.rig.fleets import send_host
 from tests.rig.programs import eventually
@@ -42,7 +41,7 @@ def errors(served):
     return served.client.status()["collector_errors"]
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_drop_is_one_message_after_its_silence_and_one_resolution_after_a_restart(tmp_path, hook):
     hosts = [f"gpu{number:02}" for number in range(8)]
     with collector(tmp_path, ops={"url": hook.url}, other={"url": f"{hook.url}/other", "pools": "infer"}) as served:
@@ -76,11 +75,11 @@ def test_history_pages_nobody(tmp_path, hook):
         assert [one["hosts"] for one in hook.wait(1)] == [["live"]]
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_paused_hosts_reboot_is_no_news_until_it_takes_too_long(tmp_path, hook, monkeypatch):
     with collector(tmp_path, ops={"url": hook.url}) as served:
         for host, state in (("paused", DriverState.PAUSED), ("dead", DriverState.OK)):
-            served.send(host, interval=SECOND, readings=[Reading(HOST, now(), {"driver_state": int(state)})])
+            served.send(host, interval=SECOND, readings=[Reading(NO_GPU, now(), {"driver_state": int(state)})])
         eventually(lambda: len(served.incidents()) == 2)
         assert [one["hosts"] for one in hook.wait(1)] == [["dead"]]
         monkeypatch.setattr(open_alerts, "LONGEST_REBOOT", 0)
@@ -92,7 +91,7 @@ def test_a_driver_mismatch_in_a_pause_is_no_news(tmp_path, hook):
     with collector(tmp_path, ops={"url": hook.url}) as served:
         for host, state in (("paused", DriverState.PAUSED), ("running", DriverState.OK)):
             event = DriverEvent(host, now(), now(), EventKind.API_MISMATCH, line, source="kernel")
-            served.send(host, readings=[Reading(HOST, now() - SECOND, {"driver_state": int(state)})])
+            served.send(host, readings=[Reading(NO_GPU, now() - SECOND, {"driver_state": int(state)})])
             served.send(host, events=[event])
         found = {one["hosts"][0]: (one["cause"], one["severity"]) for one in served.incidents()}
         assert found["paused"] == ("driver-library-mismatch", "critical")
@@ -180,7 +179,7 @@ def test_outside_text_stays_text_in_chat_and_mail(tmp_path, hook):
     assert mail.get_body(("html", "plain")).get_content_type() == "text/plain"
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_destination_gets_only_the_schedules_that_it_chose(tmp_path, hook):
     report = {name: ReportSettings(cron="* * * * * *", format="json") for name in ("chosen", "other")}
     with collector(tmp_path, report=report, ops={"url": hook.url, "reports": ["chosen"], "incidents": False}) as served:
@@ -247,20 +246,21 @@ def test_bad_settings_are_named_without_their_secrets(tmp_path, table, complaint
 
 def test_the_outbox_is_bounded_keeps_its_order_and_works_on_without_the_store(tmp_path):
     database = Database(tmp_path)
-    box = outbox.Outbox(database.cursor(), "ops")
+    box = outbox.Outbox(database, database.cursor(), "ops")
     messages = [Message("firing", 0), *(Message("firing", DAY, str(n)) for n in range(outbox.MOST_MESSAGES + 2))]
     assert box.add(messages, None, DAY) == 3
     box.remove(box.next(Counter()))
-    assert outbox.Outbox(database.cursor(), "ops").waiting == messages[4:]
-    database.close()
+    assert outbox.Outbox(database, database.cursor(), "ops").waiting == messages[4:]
+    database.write(lambda cursor: cursor.execute("DROP TABLE alert_outbox"))
     box.add([late := Message("firing", DAY)], None, DAY)
+    database.close()
     assert box.store_error
     assert box.waiting[-1] is late
 
 
 def test_a_message_that_keeps_failing_holds_up_only_its_own_thread(tmp_path):
     database = Database(tmp_path)
-    box = outbox.Outbox(database.cursor(), "ops")
+    box = outbox.Outbox(database, database.cursor(), "ops")
     stuck, its_end, other = (Message("firing", 0, keys=keys) for keys in (["a"], ["a", "parent"], ["b"]))
     box.add([stuck, its_end, other], None, 0)
     assert box.next(Counter({stuck.id: 1})) is stuck

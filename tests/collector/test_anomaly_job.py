@@ -8,7 +8,7 @@ import pytest
 from fleetview_analysis.anomalies.scan import find_anomalies
 from fleetview_collector.evaluation.detectors import anomalies
 from fleetview_collector.store.samples import anomaly_readings
-from fleetview_collector.store.state import incidents
+from fleetview_collector.store.store import Store
 from fleetview_core.catalog.metrics import BY_KEY
 from fleetview_core.model.facts import Reading
 from fleetview_core.util.times import MINUTE, SECOND, now, to_iso
@@ -66,7 +66,7 @@ def send(served, readings, host="gpu001"):
     ],
     ids=["at once", "in pieces", "late", "across restarts"],
 )
-@pytest.mark.system
+@pytest.mark.slow
 def test_the_order_of_arrival_does_not_matter(served, pieces, monkeypatch):
     monkeypatch.setattr(anomaly_readings, "ROWS_AT_ONCE", 150)
     for piece in pieces:
@@ -99,19 +99,19 @@ def test_late_readings_that_disprove_an_incident_retract_it(served):
     assert listed(served) == []
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_round_that_fails_is_made_up_for(served, monkeypatch):
     send(served, simulated(0, 40))
     served.client.analyze()
-    update = incidents.IncidentStore.update
+    replace_incidents = Store.replace_incidents
 
-    def failing(ledger, cursor, job, *rest):
-        if job == "anomalies":
+    def failing(store, detector, *rest):
+        if detector == "anomalies":
             raise OSError("disk full")
-        return update(ledger, cursor, job, *rest)
+        return replace_incidents(store, detector, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(incidents.IncidentStore, "update", failing)
+        patch.setattr(Store, "replace_incidents", failing)
         send(served, simulated(40, 60))
         assert stored(served) == at_once(simulated(0, 40))
     assert stored(served) == at_once(simulated(0, 60))

@@ -32,7 +32,7 @@ def rows(folder, table, columns="count(*)"):
     )
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_the_archive_answers_as_its_collectors_do(tmp_path, monkeypatch):
     archive = ("--archive", f"file://{tmp_path}/archive")
     with collector(tmp_path, "east") as east, collector(tmp_path, "west") as west:
@@ -62,7 +62,7 @@ def test_the_archive_answers_as_its_collectors_do(tmp_path, monkeypatch):
     assert ask("availability", "--by", "host", "--hosts", "gpu001,west/gpu002", *FLAGS, *archive) == by_host
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_late_value_replaces_its_row_and_a_repeated_sync_uploads_no_reading_again(tmp_path):
     with collector(tmp_path) as served:
         served.send(gpus=gpus(1), readings=readings(0, 0, 100))
@@ -83,7 +83,7 @@ def test_a_late_value_replaces_its_row_and_a_repeated_sync_uploads_no_reading_ag
     assert len(ask("events", "--archive", tmp_path / "archive")) == 1
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_retention_waits_for_an_archive_that_is_away_and_half_an_update_is_not_seen(tmp_path):
     archive, stored = tmp_path / "archive", "SELECT count(*) AS n FROM samples"
     with collector(tmp_path, retention=RetentionSettings(disk_gib=1e-9)) as served:
@@ -128,7 +128,7 @@ def test_retention_waits_for_an_archive_that_is_away_and_half_an_update_is_not_s
         assert rows(tmp_path, "events") == [(2,)]
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_new_collector_adds_to_its_site_and_one_collector_is_never_two_sites(tmp_path):
     for data, code in (("lost", 31), ("new", 13)):
         with collector(tmp_path, data=data) as served:
@@ -145,7 +145,7 @@ def test_a_new_collector_adds_to_its_site_and_one_collector_is_never_two_sites(t
     assert "format 2, which is newer" in run("events", "--archive", tmp_path / "archive").output
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_restored_collector_erases_nothing_and_carries_on_when_told(tmp_path):
     archive, clock = ("--archive", tmp_path / "archive"), now()
     with collector(tmp_path) as served:
@@ -173,7 +173,7 @@ def test_a_restored_collector_erases_nothing_and_carries_on_when_told(tmp_path):
     assert [again[key] for key in multi_site.SECONDS] == [before[key] for key in multi_site.SECONDS]
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_host_that_moves_between_a_sites_collectors_counts_once(tmp_path):
     archive, fault = ("--archive", tmp_path / "archive"), [xid_at(20, 0, 31)]
     with collector(tmp_path, data="old") as old, collector(tmp_path, data="new") as new:

@@ -48,7 +48,7 @@ def test_gpu_seconds_by_state_and_by_each_grouping(served):
     assert max(map(len, text.splitlines())) <= 80
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_late_data_turns_unknown_time_into_what_it_was(served):
     send_host(served, "a", 100, silent=[(20, 40)])
     assert availability(served, 0, 100)["collector_down_seconds"] == 2400
@@ -67,7 +67,7 @@ def test_an_empty_fleet_has_no_percentage(served):
 
 
 @pytest.mark.parametrize("seed", [1, 2])
-@pytest.mark.system
+@pytest.mark.slow
 def test_day_by_day_gives_what_a_fresh_start_finds(served, seed):
     chance, day = random.Random(seed), 1440
 
@@ -92,7 +92,7 @@ def test_day_by_day_gives_what_a_fresh_start_finds(served, seed):
     assert len(before[0]) > 10
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_drop_names_its_hosts_its_cause_and_the_upgrade(served):
     for number in range(16):
         upgraded, events = number < 5, [milestone(39)] if number < 5 else []
@@ -136,7 +136,7 @@ def test_a_drop_of_silent_hosts_is_retracted_when_their_backlog_arrives(served):
     assert served.incidents(all=True) == []
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_flapping_is_one_incident_and_a_single_failed_reading_is_none(served):
     for number in range(4):
         send_host(served, f"flap{number}", 120, fails=[(20, 23), (26, 29), (33, 36)])
@@ -177,7 +177,7 @@ def test_a_host_in_two_pools_is_refused(tmp_path):
         Served(tmp_path, pool={"a": PoolSettings("gpu[1-2]"), "b": PoolSettings("gpu[2-3]")}).__enter__()
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_an_autoscaled_pools_hosts_leave_without_alarm_and_may_return(tmp_path):
     with Served(tmp_path, pool={"spot": PoolSettings(autoscaled=True, expire_after=600)}) as served:
         send_host(served, "stays", 100, pool="fixed")
@@ -192,7 +192,7 @@ def test_an_autoscaled_pools_hosts_leave_without_alarm_and_may_return(tmp_path):
         assert [host["host"] for host in served.client.hosts()] == ["stays"]
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_the_jobs_run_unasked(served):
     start = now() - 5 * MINUTE
     for number in range(4):
@@ -203,7 +203,7 @@ def test_the_jobs_run_unasked(served):
     assert eventually(lambda: served.client.incidents(cause="availability-drop"))[0]["hosts"] == ["h1", "h2", "h3"]
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_the_published_fault_trace_is_accounted_for(corpus, tmp_path):
     events = json.loads((corpus / "fleet-traces/infinitehbd/fault_trace.json").read_text())
     end = availability_trace.START + round(events[-1]["event_time"] * DAY)

@@ -86,7 +86,7 @@ def wait_for_scrapes(served, host="n1"):
     eventually(lambda: count(served, f"host = '{host}' AND ts > '{since}'"))
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_changed_xid_opens_one_incident_and_a_restart_adds_none(tmp_path):
     pages = {"/metrics": scrape(13)}
     with exporters(pages) as urls, Served(tmp_path / "data", scrape=ScrapeSettings(urls, 0.2, "trial")) as served:
@@ -118,7 +118,7 @@ def test_failing_targets_are_one_complaint_and_delay_no_other(tmp_path, monkeypa
         eventually(lambda: not complaints())
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_host_with_an_agent_is_left_to_it(tmp_path):
     pages = {"/metrics": 503}
     with exporters(pages) as urls, Served(tmp_path / "data", scrape=ScrapeSettings(urls, 0.2)) as served:
@@ -169,7 +169,7 @@ def test_the_resource_names_the_host_when_the_label_names_a_pod(resource, host):
 
 
 @pytest.mark.parametrize("way", ["import", "scrape", "otlp"])
-@pytest.mark.system
+@pytest.mark.slow
 def test_every_real_scrape_is_accepted(tmp_path, corpus, way):
     files = sorted((corpus / "dcgm-exporter").glob("*.prom"))
     pages = {f"/{file.stem}": file.read_text() for file in files}
@@ -186,7 +186,7 @@ def test_every_real_scrape_is_accepted(tmp_path, corpus, way):
         assert {one["cause"] for one in served.incidents(all=True)} <= {"config-drift"}
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_the_stock_exporter_may_mix_both_sets_of_names(served):
     headers = {"Authorization": f"Bearer {served.token('agent')}"}
     reader = PeriodicExportingMetricReader(OTLPMetricExporter(f"{served.url}/v1/metrics", headers=headers), 3_600_000)
@@ -200,7 +200,7 @@ def test_the_stock_exporter_may_mix_both_sets_of_names(served):
     ]
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_the_specifications_examples_are_accepted(served, corpus):
     paths = {"metrics": "/v1/metrics", "logs": "/v1/logs", "events": "/v1/logs"}
     for name, path in paths.items():

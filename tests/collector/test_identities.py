@@ -1,9 +1,10 @@
 from fleetview_agent.export.telemetry import Encoder
-from fleetview_collector.app.pipeline import Pipeline
+from fleetview_collector.app.collector import Collector
 from fleetview_collector.evaluation.detectors.identities import IdentityDetector
 from fleetview_collector.ingest.otlp import metrics
 from fleetview_collector.ingest.otlp.layouts import LayoutCache
 from fleetview_collector.store.db.database import Database
+from fleetview_collector.store.state.feed import Changes
 from fleetview_core.config.settings import PoolSettings, Settings
 from fleetview_core.model.facts import Gpu, HostFacts, Reading
 from fleetview_core.util.times import MINUTE, now
@@ -39,11 +40,11 @@ def test_two_machines_under_one_name_are_named(served):
 
 async def test_a_host_whose_first_readings_are_not_yet_diagnosed_is_not_its_own_successor(tmp_path):
     database = Database(tmp_path)
-    pipeline = Pipeline(database, Settings(pool={"train": PoolSettings(hosts="gpu1", gpus=2)}))
-    await pipeline.diagnose()
+    collector = Collector(database, Settings(pool={"train": PoolSettings(hosts="gpu1", gpus=2)}))
+    await collector.evaluation.diagnose(thorough=True)
     first = Encoder(HostFacts("gpu1"), boot_time=1).metrics(readings([0, 1], 0, 10, start=now()))
-    pipeline._writer.commit(metrics.decode(first, LayoutCache(), now())[0])
-    IdentityDetector(pipeline.bench).run(database.cursor(), now(), now())
-    assert pipeline.bench.logbook.on_host("gpu1", "forget") == []
-    pipeline.close()
+    collector.writer.commit(metrics.decode(first, LayoutCache(), now())[0])
+    IdentityDetector(store := collector.store).run(database.cursor(), store.snapshot, Changes(0, 0, {}), now())
+    assert store.snapshot.audit_log.on_host("gpu1", "forget") == []
+    collector.close()
     database.close()

@@ -1,5 +1,3 @@
-import time
-
 import pytest
 
 from fleetview import FleetviewError
@@ -16,7 +14,7 @@ def times_of(incident):
     return [moment and (from_iso(moment) - START) // SECOND for moment in (incident["opened"], incident["closed"])]
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_an_incident_keeps_its_id_through_late_data_a_restart_and_its_end(served):
     served.send(gpus=gpus(1), readings=readings(0, 200, 300, clock_reasons=8))
     (first,) = served.incidents()
@@ -28,7 +26,7 @@ def test_an_incident_keeps_its_id_through_late_data_a_restart_and_its_end(served
     assert served.incidents() == []
     (closed,) = served.incidents(all=True)
     assert (closed["id"], closed["state"], times_of(closed)) == (first["id"], "closed", [100, 300])
-    assert closed["subjects"] == [{"host": "gpu001", "gpu": uuid(0), "pci": pci(0)}]
+    assert closed["subjects"] == [{"host": "gpu001", "gpu": uuid(0), "pci": pci(0), "kind": "gpu", "id": uuid(0)}]
 
 
 def test_a_sustained_fault_is_confirmed_reading_by_reading(served):
@@ -73,9 +71,9 @@ def test_a_lone_host_that_stops_is_silent_and_its_gpus_unknown(served):
 
 def test_a_slow_clock_is_named_and_is_not_silence(served):
     for _ in range(3):
-        served.send("right", interval=SECOND, readings=readings(0, 0, 10, start=now()))
-        served.send("slow", interval=SECOND, readings=readings(0, 0, 10, start=now() - HOUR))
-        time.sleep(0.6)
+        served.send("right", interval=SECOND, readings=readings(0, 0, 10, start=served.clock()))
+        served.send("slow", interval=SECOND, readings=readings(0, 0, 10, start=served.clock() - HOUR))
+        served.clock.skip(SECOND * 6 // 10)
     assert served.incidents(all=True, hosts="slow") == []
     status = served.client.status(hosts="slow")
     assert (status["headline"], status["blind_spots"]) == ("1 of 1 GPU usable", {"clock": ["slow"]})

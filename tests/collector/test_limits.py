@@ -13,8 +13,8 @@ from fleetview_collector.queries.sql import runner, worker
 from fleetview_core.config import settings
 from fleetview_core.parsers import files
 from fleetview_core.util.errors import FleetviewError
-from tests.collector.test_otlp import point, request
-from tests.core import test_nvidia_smi
+from tests.rig import samples
+from tests.rig.otlp import point, request
 
 
 def nested_logs(depth):
@@ -61,14 +61,14 @@ def test_requests_over_a_limit_are_refused_with_its_name(served, monkeypatch):
     assert refusal("n1", "c") == "more than 2 GPUs on one host (1)"
     assert refusal("n2", "a", "b") == "the collector has its limit of 1 hosts (2)"
     assert refusal("n1", "a", "b") is None
-    assert "limit of 1 hosts" in served.command("import", "-", "--host", "n3", input=test_nvidia_smi.CSV).output
+    assert "limit of 1 hosts" in served.command("import", "-", "--host", "n3", input=samples.CSV).output
     assert [host["host"] for host in served.client.hosts()] == ["n1"]
 
 
 def test_a_file_stops_at_the_first_gpu_too_many():
     rows = "".join(f"2026/02/20 07:04:05, {index}, 61\n" for index in range(1025))
     with pytest.raises(FleetviewError, match="more than 1,024 GPUs"):
-        test_nvidia_smi.read("timestamp, index, temperature.gpu\n" + rows)
+        samples.read("timestamp, index, temperature.gpu\n" + rows)
 
 
 def test_a_file_is_measured_before_and_after_unpacking():

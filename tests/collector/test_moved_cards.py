@@ -32,7 +32,7 @@ def faults(served):
 
 
 @pytest.mark.parametrize("code", [119, 64])
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_renamed_host_keeps_its_fault_and_is_counted_once(served, start, code):
     served.send("old", **facts(start, [0, 1], 0, 300, events=[xid(100, 1, code, start=start)]))
     served.client.analyze()

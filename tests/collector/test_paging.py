@@ -8,8 +8,10 @@ from email.utils import formatdate
 import pytest
 from yarl import URL
 
-from fleetview_collector.alerting import destinations, sizes, web_senders
-from fleetview_collector.alerting.web_senders import Endpoint, WebhookSender
+from fleetview_collector.alerting import destinations, sizes
+from fleetview_collector.alerting.endpoints import Endpoint
+from fleetview_collector.alerting.senders import webhook
+from fleetview_collector.alerting.senders.webhook import WebhookSender
 from fleetview_collector.app import server
 from fleetview_collector.app.housekeeping import Housekeeper
 from fleetview_collector.evaluation import hosts as analyst
@@ -30,7 +32,7 @@ def hook():
         yield made
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_an_acknowledged_drop_pages_again_when_it_spreads(tmp_path, hook):
     alertmanager = {"url": f"{hook.url}/am", "kind": "alertmanager"}
     with collector(tmp_path, ops={"url": hook.url}, am=alertmanager) as served:
@@ -103,7 +105,7 @@ def test_a_chat_service_gets_its_own_format_unless_told_otherwise(url):
 
 
 async def test_a_teams_workflow_gets_a_card_beside_the_usual_fields(hook, monkeypatch):
-    monkeypatch.setattr(web_senders, "_WORKFLOW_HOSTS", (*web_senders._WORKFLOW_HOSTS, "127.0.0.1"))
+    monkeypatch.setattr(webhook, "_WORKFLOW_HOSTS", (*webhook._WORKFLOW_HOSTS, "127.0.0.1"))
     await WebhookSender(Endpoint(URL(hook.url))).send(
         Message("firing", now(), "title", "a\nb", "critical", "k", []), None
     )

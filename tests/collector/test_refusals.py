@@ -5,9 +5,9 @@ from fleetview_core.config.settings import PoolSettings
 from fleetview_core.model import wire
 from fleetview_core.model.facts import Gpu, Reading
 from fleetview_core.util.times import MINUTE, now
-from tests.collector.test_otlp import point, request
 from tests.rig.facts import pci
 from tests.rig.fleets import card
+from tests.rig.otlp import point, request
 from tests.rig.served import Served
 
 

@@ -2,7 +2,6 @@ import csv
 import io
 import json
 import re
-import time
 from html.parser import HTMLParser
 
 import pytest
@@ -11,6 +10,7 @@ from markdown_it import MarkdownIt
 from fleetview import FleetviewError
 from fleetview_core.config.settings import ReportSettings, load
 from fleetview_core.model.facts import Snapshot, Topic
+from fleetview_core.util.times import DAY, SECOND
 from tests.rig.facts import gpus
 from tests.rig.fleets import at, between, send_host, xid_at
 from tests.rig.programs import eventually
@@ -53,7 +53,7 @@ class Tags(HTMLParser):
         self.links += [value for name, value in attributes if name.endswith(("href", "src")) and value[0] != "#"]
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_every_format_holds_the_figures_and_keeps_outside_text_as_text(served, tmp_path):
     for host in ("a", "b", "c", NASTY):
         odd = host == NASTY
@@ -83,7 +83,7 @@ def test_an_empty_fleet_has_a_report(served, form):
     assert re.search("No live host|available_seconds", done.output)
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_scheduled_reports_are_kept_up_to_a_limit(tmp_path):
     schedule = ReportSettings(kind="xid", cron="* * * * * *", format="markdown", keep=2)
     with Served(tmp_path, report={"often": schedule}) as served:
@@ -94,27 +94,23 @@ def test_scheduled_reports_are_kept_up_to_a_limit(tmp_path):
     assert len(list((tmp_path / "reports/often").iterdir())) == 2
 
 
-@pytest.mark.system
 def test_missed_reports_are_made_up_for_once(tmp_path):
     with Served(tmp_path, report={"r": ReportSettings(cron="0 0 1 1 *", format="json")}) as served:
         served.client.analyze()
-    missed = [(int(time.time()) + ahead) % 60 for ahead in (1, 2)]
-    time.sleep(2.1)
-    with Served(
-        tmp_path, report={"r": ReportSettings(cron=f"{missed[0]},{missed[1]} * * * * *", format="json")}
-    ) as served:
+    served.clock.skip(3 * DAY)
+    with Served(tmp_path, served.clock, report={"r": ReportSettings(cron="0 6 * * *", format="json")}) as served:
         for _ in range(3):
             served.client.analyze()
-            time.sleep(0.4)
-        assert len(served.client.kept_reports()) == 1
+            served.clock.skip(SECOND)
+        assert [one["schedule"] for one in served.client.kept_reports()].count("r") == 1
 
 
-@pytest.mark.system
-def test_a_failing_job_shows_in_status_and_stops_nothing_else(tmp_path):
+@pytest.mark.slow
+def test_a_failing_detector_shows_in_status_and_stops_nothing_else(tmp_path):
     (tmp_path / "reports").write_text("in the way")
     with Served(tmp_path, report={"r": ReportSettings(cron="* * * * * *", format="json")}) as served:
         (error,) = eventually(lambda: served.client.status()["collector_errors"])
-        assert error.startswith("The reports job fails: r: ")
+        assert error.startswith("The reports detector fails: r: ")
         for number in range(3):
             send_host(served, f"h{number}", 20, fails=[(10, 20)])
         assert served.incidents()[0]["cause"] == "availability-drop"

@@ -8,6 +8,7 @@ import pytest
 import fleetview
 from fleetview_agent.export.telemetry import Encoder
 from fleetview_collector.api import tls
+from fleetview_collector.model.health import Health
 from fleetview_core.client.discovery import Address
 from fleetview_core.config.settings import CollectorSettings
 from fleetview_core.model import wire
@@ -22,7 +23,7 @@ def post(served, token, host):
     return served.request("POST", wire.METRICS_PATH, body, role=None, Authorization=f"Bearer {token}").status
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_tls_with_the_operators_certificate_and_its_renewal(site, machine, tmp_path):
     (chain, key), renewed = certificate(tmp_path, "first"), certificate(tmp_path, "second")
     collector = site.start(
@@ -49,21 +50,21 @@ def test_tls_with_the_operators_certificate_and_its_renewal(site, machine, tmp_p
 
 
 def test_expiry_is_told_beforehand_and_an_expired_renewal_is_not_served(tmp_path, monkeypatch, caplog):
-    (chain, key), complaints, clock = certificate(tmp_path, "a"), {}, time.time
+    (chain, key), health, clock = certificate(tmp_path, "a"), Health(), time.time
     monkeypatch.setattr(tls, "CHECK_SECONDS", 0.01)
 
     async def told(words):
         for _ in range(2000):
             await asyncio.sleep(0.01)
-            if words in complaints.get("tls", ""):
+            if words in (health.get("tls") or ""):
                 break
         assert words in caplog.text
 
     async def watch():
         served = tls.Certificate(CollectorSettings(tls_cert=str(chain), tls_key=str(key)))
-        task = asyncio.create_task(served.renew_forever(complaints))
+        task = asyncio.create_task(served.renew_forever(health))
         await asyncio.sleep(0.05)
-        assert complaints == {}
+        assert health.messages() == []
         with monkeypatch.context() as later:
             later.setattr(time, "time", lambda: clock() + 23 * 3600)
             await told("expires at")
@@ -99,8 +100,8 @@ def test_a_rotation_accepts_both_tokens_until_the_old_one_is_retired(served):
     assert (post(served, old, "a"), post(served, new, "a"), new in output) == (200, 200, False)
     assert served.command("token", "rotate", "agent", "--data", served.data).exit_code == 1
     served.command("token", "retire", "agent", "--data", served.data)
-    time.sleep(1.1)
-    assert (post(served, old, "a"), post(served, new, "a")) == (401, 200)
+    eventually(lambda: post(served, old, "a") == 401)
+    assert post(served, new, "a") == 200
 
 
 def test_a_hosts_own_token_writes_that_host_alone_and_reads_nothing(served):

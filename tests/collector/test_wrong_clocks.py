@@ -37,13 +37,13 @@ def test_an_xid_from_the_future_is_open_now_and_can_be_ended(served, end):
 
 def test_an_xid_from_a_clock_that_was_set_back_is_open(served):
     def report(behind, **more):
-        values = [Reading(uuid(0), now() - behind, {"temperature": 50})]
+        values = [Reading(uuid(0), served.clock() - behind, {"temperature": 50})]
         served.send(interval=SECOND, gpus=gpus(1), readings=values, **more)
 
     report(0, events=[logged(-600, "Linux version 6.8.0 (b@x)", now())])
     report(2 * HOUR, events=[xid(0, 0, 119, start=now() - 2 * HOUR)])
     for _ in range(2):
-        time.sleep(0.6)
+        served.clock.skip(SECOND * 6 // 10)
         report(2 * HOUR)
     assert causes(served) == ["gsp-timeout"]
     assert "behind" in served.client.host("gpu001")["sources"]["clock"]

@@ -19,7 +19,7 @@ def offenders(served):
     return served.incidents(all=True, cause="repeat-offender")
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_fault_that_returns_after_a_reboot_escalates_until_it_stays_away(served):
     send_host(served, "a", 100, events=[xid_at(10, 1, 119), xid_at(15, 1, 119), milestone(30)])
     assert offenders(served) == []
@@ -102,7 +102,7 @@ def test_a_storm_is_one_occurrence(served):
     ]
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_the_first_fault_is_on_top_however_loud_the_others_are(served):
     for number in range(1, 9):
         events = [xid_at(12.1, gpu, 45, count=9000) for gpu in (0, 1)] + [xid_at(2, 0, 13)] * (number == 2)
@@ -122,7 +122,7 @@ def test_the_first_fault_is_on_top_however_loud_the_others_are(served):
     assert ("gpu[1-8]" in fallout, "×144,000" in fallout) == (True, True)
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_a_cards_history_follows_it_between_hosts(served):
     moved, serial = card("a", 0), "1654922006536"
     for host, first, gpu in (("a", 0, 0), ("b", 100, 1)):
@@ -157,7 +157,7 @@ def test_a_shared_or_masked_serial_joins_nothing(served):
         served.client.gpu("0000000000000")
 
 
-@pytest.mark.system
+@pytest.mark.slow
 def test_hosts_that_fail_together_are_no_offenders_in_whatever_order_they_report(served):
     for host in "abcd":
         events = [xid_at(10, 0, 119), milestone(20), xid_at(100, 0, 119), milestone(110)]

@@ -16,10 +16,25 @@ from fleetview_collector.app import server
 from fleetview_core.config.settings import CollectorSettings, Settings
 from fleetview_core.model import wire
 from fleetview_core.model.facts import HostFacts
+from fleetview_core.util import times
+
+
+class MovableClock:
+    """The real time, plus whatever a test has skipped."""
+
+    def __init__(self):
+        self._ahead = 0
+
+    def __call__(self):
+        return times.now() + self._ahead
+
+    def skip(self, micros):
+        self._ahead += micros
 
 
 class Served:
-    def __init__(self, data, **settings):
+    def __init__(self, data, clock=None, **settings):
+        self.clock = clock or MovableClock()
         self.data, self._settings, self.url = data, settings, "http://127.0.0.1:0"
 
     def __enter__(self):
@@ -28,7 +43,7 @@ class Served:
         async def serve():
             own = CollectorSettings(str(self.data), self.url.removeprefix("http://"))
             try:
-                async with server.serving(Settings(collector=own, **self._settings)) as url:
+                async with server.serving(Settings(collector=own, **self._settings), self.clock) as url:
                     stop, loop = asyncio.Event(), asyncio.get_running_loop()
                     self._stop = lambda: loop.call_soon_threadsafe(stop.set)
                     started.put(url)

@@ -9,11 +9,10 @@ from collections import Counter
 from collections.abc import Callable
 
 from fleetview_collector.alerting.destinations import Destination
-from fleetview_collector.alerting.sent_alerts import SentAlert
-from fleetview_collector.model.messages import Message, NotSent
+from fleetview_collector.model.clock import Clock
+from fleetview_collector.model.messages import Message, NotSent, SentAlert
 from fleetview_collector.reports.report_store import ReportStore
 from fleetview_collector.store.state.outbox import Outbox
-from fleetview_core.util import times
 from fleetview_core.util.text import counted
 
 log = logging.getLogger(__name__)
@@ -30,11 +29,16 @@ _TEST_TEXT = "This is a test from `fleetview notify test`. Nothing is wrong."
 
 class DeliveryWorker:
     def __init__(
-        self, destination: Destination, outbox: Outbox, kept_reports: ReportStore, firing: Callable[[], list[SentAlert]]
+        self,
+        destination: Destination,
+        outbox: Outbox,
+        kept_reports: ReportStore,
+        firing: Callable[[], list[SentAlert]],
+        clock: Clock,
     ) -> None:
         self.destination, self.outbox = destination, outbox
         self._kept_reports, self._firing = kept_reports, firing
-        self.lost = 0
+        self.lost, self._clock = 0, clock
         self.failure: str | None = None
         self._failing_since = self._lost_at = self._resend_at = self._not_before = 0.0
         self._retry, self._loss = FIRST_RETRY, ""
@@ -76,7 +80,7 @@ class DeliveryWorker:
             # So that it takes the way that a real alert would.
             severity = route.severity.value
         try:
-            await self._send(Message("test", times.now(), "[TEST] fleetview", _TEST_TEXT, severity, keys=[key]))
+            await self._send(Message("test", self._clock(), "[TEST] fleetview", _TEST_TEXT, severity, keys=[key]))
         except NotSent as refusal:
             return str(refusal)
         self.failure, self._resend_at = None, 0
@@ -96,11 +100,11 @@ class DeliveryWorker:
         queued = message = self.outbox.next(self._failures)
         if message is None:
             self._failures.clear()
-            if self.destination.kind != "alertmanager":
+            if not self.destination.sender.tracks_alerts:
                 return RESEND_EVERY
             if (left := self._resend_at - time.monotonic()) > 0:
                 return left
-            message = Message("alerts", times.now(), alerts=self._firing())
+            message = Message("alerts", self._clock(), alerts=self._firing())
         try:
             await self._send(message)
         except NotSent as refusal:

@@ -1,12 +1,15 @@
 """Writes one destination's messages into its outbox."""
 
+import msgspec
+from msgspec import Struct, field
+
 from fleetview_collector.alerting import wording
 from fleetview_collector.alerting.destinations import Destination
-from fleetview_collector.alerting.groups import AlertGroups, Notice
+from fleetview_collector.alerting.groups import AlertGroup, AlertGroups, Notice
 from fleetview_collector.alerting.routing import Alerts, Route
-from fleetview_collector.alerting.sent_alerts import Describe, SentAlert, SentAlerts
-from fleetview_collector.model.messages import Message
-from fleetview_collector.store.state.outbox import DestinationState, Outbox
+from fleetview_collector.alerting.sent_alerts import Describe, SentAlerts
+from fleetview_collector.model.messages import Message, SentAlert
+from fleetview_collector.store.state.outbox import Outbox
 from fleetview_core import schemas
 from fleetview_core.config.alert_settings import AlertSettings
 from fleetview_core.util.times import MINUTE, Micros
@@ -19,16 +22,16 @@ class Dispatcher:
     def __init__(
         self, destination: Destination, outbox: Outbox, timing: AlertSettings, kept: list[schemas.KeptReport]
     ) -> None:
-        memory, route = outbox.memory(), destination.route or Route()
+        state, route = msgspec.json.decode(outbox.state, type=DestinationState), destination.route or Route()
         self._destination, self._outbox, self._refreshed = destination, outbox, 0
         self._groups, self._sent = (
-            AlertGroups(route, timing, memory.threads),
-            SentAlerts(route, timing, memory.firing),
+            AlertGroups(route, timing, state.groups),
+            SentAlerts(route, timing, state.firing),
         )
         # A new subscription starts with the next report.
-        self._reports = {name: memory.reports.get(name, _latest_id(kept, name)) for name in destination.reports}
-        self._stored_reports = memory.reports
-        self._firing = list(memory.firing.values())
+        self._reports = {name: state.reports.get(name, _latest_id(kept, name)) for name in destination.reports}
+        self._stored_reports = state.reports
+        self._firing = list(state.firing.values())
 
     def still_firing(self) -> list[SentAlert]:
         """What Alertmanager must be reminded of. Any thread may ask."""
@@ -40,31 +43,31 @@ class Dispatcher:
             messages, changed = self._about_incidents(alerts, describe, now)
         except Exception:
             # What was not written down was not told.
-            memory = self._outbox.memory()
-            self._groups.threads, self._sent.firing = memory.threads, memory.firing
+            state = msgspec.json.decode(self._outbox.state, type=DestinationState)
+            self._groups.groups, self._sent.firing = state.groups, state.firing
             raise
         messages += self._about_reports(kept, now)
         changed |= self._reports != self._stored_reports
         self._stored_reports, self._firing = dict(self._reports), list(self._sent.firing.values())
-        remembered = DestinationState(self._groups.threads, self._sent.firing, self._reports) if changed else None
-        return self._outbox.add(messages, remembered, now)
+        told = DestinationState(self._groups.groups, self._sent.firing, self._reports)
+        return self._outbox.add(messages, msgspec.json.encode(told).decode() if changed else None, now)
 
-    def _about_incidents(self, concerns: Alerts, describe: Describe, now: Micros) -> tuple[list[Message], bool]:
+    def _about_incidents(self, open_alerts: Alerts, describe: Describe, now: Micros) -> tuple[list[Message], bool]:
         if self._destination.route is None:
             return [], False
-        if self._destination.kind == "alertmanager":
+        if self._destination.sender.tracks_alerts:
             refresh = not 0 <= now - self._refreshed < REFRESH_EVERY
-            alerts = self._sent.step(concerns, describe, now, refresh)
+            alerts = self._sent.step(open_alerts, describe, now, refresh)
             self._refreshed = now if refresh else self._refreshed
             return [Message("alerts", now, alerts=alerts)] if alerts else [], bool(alerts)
-        notices = self._groups.step(concerns, now)
+        notices = self._groups.step(open_alerts, now)
         return [self._message(notice, describe, now) for notice in notices], self._groups.changed
 
     def _message(self, notice: Notice, describe: Describe, now: Micros) -> Message:
         still_open, ended = describe(notice.open), describe(notice.ended)
         title, text = wording.title(notice, still_open, ended), wording.body(still_open, ended)
-        message = Message(notice.status, now, title, text, notice.severity.value, notice.thread, notice.keys)
-        if self._destination.kind == "webhook":
+        message = Message(notice.status, now, title, text, notice.severity.value, notice.group, notice.keys)
+        if self._destination.sender.wants_details:
             shown = [*wording.leading(still_open), *wording.leading(ended)]
             message.details = {
                 "keys": notice.keys,
@@ -89,3 +92,12 @@ class Dispatcher:
 
 def _latest_id(kept: list[schemas.KeptReport], schedule: str) -> str:
     return max((one["id"] for one in kept if one["schedule"] == schedule), default="")
+
+
+class DestinationState(Struct):
+    """What a destination has been told."""
+
+    groups: list[AlertGroup] = field(default_factory=list, name="threads")
+    firing: dict[str, SentAlert] = {}
+    # By schedule: the id of the last report that was dealt with.
+    reports: dict[str, str] = {}

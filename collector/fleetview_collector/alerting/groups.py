@@ -1,4 +1,4 @@
-"""What one destination has been told. Incidents that were announced together form a thread, which ends once."""
+"""What one destination has been told. Incidents that were announced together form a group, which ends once."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -35,14 +35,14 @@ class AlertGroup(Struct):
     members: dict[str, GroupedAlert]
     # Each page that it must resolve. The last is the current one.
     keys: list[str]
-    # Those whose end was told, and when. One that comes back continues the thread.
+    # Those whose end was told, and when. One that comes back continues the group.
     ended: dict[str, tuple[GroupedAlert, Micros]] = {}
 
 
 @dataclass(frozen=True)
 class Notice:
     status: Status
-    thread: str
+    group: str
     severity: Severity
     keys: list[str]
     # Incident ids.
@@ -52,8 +52,8 @@ class Notice:
 
 class AlertGroups:
     def __init__(self, route: Route, timing: AlertSettings, groups: list[AlertGroup]) -> None:
-        self.threads, self._route = groups, route
-        # Whether the last step changed `threads`.
+        self.groups, self._route = groups, route
+        # Whether the last step changed `groups`.
         self.changed = False
         self._group_wait, self._interval, self._resolve_wait, self._repeat = (
             round(seconds * SECOND)
@@ -66,11 +66,11 @@ class AlertGroups:
         self._timers.begin_round(now)
         self.changed = False
         routed = {key: one for key, one in alerts.items() if self._route.takes(one)}
-        returned = {group.id for group in self.threads if self._take_back(group, routed, now)}
+        returned = {group.id for group in self.groups if self._take_back(group, routed, now)}
         self._begin_those_due(alerts, routed, now)
-        notices = [self._follow(one, alerts, one.id in returned, now) for one in self.threads if one.members]
+        notices = [self._follow(one, alerts, one.id in returned, now) for one in self.groups if one.members]
         told = [notice for notice in notices if notice]
-        self.threads = [group for group in self.threads if group.members or group.ended]
+        self.groups = [group for group in self.groups if group.members or group.ended]
         return told
 
     def _take_back(self, group: AlertGroup, routed: Alerts, now: Micros) -> bool:
@@ -93,8 +93,8 @@ class AlertGroups:
                 self._begin(group, severity, routed, now)
 
     def _untold(self, alerts: Alerts, routed: Alerts) -> dict[str, list[Alert]]:
-        """By cause. One that only continues what a thread has told joins that thread without a word."""
-        told = {key: group for group in self.threads for key in group.members}
+        """By cause. One that only continues what a group has told joins that group without a word."""
+        told = {key: group for group in self.groups for key in group.members}
         vacated = {
             (group.members[key].cause, place): key
             for key, group in told.items()
@@ -103,9 +103,9 @@ class AlertGroups:
         }
         groups = defaultdict(list)
         for one in (one for one in routed.values() if one.id not in told):
-            if parents := [key for key in one.parents if key in routed]:
-                if parents[0] in told:
-                    told[parents[0]].members[one.id], self.changed = _member(one), True
+            if one.parent in routed:
+                if one.parent in told:
+                    told[one.parent].members[one.id], self.changed = _member(one), True
                 continue
             before = next((vacated[spot] for at in one.places if (spot := (one.incident.cause, at)) in vacated), None)
             if before and before in told[before].members:
@@ -115,14 +115,14 @@ class AlertGroups:
         return groups
 
     def _begin(self, group: list[Alert], severity: Severity, routed: Alerts, now: Micros) -> None:
-        """A parent takes its children from their threads, and with them the duty to resolve their pages."""
+        """A parent takes its children from their groups, and with them the duty to resolve their pages."""
         ids = {one.id for one in group}
-        members = {key: _member(one) for key, one in routed.items() if key in ids or not ids.isdisjoint(one.parents)}
+        members = {key: _member(one) for key, one in routed.items() if key in ids or one.parent in ids}
         name, inherited = stable_id(min(ids), now)[:12], []
-        for old in (old for old in self.threads if old.members):
+        for old in (old for old in self.groups if old.members):
             old.members = {key: member for key, member in old.members.items() if key not in members}
             inherited += [] if old.members else old.keys
-        self.threads.append(AlertGroup(name, severity, 0, members, [*inherited, f"fleetview-{name}"]))
+        self.groups.append(AlertGroup(name, severity, 0, members, [*inherited, f"fleetview-{name}"]))
 
     def _follow(self, group: AlertGroup, alerts: Alerts, returned: bool, now: Micros) -> Notice | None:
         present = [alerts[key] for key in group.members if key in alerts]
@@ -149,7 +149,7 @@ class AlertGroups:
             return "firing"
         if not present:
             return "resolved" if len(ended) == len(group.members) else None
-        loud = [one for one in present if not one.muted and not any(key in group.members for key in one.parents)]
+        loud = [one for one in present if not one.muted and one.parent not in group.members]
         rested = not 0 <= now - group.sent < self._interval
         rose = any(one.incident.severity.rank > group.members[one.id].severity.rank for one in loud)
         spread = any(not one.places <= group.members[one.id].places for one in loud)

@@ -20,8 +20,8 @@ class Alert:
     id: str
     incident: Incident
     pools: frozenset[str] = frozenset()
-    # The open incidents that speak for it.
-    parents: tuple[str, ...] = ()
+    # The open incident that inhibits it, if any.
+    parent: str | None = None
     silenced: bool = False
     acknowledged: bool = False
     # The id of an acknowledgement that it has spread beyond.
@@ -63,11 +63,6 @@ class Route:
             and (not self.pools or not self.pools.isdisjoint(alert.pools))
             and (not self.causes or incident.cause in self.causes or incident.common_cause in self.causes)
         )
-
-
-def speaks_for(parent: Incident, child: Incident) -> bool:
-    """A child with another cause than most has another fix, so it is told by itself."""
-    return parent.common_cause in (None, child.cause)
 
 
 def calm_needed(resolve_wait: float, flapping: bool) -> float:

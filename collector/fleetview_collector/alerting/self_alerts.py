@@ -9,6 +9,7 @@ from fleetview_analysis.model.incidents import Impact, Incident
 from fleetview_collector.alerting import destinations, sent_alerts, wording
 from fleetview_collector.alerting.destinations import Destination
 from fleetview_collector.alerting.routing import Alert
+from fleetview_collector.model.clock import Clock
 from fleetview_collector.model.messages import Message, NotSent
 from fleetview_core import schemas
 from fleetview_core.catalog.causes import COLLECTOR_FAULT, Confidence, Severity
@@ -26,16 +27,16 @@ RETRY_SECONDS = 30
 class SelfAlert:
     """The collector's faults as one incident, whose id stays the same so that a restart can end its alert."""
 
-    def __init__(self) -> None:
-        self._incident = _incident(["the collector had a fault"], Severity.CRITICAL, times.now()).ended(times.now())
+    def __init__(self, now: Micros) -> None:
+        self._incident = _incident(["the collector had a fault"], Severity.CRITICAL, now).ended(now)
 
-    def alert(self, faults: list[str], setbacks: list[str], now: Micros) -> Alert | None:
+    def alert(self, faults: list[str], degraded: list[str], now: Micros) -> Alert | None:
         is_open = self._incident.closed is None
-        if not (faults or setbacks):
+        if not (faults or degraded):
             self._incident = self._incident.ended(now) if is_open else self._incident
             return None
         severity = Severity.CRITICAL if faults else Severity.WARNING
-        self._incident = _incident([*faults, *setbacks], severity, self._incident.opened if is_open else now)
+        self._incident = _incident([*faults, *degraded], severity, self._incident.opened if is_open else now)
         return Alert(ID, self._incident)
 
     def view(self) -> schemas.Incident:
@@ -64,30 +65,30 @@ def _incident(lines: list[str], severity: Severity, opened: Micros) -> Incident:
     )
 
 
-class Outage:
+class DirectAlert:
     """Tells each destination directly when the usual alerting cannot run, and again when it can."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._fault = settings, SelfAlert()
+    def __init__(self, settings: Settings, clock: Clock) -> None:
+        self._settings, self._clock, self._fault = settings, clock, SelfAlert(clock())
         self._alert: Alert | None = None
         self._tasks: list[asyncio.Task[None]] = []
 
     def tell(self, problem: str) -> None:
-        if self._alert is None and (alert := self._fault.alert([problem], [], times.now())):
+        if self._alert is None and (alert := self._fault.alert([problem], [], self._clock())):
             self._alert = alert
             self._send_to_all(alert, "firing")
 
     def end(self) -> None:
         if self._alert:
-            self._fault.alert([], [], times.now())
+            self._fault.alert([], [], self._clock())
             self._send_to_all(self._alert, "resolved")
             self._alert = None
 
-    def _send_to_all(self, concern: Alert, status: str) -> None:
-        view, now, key = self._fault.view(), times.now(), f"fleetview-collector-{concern.incident.opened}"
-        title = f"[{'CRITICAL' if status == 'firing' else 'RESOLVED'}] {COLLECTOR_FAULT.id} on {concern.incident.host}"
+    def _send_to_all(self, own: Alert, status: str) -> None:
+        view, now, key = self._fault.view(), self._clock(), f"fleetview-collector-{own.incident.opened}"
+        title = f"[{'CRITICAL' if status == 'firing' else 'RESOLVED'}] {COLLECTOR_FAULT.id} on {own.incident.host}"
         text = wording.body([view], []) if status == "firing" else wording.body([], [view])
-        alert = sent_alerts.alert_of(concern, view, now)
+        alert = sent_alerts.alert_of(own, view, now)
         alert.ends, alert.labels["incident"] = None if status == "firing" else now, key
         message = Message(status, now, title, text, "critical", key, [key], alerts=[alert])
         for task in self._tasks:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from fleetview_collector.alerting import wording
 from fleetview_collector.alerting.routing import REMEMBERED, Alert, Alerts, PendingTimers, Route, calm_needed
+from fleetview_collector.model.messages import SentAlert
 from fleetview_core import schemas
 from fleetview_core.config.alert_settings import AlertSettings
 from fleetview_core.util import hostlists
@@ -14,14 +14,6 @@ from fleetview_core.util.text import printable
 from fleetview_core.util.times import SECOND, Micros
 
 Describe = Callable[[Sequence[str]], list[schemas.Incident]]
-
-
-class SentAlert(Struct):
-    # Its identity, so they are kept as first sent until the severity changes.
-    labels: dict[str, str]
-    annotations: dict[str, str]
-    starts: Micros
-    ends: Micros | None = None
 
 
 class SentAlerts:
@@ -45,7 +37,7 @@ class SentAlerts:
             if key in over
             or (
                 key not in self.firing
-                and not any(parent in wanted for parent in one.parents)
+                and one.parent not in wanted
                 and self._timers.elapsed("untold", key) >= self._group_wait
             )
         ]

@@ -2,22 +2,22 @@
 
 from typing import Annotated
 
-from duckdb import DuckDBPyConnection as Cursor
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from fleetview_analysis.model.history import ManualResolution
 from fleetview_analysis.model.incidents import FLEET, Incident
-from fleetview_collector.evaluation.detectors.detector import Workbench
+from fleetview_collector.model.registry import Host
 from fleetview_collector.store.state.audit_log import Detail, OperatorAction
 from fleetview_collector.store.state.incidents import StoredIncident
-from fleetview_collector.store.state.registry import Host
+from fleetview_collector.store.store import Store
 from fleetview_core import schemas
 from fleetview_core.catalog.causes import CAUSES
+from fleetview_core.config.settings import PoolSettings
 from fleetview_core.model.facts import longest_gap
 from fleetview_core.util import hostlists, pci, times
 from fleetview_core.util.errors import FleetviewError, suggestion
-from fleetview_core.util.times import DAY, Micros
+from fleetview_core.util.times import DAY
 
 LONGEST_SILENCE = 90 * DAY
 SHORTEST_ID = 4
@@ -37,21 +37,26 @@ class Request(Struct, forbid_unknown_fields=True):
 class ActionService:
     """Each method records its actions, and returns them with the open incidents that they concern."""
 
-    def __init__(self, cursor: Cursor, bench: Workbench, request: Request, now: Micros) -> None:
-        self._cursor, self._bench, self._request, self._now = cursor, bench, request, now
+    def __init__(self, store: Store, pools: dict[str, PoolSettings], request: Request) -> None:
+        self._store, self._pools, self._request = store, pools, request
+        self._now, self._fleet = store.clock(), store.snapshot
         if request.cause is not None and request.cause not in CAUSES:
             raise FleetviewError(f"{request.cause[:80]!r} is not a known cause.{suggestion(request.cause, CAUSES)}")
 
     def ack(self) -> tuple[list[OperatorAction], list[StoredIncident]]:
         if not (chosen := self._incidents()):
-            raise FleetviewError("There is no such open incident. `fleetview incidents` lists them.")
-        return self._recorded([self._on("ack", one, _scope_of(one.incident)) for one in chosen]), chosen
+            kind, targets = f"{self._request.cause or ''} incident".lstrip(), ", ".join(self._request.targets)[:100]
+            raise FleetviewError(f"No {kind} is open on {targets}. `fleetview incidents` lists the open ones.")
+        actions = [self._on("ack", one, _scope_of(one.incident)) for one in chosen]
+        return self._recorded(
+            [replace(one, comment=one.comment or self._earlier_comment(one)) for one in actions]
+        ), chosen
 
     def resolve(self) -> tuple[list[OperatorAction], list[StoredIncident]]:
         chosen = {one.id: one for one in self._incidents()}
         children = {child for one in chosen.values() for child in one.incident.children if one.id in self._named_ids()}
-        chosen |= {one.id: one for one in self._bench.ledger.all_open() if one.id in children}
-        still_open = {one.id for one in self._bench.ledger.all_open()}
+        chosen |= {one.id: one for one in self._fleet.open_incidents.values() if one.id in children}
+        still_open = {one.id for one in self._fleet.open_incidents.values()}
         closing = {key for key, one in chosen.items() if self._can_be_resolved(one.incident)}
         # A parent ends with its children.
         closing |= {
@@ -77,7 +82,7 @@ class ActionService:
         return self._recorded([replace(silence, until=self._now + length)]), self._open_on(names)
 
     def expire(self) -> tuple[list[OperatorAction], list[StoredIncident]]:
-        in_force = self._bench.logbook.silences(self._now)
+        in_force = self._fleet.audit_log.silences(self._now)
         ended: dict[str, tuple[OperatorAction, list[str]]] = {}
         for target in self._request.targets:
             named = [one for one in in_force if len(target) >= SHORTEST_ID and one.id.startswith(target)]
@@ -96,7 +101,7 @@ class ActionService:
         return self._recorded(actions), []
 
     def forget(self) -> tuple[list[OperatorAction], list[StoredIncident]]:
-        hosts = [self._bench.registry.hosts.get(name) for name in self._host_names(self._request.targets)]
+        hosts = [self._fleet.registry.hosts.get(name) for name in self._host_names(self._request.targets)]
         known = [host for host in hosts if host]
         gpu = self._missing_gpu(known) if self._request.gpu else None
         if not gpu:
@@ -111,10 +116,13 @@ class ActionService:
         forgettings = [replace(self._action("forget", [name]), gpu=gpu) for name in names]
         return self._recorded(forgettings + closings)[: len(names)], own
 
+    def _earlier_comment(self, action: OperatorAction) -> str:
+        """A second acknowledgement without a comment must not hide the ticket that the first one named."""
+        earlier = self._fleet.audit_log.acknowledgements([action.incident], self._now)
+        return next((one.comment for one in earlier if one.comment), "")
+
     def _recorded(self, actions: list[OperatorAction]) -> list[OperatorAction]:
-        self._bench.logbook.record(self._cursor, actions)
-        if resolved := [one.incident for one in actions if one.kind == "resolve" and one.incident]:
-            self._bench.ledger.apply_resolutions(self._cursor, resolved)
+        self._store.record_actions(actions)
         return actions
 
     def _action(self, kind: schemas.ActionKind, hosts: list[str]) -> OperatorAction:
@@ -142,8 +150,8 @@ class ActionService:
 
     def _named_ids(self) -> dict[str, str]:
         """The target that names each incident."""
-        starts = {one for one in self._request.targets if len(one) >= SHORTEST_ID} - self._bench.registry.hosts.keys()
-        lengths, found = set(map(len, starts)), self._bench.ledger.all_open()
+        starts = {one for one in self._request.targets if len(one) >= SHORTEST_ID} - self._fleet.registry.hosts.keys()
+        lengths, found = set(map(len, starts)), self._fleet.open_incidents.values()
         named = {one.id: one.id[:length] for one in found for length in lengths if one.id[:length] in starts}
         if len(set(named.values())) < len(named):
             raise FleetviewError("That is the start of several incidents' ids. Give more of it.")
@@ -156,21 +164,21 @@ class ActionService:
         # An incident of several hosts goes only with all of them.
         return [
             one
-            for one in self._bench.ledger.all_open()
+            for one in self._fleet.open_incidents.values()
             if (one.id in named or names.issuperset(one.incident.present_hosts))
             and self._request.cause in (None, one.incident.cause)
         ]
 
     def _open_on(self, names: list[str]) -> list[StoredIncident]:
         hosts = set(names)
-        return [one for one in self._bench.ledger.all_open() if hosts.issuperset(one.incident.present_hosts)]
+        return [one for one in self._fleet.open_incidents.values() if hosts.issuperset(one.incident.present_hosts)]
 
     def _expanded(self, target: str) -> list[str]:
-        return [target] if target in self._bench.registry.hosts else hostlists.expand(target)
+        return [target] if target in self._fleet.registry.hosts else hostlists.expand(target)
 
     def _host_names(self, targets: list[str], other: str = "") -> list[str]:
         """A list may name hosts that are yet to come, but not only such."""
-        known, names = self._bench.registry.hosts, list[str]()
+        known, names = self._fleet.registry.hosts, list[str]()
         for target in targets:
             names += (listed := self._expanded(target))
             if not any(name in known for name in listed):
@@ -182,9 +190,9 @@ class ActionService:
             raise FleetviewError(
                 f"Still reporting: {hostlists.abridged(reporting)}. Stop the agent first, or use `fleetview silence`."
             )
-        if all(self._bench.analyst.verdict(host).has_left for host in hosts):
+        if all(self._fleet.evaluation(host).has_left for host in hosts):
             raise FleetviewError(f"Already gone from the fleet: {hostlists.abridged([host.name for host in hosts])}.")
-        pools = {name: pool for name, pool in self._bench.settings.pool.items() if not pool.autoscaled}
+        pools = {name: pool for name, pool in self._pools.items() if not pool.autoscaled}
         for name, pool in pools.items():
             if declared := {host.name for host in hosts}.intersection(hostlists.expand(pool.hosts)):
                 raise FleetviewError(
@@ -193,7 +201,7 @@ class ActionService:
 
     def _missing_gpu(self, hosts: list[Host]) -> str:
         host, name = hosts[0], self._request.gpu or ""
-        evaluation, address = self._bench.analyst.verdict(host), pci.normalise(name)
+        evaluation, address = self._fleet.evaluation(host), pci.normalise(name)
         if len(hosts) > 1 or not host.live:
             raise FleetviewError("--gpu goes with one live host.")
         if unread := [gpu for gpu in evaluation.unread if gpu in (name, address) and pci.normalise(gpu)]:
@@ -207,8 +215,8 @@ class ActionService:
         if not fitting:
             raise FleetviewError(f"{host.name} has no GPU {name[:100]!r}. `fleetview host {host.name}` lists them.")
         # When one goes, the next takes over its index.
-        device = min(fitting, key=lambda device: self._bench.registry.newest[device.key])
-        if host.newest - self._bench.registry.newest[device.key] <= longest_gap(host.interval):
+        device = min(fitting, key=lambda device: self._fleet.registry.newest[device.key])
+        if host.newest - self._fleet.registry.newest[device.key] <= longest_gap(host.interval):
             raise FleetviewError(f"The driver still lists {device.gpu.name}. Take it out of the host first.")
         return device.gpu.id
 

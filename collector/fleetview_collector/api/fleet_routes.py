@@ -1,22 +1,25 @@
 """The routes that show the fleet at one instant: now, or `at` a past time."""
 
 import threading
+from collections.abc import Callable
 
 from aiohttp import web
 from duckdb import DuckDBPyConnection as Cursor
 
-from fleetview_collector.api.http import BEARER, Refusal, json_response
-from fleetview_collector.api.routes import Routes, choice, flag, number, one_of, past_moment
-from fleetview_collector.app.pipeline import Pipeline
-from fleetview_collector.queries import fleet, fleet_map, gpu_history, listings, series
+from fleetview_collector.api.http import BEARER, Refusal
+from fleetview_collector.api.routes import Route, Routes, choice, flag, get, number, one_of
+from fleetview_collector.model.selection import Selection
+from fleetview_collector.queries import fleet_map, gpu_history, listings, series
 from fleetview_collector.queries.fleet_state import FleetState
 from fleetview_collector.queries.host_detail import HostPage
-from fleetview_collector.queries.listings import Selection
-from fleetview_collector.store.db.database import Database
-from fleetview_collector.store.state.registry import Host
+from fleetview_collector.queries.host_list import HostList
+from fleetview_collector.queries.status import headline
+from fleetview_collector.store.snapshot import FleetSnapshot
+from fleetview_collector.store.store import Store
 from fleetview_core import schemas
 from fleetview_core.catalog.causes import CAUSES
 from fleetview_core.catalog.metrics import GPU_METRICS
+from fleetview_core.config.token_files import Role
 from fleetview_core.util import times
 from fleetview_core.util.errors import FleetviewError, suggestion
 from fleetview_core.util.times import HOUR, SECOND, Micros
@@ -33,76 +36,76 @@ _BY_COLUMN = {metric.column: metric for metric in GPU_METRICS}
 
 
 class FleetRoutes(Routes):
-    def __init__(self, database: Database, pipeline: Pipeline) -> None:
-        super().__init__(database, pipeline)
+    def __init__(self, store: Store, errors: Callable[[], list[str]]) -> None:
+        """`errors` gives what is wrong with the collector itself."""
+        super().__init__(store)
+        self._errors = errors
         self._past: tuple[object, Micros, FleetState] | None = None
         self._past_lock, self._present_lock = threading.Lock(), threading.Lock()
-        self._present: tuple[object, FleetState] | None = None
+        self._present: tuple[list[str] | None, FleetState] | None = None
 
-    def table(self) -> list[web.RouteDef]:
+    def table(self) -> list[Route]:
         return [
-            web.get("/api/v1/status", self._status),
-            web.get("/api/v1/map", self._map),
-            web.get("/api/v1/hosts", self._hosts),
-            web.get("/api/v1/hosts/{name:.+}", self._host),
-            web.get("/api/v1/gpus/{name:.+}", self._gpu),
-            web.get("/api/v1/series", self._series),
+            get("/api/v1/status", self._status, Role.VIEWER),
+            get("/api/v1/map", self._map, Role.VIEWER),
+            get("/api/v1/hosts", self._hosts, Role.VIEWER),
+            get("/api/v1/hosts/{name:.+}", self._host, Role.VIEWER),
+            get("/api/v1/gpus/{name:.+}", self._gpu, Role.VIEWER),
+            get("/api/v1/series", self._series, Role.VIEWER),
         ]
 
     async def _status(self, request: web.Request) -> web.Response:
-        hosts, cause, at = self._chosen_hosts(request), choice(request, "cause", CAUSES), past_moment(request)
-
-        def read(cursor: Cursor) -> schemas.Status:
-            standing = self._standing(cursor, hosts, at)
-            return fleet.status(standing, self._bench.logbook, cause, self._pipeline.errors, str(request[BEARER].role))
-
-        return json_response(await self._read(read))
+        asked, cause = (self._named_hosts(request), self._past_moment(request)), choice(request, "cause", CAUSES)
+        role = str(request[BEARER].role)
+        return await self._answer(
+            lambda cursor, fleet: headline(self._state(cursor, fleet, *asked), cause, self._errors(), role)
+        )
 
     async def _map(self, request: web.Request) -> web.Response:
-        hosts, at, metric = (
-            self._chosen_hosts(request),
-            past_moment(request),
+        asked, metric = (
+            (self._named_hosts(request), self._past_moment(request)),
             one_of(request, "metric", schemas.MapMetric, "state"),
         )
         cells = min(number(request, "cells") or 1000, MOST_CELLS)
-        return json_response(
-            await self._read(lambda cursor: fleet_map.of(self._standing(cursor, hosts, at), cells, metric))
-        )
+        return await self._answer(lambda cursor, fleet: fleet_map.of(self._state(cursor, fleet, *asked), cells, metric))
 
     async def _hosts(self, request: web.Request) -> web.Response:
-        hosts, selection = self._chosen_hosts(request), self._selection(request)
+        selection = self._selection(request)
         order, problems_only = one_of(request, "sort", schemas.HostOrder, "worst"), flag(request, "problems")
 
-        def read(cursor: Cursor) -> schemas.Page[schemas.HostSummary]:
-            standing = self._standing(cursor, hosts, selection.at)
-            configs = self._bench.configurations.of(cursor, [now.host for now in standing.hosts])
-            return fleet.HostList(standing, self._bench.logbook, configs).page(selection, order, problems_only)
+        def read(cursor: Cursor, fleet: FleetSnapshot) -> schemas.Page[schemas.HostSummary]:
+            state = self._state(cursor, fleet, selection.hosts, selection.at)
+            configs = state.fleet.configs(cursor, [one.host for one in state.hosts])
+            return HostList(state, configs).page(selection, order, problems_only)
 
-        return json_response(await self._read(read))
+        return await self._answer(read)
 
     async def _host(self, request: web.Request) -> web.Response:
-        host, asked, bench = self._known_host(request.match_info["name"]), self._selection(request), self._bench
+        name, asked = self._known_host(request.match_info["name"]).name, self._selection(request)
 
-        def read(cursor: Cursor) -> schemas.HostDetail:
-            standing = FleetState.of(cursor, bench, [host], asked.at, times.now(), departed_too=True)
-            detail = HostPage(cursor, bench, standing).detail()
+        def read(cursor: Cursor, fleet: FleetSnapshot) -> schemas.HostDetail:
+            state = FleetState.of(
+                cursor, fleet, [fleet.registry.hosts[name]], asked.at, self._clock(), departed_too=True
+            )
+            detail = HostPage(cursor, state).detail()
             if asked.since:
                 past = listings.incident_page(
-                    cursor, bench, Selection([host.name], asked.since, at=asked.at), None, True
+                    cursor, fleet, Selection([name], asked.since, at=asked.at), None, True, state.at
                 )
                 detail["incidents"] += [one for one in past["items"] if one["closed"]]
             return detail
 
-        return json_response(await self._read(read))
+        return await self._answer(read)
 
     async def _gpu(self, request: web.Request) -> web.Response:
-        try:
-            places = gpu_history.find(self._registry, request.match_info["name"])
-        except gpu_history.NoSuchCard as error:
-            raise Refusal(404, str(error)) from None
-        return json_response(
-            await self._read(lambda cursor: gpu_history.history(cursor, self._bench, places, times.now()))
-        )
+        def read(cursor: Cursor, fleet: FleetSnapshot) -> schemas.GpuHistory:
+            try:
+                places = gpu_history.find(fleet.registry, request.match_info["name"])
+            except gpu_history.NoSuchCard as error:
+                raise Refusal(404, str(error)) from None
+            return gpu_history.history(cursor, fleet, places, self._clock())
+
+        return await self._answer(read)
 
     async def _series(self, request: web.Request) -> web.Response:
         host, gpu, asked = (
@@ -115,32 +118,31 @@ class FleetRoutes(Routes):
         names = list(dict.fromkeys(request.query.get("metrics", CHARTED).split(",")))
         if unknown := [name for name in names if name not in _BY_COLUMN]:
             raise FleetviewError(f"{unknown[0][:80]!r} is not a known metric.{suggestion(unknown[0], _BY_COLUMN)}")
-        until = times.now() if asked.until == times.FOREVER else asked.until
-        period, points = (
-            (min(until, asked.since or until - HOUR), until),
-            min(number(request, "points") or 200, MOST_POINTS),
-        )
-        metrics = [_BY_COLUMN[name] for name in names]
-        return json_response(
-            await self._read(lambda cursor: series.of(cursor, self._bench, host.devices[gpu], metrics, *period, points))
-        )
+        until = self._clock() if asked.until == times.FOREVER else asked.until
+        since, points = min(until, asked.since or until - HOUR), min(number(request, "points") or 200, MOST_POINTS)
+        device, metrics = host.devices[gpu], [_BY_COLUMN[name] for name in names]
+        return await self._answer(lambda cursor, fleet: series.of(cursor, fleet, device, metrics, since, until, points))
 
-    def _standing(self, cursor: Cursor, hosts: list[Host], at: Micros | None) -> FleetState:
-        now = times.now()
-        if at is None:
-            return self._present_standing(cursor, hosts)
-        with self._past_lock:
-            if not self._past or self._past[0] != (at, hosts) or now - self._past[1] > PAST_KEPT_FOR:
-                self._past = (at, hosts), now, FleetState.of(cursor, self._bench, hosts, at, now)
-            return self._past[2]
-
-    def _present_standing(self, cursor: Cursor, hosts: list[Host]) -> FleetState:
-        bench = self._bench
+    def _state(self, cursor: Cursor, fleet: FleetSnapshot, names: list[str] | None, at: Micros | None) -> FleetState:
+        known, now = fleet.registry.hosts, self._clock()
+        hosts = list(known.values()) if names is None else [known[name] for name in names if name in known]
+        if at is not None:
+            with self._past_lock:
+                if not self._past or self._past[0] != (at, names, len(known)) or now - self._past[1] > PAST_KEPT_FOR:
+                    self._past = (at, names, len(known)), now, FleetState.of(cursor, fleet, hosts, at, now)
+                return self._past[2]
         if len(hosts) < LARGE_FLEET:
-            return FleetState.of(cursor, bench, hosts, None, times.now())
+            return FleetState.of(cursor, fleet, hosts, None, now)
         with self._present_lock:
-            now, basis = times.now(), (bench.ledger.revision, bench.logbook.revision, hosts)
-            kept_for, known = min(PRESENT_KEPT_FOR * len(hosts), PAST_KEPT_FOR), self._present
-            if not known or known[0] != basis or not 0 <= now - known[1].at < kept_for:
-                known = self._present = basis, FleetState.of(cursor, bench, hosts, None, now)
-            return known[1]
+            kept_for = min(PRESENT_KEPT_FOR * len(hosts), PAST_KEPT_FOR)
+            if not (
+                self._present and self._present[0] == names and _still_holds(self._present[1], fleet, now, kept_for)
+            ):
+                self._present = names, FleetState.of(cursor, fleet, hosts, None, now)
+            return self._present[1]
+
+
+def _still_holds(state: FleetState, fleet: FleetSnapshot, now: Micros, kept_for: Micros) -> bool:
+    old = state.fleet
+    is_same = old.open_incidents is fleet.open_incidents and old.audit_log is fleet.audit_log
+    return is_same and len(old.registry.hosts) == len(fleet.registry.hosts) and abs(now - state.at) < kept_for

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -11,11 +11,11 @@ from aiohttp.typedefs import Middleware
 from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
 
 from fleetview_collector.api.tokens import Bearer, Tokens
-from fleetview_collector.app.pipeline import Busy, NotStored
+from fleetview_collector.ingest.queue import Busy, NotStored
+from fleetview_collector.model.clock import Clock
 from fleetview_collector.model.refusals import Refusals
 from fleetview_core.config.token_files import Role
 from fleetview_core.model import wire
-from fleetview_core.util import times
 from fleetview_core.util.errors import FleetviewError
 
 # The same interface at twice the speed. Its own type stubs are wrong about `error`.
@@ -33,15 +33,6 @@ ARRIVING_BYTES, SMALL_BODY_BYTES = 2 * MAX_BODY_BYTES, 128 * 1024
 JSON = "application/json"
 BEARER = web.RequestKey("bearer", Bearer)
 
-_OPERATOR_ONLY = (
-    "/api/v1/import",
-    "/api/v1/analyze",
-    "/api/v1/actions/",
-    "/api/v1/notify",
-    "/api/v1/seal",
-    "/api/v1/backup",
-    "/api/v1/archive/",
-)
 _RPC_CODES = {400: 3, 401: 16, 403: 7, 404: 5, 405: 12, 413: 8, 415: 3, 429: 8, 500: 13, 503: 14}
 _WINDOW_BITS = {"gzip": 31, "x-gzip": 31, "deflate": 15}
 
@@ -81,20 +72,23 @@ def json_response(content: object) -> web.Response:
     return web.Response(body=msgspec.json.encode(content), content_type=JSON)
 
 
-def guard(tokens: Tokens, refusals: Refusals) -> Middleware:
+def guard(tokens: Tokens, roles: Mapping[Handler, Role | None], refusals: Refusals, clock: Clock) -> Middleware:
+    """`roles` has the role that each handler needs. One that is not in it is for operators alone."""
     arrivals = _Arrivals()
 
     def refuse(request: web.Request, status: int, message: str) -> web.Response:
         if request.path in (wire.METRICS_PATH, wire.LOGS_PATH) and request.method == "POST":
-            refusals.note(message, [sender_of(request)], times.now())
+            refusals.note(message, [sender_of(request)], clock())
         return error_response(request, status, message)
 
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         request[_ARRIVALS] = arrivals
         try:
-            if request.path != "/healthz":
-                request[BEARER] = _authorise(request, tokens)
+            match = request.match_info
+            if needed := roles.get(match.handler, Role.OPERATOR):
+                # Any valid token may learn that there is no such route.
+                request[BEARER] = _authorise(request, tokens, None if match.http_exception else needed)
             return await handler(request)
         except Refusal as refusal:
             return refuse(request, refusal.status, str(refusal))
@@ -159,13 +153,11 @@ async def read_body(request: web.Request) -> bytes:
         raise Refusal(400, f"The body is not valid {encoding}: {error}") from None
 
 
-def _authorise(request: web.Request, tokens: Tokens) -> Bearer:
+def _authorise(request: web.Request, tokens: Tokens, needed: Role | None) -> Bearer:
     bearer = tokens.bearer(request.headers.get("Authorization", ""))
     if bearer is None:
         raise Refusal(401, "The token is missing or wrong.")
-    needed = Role.AGENT if request.path.startswith("/v1/") else Role.VIEWER
-    needed = Role.OPERATOR if request.path.startswith(_OPERATOR_ONLY) else needed
-    if bearer.role not in (needed, Role.OPERATOR):
+    if needed and bearer.role not in (needed, Role.OPERATOR):
         raise Refusal(403, f"This needs the {needed} token, and the {bearer.role} token was given.")
     return bearer
 

@@ -7,32 +7,42 @@ from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_collector.api import actions, routes
 from fleetview_collector.api.http import Refusal, json_response
-from fleetview_collector.api.routes import Routes, choice, flag, number, past_moment
+from fleetview_collector.api.routes import Route, Routes, choice, flag, get, number, post
+from fleetview_collector.evaluation.loops import Evaluation
 from fleetview_collector.queries import listings
 from fleetview_collector.queries.problems import worst_first
+from fleetview_collector.store.snapshot import FleetSnapshot
 from fleetview_collector.store.state import incidents
+from fleetview_collector.store.store import Store
 from fleetview_core import schemas
 from fleetview_core.catalog.causes import CAUSES
-from fleetview_core.util import times
+from fleetview_core.config.settings import PoolSettings
+from fleetview_core.config.token_files import Role
 
 
 class IncidentRoutes(Routes):
-    def table(self) -> list[web.RouteDef]:
+    def __init__(self, store: Store, pools: dict[str, PoolSettings], evaluation: Evaluation) -> None:
+        super().__init__(store)
+        self._pools, self._evaluation = pools, evaluation
+
+    def table(self) -> list[Route]:
         return [
-            web.get("/api/v1/incidents", self._incidents),
-            web.get("/api/v1/incidents/{id}", self._incident),
-            web.get("/api/v1/events", self._events),
-            web.get("/api/v1/silences", self._silences),
-            web.post("/api/v1/actions/{action:ack|resolve|silence|expire|forget}", self._act),
+            get("/api/v1/incidents", self._incidents, Role.VIEWER),
+            get("/api/v1/incidents/{id}", self._incident, Role.VIEWER),
+            get("/api/v1/events", self._events, Role.VIEWER),
+            get("/api/v1/silences", self._silences, Role.VIEWER),
+            post("/api/v1/actions/{action:ack|resolve|silence|expire|forget}", self._act, Role.OPERATOR),
         ]
 
     async def _incidents(self, request: web.Request) -> web.Response:
-        asked = self._selection(request), choice(request, "cause", CAUSES), flag(request, "all")
-        return json_response(await self._read(lambda cursor: listings.incident_page(cursor, self._bench, *asked)))
+        asked = self._selection(request), choice(request, "cause", CAUSES), flag(request, "all"), self._clock()
+        return await self._answer(lambda cursor, fleet: listings.incident_page(cursor, fleet, *asked))
 
     async def _incident(self, request: web.Request) -> web.Response:
-        start, at = request.match_info["id"], past_moment(request)
-        found = await self._read(lambda cursor: listings.incident_detail(cursor, self._bench, start, at))
+        start, at = request.match_info["id"], self._past_moment(request)
+        found = await self._read(
+            lambda cursor, fleet: listings.incident_detail(cursor, fleet, start, at, self._clock())
+        )
         if found is None:
             why = (
                 "It had not opened by then."
@@ -44,11 +54,14 @@ class IncidentRoutes(Routes):
 
     async def _events(self, request: web.Request) -> web.Response:
         asked = self._selection(request), number(request, "code")
-        return json_response(await self._read(lambda cursor: listings.event_page(cursor, self._bench, *asked)))
+        return await self._answer(lambda cursor, fleet: listings.event_page(cursor, fleet, *asked))
 
     async def _silences(self, request: web.Request) -> web.Response:
         return json_response(
-            [one.view() for one in self._bench.logbook.silences(None if flag(request, "all") else times.now())]
+            [
+                one.view()
+                for one in self._store.snapshot.audit_log.silences(None if flag(request, "all") else self._clock())
+            ]
         )
 
     async def _act(self, request: web.Request) -> web.Response:
@@ -60,16 +73,13 @@ class IncidentRoutes(Routes):
         )
 
     async def _carry_out(self, action: str, asked: actions.Request) -> schemas.ActionResult:
-        done, concerned = await self._read(
-            lambda cursor: getattr(actions.ActionService(cursor, self._bench, asked, times.now()), action)()
-        )
+        service = actions.ActionService(self._store, self._pools, asked)
+        done, concerned = await asyncio.to_thread(getattr(service, action))
         if action != "ack":
-            await self._pipeline.reconsider([host for one in done for host in one.hosts])
+            await self._evaluation.diagnose()
 
-        def afterwards(cursor: Cursor) -> list[schemas.Incident]:
-            found = incidents.select(
-                cursor, "WHERE id IN (SELECT unnest(?::VARCHAR[]))", [[one.id for one in concerned]]
-            )
-            return listings.incident_views(cursor, self._bench, sorted(found, key=worst_first), times.now())
+        def afterwards(cursor: Cursor, fleet: FleetSnapshot) -> list[schemas.Incident]:
+            found = incidents.by_ids(cursor, [one.id for one in concerned])
+            return listings.incident_views(cursor, fleet, sorted(found, key=worst_first), self._clock())
 
         return schemas.ActionResult(actions=[one.view() for one in done], incidents=await self._read(afterwards))

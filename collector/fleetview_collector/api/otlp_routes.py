@@ -15,14 +15,17 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
 )
 
 from fleetview_collector.api.http import BEARER, JSON, Refusal, read_body, sender_of
-from fleetview_collector.app.pipeline import Busy, Pipeline
+from fleetview_collector.api.routes import Route, Routes, post
 from fleetview_collector.ingest import quota
 from fleetview_collector.ingest.otlp import logs, metrics, protobuf
 from fleetview_collector.ingest.otlp.batches import Batcher
 from fleetview_collector.ingest.otlp.layouts import LayoutCache
+from fleetview_collector.ingest.queue import Busy, IngestQueue
 from fleetview_collector.model.batch import IngestBatch, Rejections
+from fleetview_collector.model.refusals import Refusals
+from fleetview_collector.store.store import Store
+from fleetview_core.config.token_files import Role
 from fleetview_core.model import wire
-from fleetview_core.util import times
 
 # Larger bodies are decoded off the event loop.
 INLINE_BYTES, SMALL_PACKED_BYTES = 128 * 1024, 12 * 1024
@@ -34,40 +37,41 @@ Decoded = tuple[list[IngestBatch], Rejections]
 Request = TypeVar("Request", bound=Message)
 
 
-class OtlpRoutes:
-    def __init__(self, pipeline: Pipeline, store_id: str) -> None:
-        self._pipeline, self._headers = pipeline, {wire.STORE_HEADER: store_id}
+class OtlpRoutes(Routes):
+    def __init__(self, store: Store, queue: IngestQueue, refusals: Refusals) -> None:
+        super().__init__(store)
+        self._queue, self._refusals, self._headers = queue, refusals, {wire.STORE_HEADER: store.database.store_id}
         self._layouts, self._large_bytes = LayoutCache(), 0
         self._batcher = Batcher(self._layouts)
 
-    def table(self) -> list[web.RouteDef]:
-        return [web.post(wire.METRICS_PATH, self._metrics), web.post(wire.LOGS_PATH, self._logs)]
+    def table(self) -> list[Route]:
+        return [post(wire.METRICS_PATH, self._metrics, Role.AGENT), post(wire.LOGS_PATH, self._logs, Role.AGENT)]
 
     async def _metrics(self, request: web.Request) -> web.Response:
         def decode(body: bytes) -> Decoded:
             if request.content_type == JSON:
                 message = _from_json(body, ExportMetricsServiceRequest())
-                return metrics.decode_message(message, times.now(), self._layouts)
-            return metrics.decode(body, self._layouts, times.now())
+                return metrics.decode_message(message, self._clock(), self._layouts)
+            return metrics.decode(body, self._layouts, self._clock())
 
         rejections = await self._take(request, decode, may_batch=request.content_type != JSON)
         response = ExportMetricsServiceResponse()
         if rejections.counts:
             response.partial_success.rejected_data_points = rejections.total
             response.partial_success.error_message = rejections.message
-        return self._answer(request, response)
+        return self._respond(request, response)
 
     async def _logs(self, request: web.Request) -> web.Response:
         def decode(body: bytes) -> Decoded:
             if request.content_type == JSON:
-                return logs.decode_message(_from_json(body, ExportLogsServiceRequest()), times.now())
-            return logs.decode(body, times.now())
+                return logs.decode_message(_from_json(body, ExportLogsServiceRequest()), self._clock())
+            return logs.decode(body, self._clock())
 
         response = ExportLogsServiceResponse()
         if (rejections := await self._take(request, decode)).total:
             response.partial_success.rejected_log_records = rejections.total
             response.partial_success.error_message = rejections.message
-        return self._answer(request, response)
+        return self._respond(request, response)
 
     async def _take(
         self, request: web.Request, decode: Callable[[bytes], Decoded], may_batch: bool = False
@@ -94,12 +98,12 @@ class OtlpRoutes:
                 raise Refusal(403, f"This token may report only {own}, and the request is of {other}.")
             for batch in batches if own else ():
                 batch.own_token = True
-            batches = quota.within(batches, self._pipeline.registry, rejections)
+            batches = quota.within(batches, self._registry, rejections)
             for reason, hosts in rejections.hosts.items():
                 senders = hosts or {one.facts.host for one in batches} or {sender_of(request)}
-                self._pipeline.refusals.note(reason, senders, times.now())
+                self._refusals.note(reason, senders, self._clock())
             if batches:
-                await self._pipeline.store(batches)
+                await self._queue.put(batches)
         except DecodeError as error:
             raise Refusal(400, f"The body is not an OTLP request: {error}") from None
         except protobuf.TooMany as error:
@@ -113,7 +117,7 @@ class OtlpRoutes:
         if large and self._large_bytes and self._large_bytes + large > LARGE_BYTES_AT_ONCE:
             raise Busy
 
-    def _answer(self, request: web.Request, response: Message) -> web.Response:
+    def _respond(self, request: web.Request, response: Message) -> web.Response:
         is_json = request.content_type == JSON
         body = json_format.MessageToJson(response, indent=None).encode() if is_json else response.SerializeToString()
         return web.Response(body=body, content_type=request.content_type, headers=self._headers)

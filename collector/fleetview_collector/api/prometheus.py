@@ -1,14 +1,16 @@
 """The fleet in Prometheus's text format. What is not known has no sample, so it never reads as zero."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from fleetview_analysis.availability.usability import GPU_STATES
-from fleetview_collector.app.pipeline import Pipeline
-from fleetview_collector.queries import fleet, problems
+from fleetview_analysis.diagnosis import grouping
+from fleetview_collector.evaluation.schedule import LastRun
 from fleetview_collector.queries.fleet_state import FleetState, HostStatus
+from fleetview_collector.queries.host_list import STATE_ORDER
 from fleetview_core.catalog.causes import Severity
 from fleetview_core.catalog.metrics import GPU_METRICS
 from fleetview_core.util.times import SECOND
@@ -21,9 +23,16 @@ _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 Sample = tuple[str, float]
 
 
-def exposition(state: FleetState, pipeline: Pipeline, per_gpu: bool) -> bytes:
+class CollectorState(NamedTuple):
+    errors: int
+    last_runs: Mapping[str, LastRun]
+    # By destination.
+    failing: Mapping[str, bool]
+
+
+def exposition(state: FleetState, own: CollectorState, per_gpu: bool) -> bytes:
     """Of live hosts. Written by hand, because prometheus-client formats a GPU's labels again for each of its series."""
-    families = [*_fleet(state), *_incidents(state, pipeline), *_health(state, pipeline)]
+    families = [*_fleet(state), *_incidents(state), *_health(state, own)]
     return b"".join([*families, *(_gpus(state) if per_gpu else ())])
 
 
@@ -37,18 +46,18 @@ def _family(name: str, meaning: str, samples: Iterable[Sample], kind: str = "gau
     return "".join([f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n", *lines]).encode(errors="replace")
 
 
-def _fleet(standing: FleetState) -> Iterator[bytes]:
-    pools: dict[str, list[HostStatus]] = {} if standing.hosts else {"": []}
-    for now in standing.hosts:
-        pools.setdefault(now.host.pool or "", []).append(now)
-    unchecked = (standing.states == GPU_STATES.index("available")) & np.isnan(standing.values("cuda_available"))
+def _fleet(state: FleetState) -> Iterator[bytes]:
+    pools: dict[str, list[HostStatus]] = {} if state.hosts else {"": []}
+    for status in state.hosts:
+        pools.setdefault(status.host.pool or "", []).append(status)
+    unchecked = (state.states == GPU_STATES.index("available")) & np.isnan(state.values("cuda_available"))
     yield _family(
         "gpus",
         "Expected GPUs by state.",
         [
-            (_labels(pool=pool, state=state), sum(now.counts[state] for now in hosts))
+            (_labels(pool=pool, state=name), sum(status.counts[name] for status in hosts))
             for pool, hosts in pools.items()
-            for state in GPU_STATES
+            for name in GPU_STATES
         ],
     )
     yield _family("gpus_cuda_not_checked", "Available GPUs that have no CUDA check.", [("", int(unchecked.sum()))])
@@ -56,39 +65,38 @@ def _fleet(standing: FleetState) -> Iterator[bytes]:
         "hosts",
         "Hosts by state.",
         [
-            (_labels(pool=pool, state=state), sum(now.state == state for now in hosts))
+            (_labels(pool=pool, state=name), sum(status.state == name for status in hosts))
             for pool, hosts in pools.items()
-            for state in fleet.STATE_ORDER
+            for name in STATE_ORDER
         ],
     )
     yield _family(
         "host_unusable_gpus",
         "A host's GPUs in a state other than available. A host with none has no sample.",
         [
-            (_labels(host=now.host.name, pool=now.host.pool, state=state), now.counts[state])
-            for now in standing.hosts
-            for state in GPU_STATES
-            if state != "available" and now.counts[state]
+            (_labels(host=status.host.name, pool=status.host.pool, state=name), status.counts[name])
+            for status in state.hosts
+            for name in GPU_STATES
+            if name != "available" and status.counts[name]
         ],
     )
     blind = Counter(
-        source for now in standing.hosts if not now.maintenance for source in standing.blind_spots(now.host)
+        source for status in state.hosts if not status.maintenance for source in state.blind_spots(status.host)
     )
     yield _family(
         "blind_hosts", "Hosts on which a source fails.", [(_labels(source=name), n) for name, n in blind.items()]
     )
 
 
-def _incidents(state: FleetState, pipeline: Pipeline) -> Iterator[bytes]:
-    audit_log, at = pipeline.bench.logbook, state.at
+def _incidents(state: FleetState) -> Iterator[bytes]:
+    audit_log, at = state.fleet.audit_log, state.at
     live = [one for one in state.incidents if not one.incident.imported]
-    parents = problems.parents_of(live)
+    by_id = {one.id: one.incident for one in live}
+    parents, inhibitors = grouping.parents(by_id), grouping.inhibitors(by_id)
     kinds = Counter[str]()
     for one in live:
         incident = one.incident
-        acknowledged = audit_log.acknowledgement(
-            (one.id, parents[one.id].id if one.id in parents else None), incident, at
-        )
+        acknowledged = audit_log.acknowledgement((one.id, inhibitors.get(one.id)), incident, at)
         handling = "silenced" if audit_log.silence_of(incident, at) else "acknowledged" if acknowledged else "none"
         child = "true" if one.id in parents else "false"
         kinds[
@@ -96,8 +104,8 @@ def _incidents(state: FleetState, pipeline: Pipeline) -> Iterator[bytes]:
                 cause=incident.cause, severity=incident.severity, owner=incident.owner, handling=handling, child=child
             )
         ] += 1
-    yield _family("incidents", "Open incidents. A child is one that hangs under a parent.", kinds.items())
-    totals = Counter(one.incident.severity for one in live if not problems.is_spoken_for(one, parents))
+    yield _family("incidents", "Open incidents. A child is one that belongs to a parent.", kinds.items())
+    totals = Counter(one.incident.severity for one in live if one.id not in inhibitors)
     yield _family(
         "open_incidents",
         "Open incidents, with a parent in place of the children that share its cause.",
@@ -106,34 +114,31 @@ def _incidents(state: FleetState, pipeline: Pipeline) -> Iterator[bytes]:
     yield _family("silences", "Silences in force.", [("", len(audit_log.silences(at)))])
 
 
-def _health(state: FleetState, pipeline: Pipeline) -> Iterator[bytes]:
-    jobs, newest = pipeline.jobs, max((min(now.host.newest, now.host.arrived) for now in state.hosts), default=0)
-    yield _family(
-        "collector_errors", "Faults of the collector itself; `status` names them.", [("", len(pipeline.errors))]
-    )
+def _health(state: FleetState, own: CollectorState) -> Iterator[bytes]:
+    newest = max((min(status.host.newest, status.host.arrived) for status in state.hosts), default=0)
+    yield _family("collector_errors", "Faults of the collector itself; `status` names them.", [("", own.errors)])
     yield _family(
         "last_reading_timestamp_seconds", "The time of the newest reading.", [("", newest / SECOND)] if newest else []
     )
-    seconds = dict(jobs.seconds)
     yield _family(
         "job_duration_seconds",
-        "How long a job's last run took.",
-        [(_labels(name=name), seconds[name]) for name in seconds],
+        "How long a detector's last run took.",
+        [(_labels(name=name), run.seconds) for name, run in own.last_runs.items()],
     )
     yield _family(
         "job_failing",
-        "Whether a job's last run failed.",
-        [(_labels(name=name), int(name in jobs.failures)) for name in seconds],
+        "Whether a detector's last run failed.",
+        [(_labels(name=name), int(run.failed)) for name, run in own.last_runs.items()],
     )
     yield _family(
         "destination_failing",
         "Whether alerts fail to reach a destination, or were lately lost.",
-        [(_labels(name=name), int(f"notify.{name}" in pipeline.complaints)) for name in pipeline.bench.settings.notify],
+        [(_labels(name=name), int(failing)) for name, failing in own.failing.items()],
     )
 
 
 def _gpus(state: FleetState) -> Iterator[bytes]:
-    places = [(now.host, gpu) for now in state.hosts for gpu in state.gpus[now.slots]]
+    places = [(status.host, gpu) for status in state.hosts for gpu in state.gpus[status.slots]]
     labels = [_labels(host=host.name, gpu=gpu.id) for host, gpu in places]
     described = [
         _labels(pool=host.pool, model=gpu.model, pci=gpu.pci, index=None if gpu.index is None else str(gpu.index))

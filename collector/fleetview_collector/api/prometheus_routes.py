@@ -1,31 +1,44 @@
 """`/metrics`, for Prometheus."""
 
 import gzip
+from collections.abc import Callable
 
 from aiohttp import web
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_collector.api import prometheus
 from fleetview_collector.api.http import Refusal
-from fleetview_collector.api.routes import Routes, flag
+from fleetview_collector.api.routes import Route, Routes, flag, get
+from fleetview_collector.evaluation.schedule import Schedule
+from fleetview_collector.model.health import Health
 from fleetview_collector.queries.fleet_state import FleetState
-from fleetview_core.util import times
+from fleetview_collector.store.snapshot import FleetSnapshot
+from fleetview_collector.store.store import Store
+from fleetview_core.config.settings import Settings
+from fleetview_core.config.token_files import Role
 
 
 class PrometheusRoutes(Routes):
-    def table(self) -> list[web.RouteDef]:
-        return [web.get("/metrics", self._metrics)]
+    def __init__(
+        self, store: Store, settings: Settings, health: Health, schedule: Schedule, errors: Callable[[], list[str]]
+    ) -> None:
+        super().__init__(store)
+        self._settings, self._health, self._schedule, self._errors = settings, health, schedule, errors
+
+    def table(self) -> list[Route]:
+        return [get("/metrics", self._metrics, Role.VIEWER)]
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        if self._pipeline.analyst.settled is None:
+        if not self._store.snapshot.is_evaluated:
             raise Refusal(503, "The collector has not finished its first analysis, so it cannot say how the fleet is.")
-        per_gpu = flag(request, "gpus") if "gpus" in request.query else self._bench.settings.collector.gpu_metrics
+        per_gpu = flag(request, "gpus") if "gpus" in request.query else self._settings.collector.gpu_metrics
         compress = "gzip" in request.headers.get("Accept-Encoding", "")
-        hosts = self._bench.live_hosts()
+        failing = {name: bool(self._health.get(f"notify.{name}")) for name in self._settings.notify}
+        own = prometheus.CollectorState(len(self._errors()), self._schedule.last_runs, failing)
 
-        def render(cursor: Cursor) -> bytes:
+        def render(cursor: Cursor, fleet: FleetSnapshot) -> bytes:
             text = prometheus.exposition(
-                FleetState.of(cursor, self._bench, hosts, None, times.now()), self._pipeline, per_gpu
+                FleetState.of(cursor, fleet, fleet.registry.live_hosts, None, self._clock()), own, per_gpu
             )
             return gzip.compress(text, compresslevel=1) if compress else text
 

@@ -2,12 +2,14 @@
 
 from aiohttp import web
 
-from fleetview_collector.api.http import Refusal, json_response
-from fleetview_collector.api.routes import Routes, number, one_of
+from fleetview_collector.api.http import Refusal
+from fleetview_collector.api.routes import Route, Routes, get, number, one_of, post
 from fleetview_collector.queries import totals
+from fleetview_collector.reports.scheduler import ReportScheduler
+from fleetview_collector.store.store import Store
 from fleetview_core import schemas
 from fleetview_core.config.settings import ReportFormat, ReportKind
-from fleetview_core.util import times
+from fleetview_core.config.token_files import Role
 
 MOST_POINTS = 2000
 
@@ -21,43 +23,45 @@ _TYPES = {
 
 
 class ReportRoutes(Routes):
-    def table(self) -> list[web.RouteDef]:
+    def __init__(self, store: Store, site: str | None, reports: ReportScheduler) -> None:
+        super().__init__(store)
+        self._site, self._reports = site, reports
+
+    def table(self) -> list[Route]:
         return [
-            web.get("/api/v1/availability", self._availability),
-            web.get("/api/v1/xids", self._xids),
-            web.post("/api/v1/report", self._report),
-            web.get("/api/v1/reports", self._kept),
-            web.get("/api/v1/reports/{id:.+}", self._one_kept),
+            get("/api/v1/availability", self._availability, Role.VIEWER),
+            get("/api/v1/xids", self._xids, Role.VIEWER),
+            post("/api/v1/report", self._report, Role.VIEWER),
+            get("/api/v1/reports", self._kept, Role.VIEWER),
+            get("/api/v1/reports/{id:.+}", self._one_kept, Role.VIEWER),
         ]
 
     async def _availability(self, request: web.Request) -> web.Response:
         selection, points = self._selection(request), min(number(request, "points") or 0, MOST_POINTS)
         by = one_of(request, "by", schemas.AvailabilityGrouping, "pool")
-        return json_response(
-            await self._read(
-                lambda cursor: totals.availability_of(cursor, self._bench, selection, by, points, times.now())
-            )
+        return await self._answer(
+            lambda cursor, fleet: totals.availability_of(cursor, self._site, selection, by, points, self._clock())
         )
 
     async def _xids(self, request: web.Request) -> web.Response:
         selection, by = self._selection(request), one_of(request, "by", schemas.XidGrouping, "code")
-        return json_response(
-            await self._read(lambda cursor: totals.xid_rates_of(cursor, self._bench, selection, by, times.now()))
+        return await self._answer(
+            lambda cursor, fleet: totals.xid_rates_of(cursor, fleet, self._site, selection, by, self._clock())
         )
 
     async def _report(self, request: web.Request) -> web.Response:
         selection, width = self._selection(request), min(max(number(request, "width") or 80, 40), 400)
         kind, form = one_of(request, "kind", ReportKind, "all"), one_of(request, "format", ReportFormat, "json")
         text = await self._read(
-            lambda cursor: self._pipeline.reports.on_request(cursor, kind, form, selection, width, times.now())
+            lambda cursor, fleet: self._reports.on_request(cursor, fleet, kind, form, selection, width, self._clock())
         )
         return web.Response(text=text, content_type=_TYPES[form])
 
     async def _kept(self, request: web.Request) -> web.Response:
-        return json_response(await self._read(lambda _: self._pipeline.reports.shelf.listing()))
+        return await self._answer(lambda *_: self._reports.kept.listing())
 
     async def _one_kept(self, request: web.Request) -> web.Response:
-        found = await self._read(lambda _: self._pipeline.reports.shelf.read(request.match_info["id"]))
+        found = await self._read(lambda *_: self._reports.kept.read(request.match_info["id"]))
         if found is None:
             raise Refusal(
                 404, f"No report is kept as {request.match_info['id'][:100]!r}. See `fleetview report --list`."

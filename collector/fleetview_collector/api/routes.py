@@ -4,19 +4,20 @@ import asyncio
 import contextlib
 import re
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar, get_args
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import msgspec
 from aiohttp import web
 from duckdb import DuckDBPyConnection as Cursor
 
-from fleetview_collector.api.http import Refusal, read_body
-from fleetview_collector.app.pipeline import Pipeline
-from fleetview_collector.queries.listings import Selection
-from fleetview_collector.store.db.database import Database
+from fleetview_collector.api.http import Handler, Refusal, json_response, read_body
+from fleetview_collector.model.registry import Host, Registry
+from fleetview_collector.model.selection import Selection
 from fleetview_collector.store.samples.sealed import SetAside
-from fleetview_collector.store.state.registry import Host
+from fleetview_collector.store.snapshot import FleetSnapshot
+from fleetview_collector.store.store import Store
 from fleetview_core.client.collector import PAGE_SIZE
+from fleetview_core.config.token_files import Role
 from fleetview_core.schemas import filters
 from fleetview_core.util import hostlists, times
 from fleetview_core.util.errors import FleetviewError, suggestion
@@ -26,13 +27,40 @@ DEFAULT_PAGE_SIZE = 1000
 Result = TypeVar("Result")
 
 
-class Routes:
-    def __init__(self, database: Database, pipeline: Pipeline) -> None:
-        self._database, self._pipeline, self._bench = database, pipeline, pipeline.bench
-        self._registry = pipeline.registry
+class Route(NamedTuple):
+    method: str
+    path: str
+    handler: Handler
+    # None: anyone, without a token. The operator's token is good for every route.
+    role: Role | None
 
-    def table(self) -> list[web.RouteDef]:
+
+def get(path: str, handler: Handler, role: Role | None) -> Route:
+    return Route("GET", path, handler, role)
+
+
+def post(path: str, handler: Handler, role: Role | None) -> Route:
+    return Route("POST", path, handler, role)
+
+
+class Routes:
+    def __init__(self, store: Store) -> None:
+        self._store, self._clock = store, store.clock
+
+    def table(self) -> list[Route]:
         raise NotImplementedError
+
+    def _past_moment(self, request: web.Request) -> times.Micros | None:
+        """The parameter `at`, unless it means now."""
+        now = self._clock()
+        at = times.parse_moment(request.query["at"], now) if "at" in request.query else now
+        if at > now + times.HOUR:
+            raise FleetviewError(f"{times.to_iso(at)[:19]}Z is in the future.")
+        return max(1, at) if at < now else None
+
+    @property
+    def _registry(self) -> Registry:
+        return self._store.snapshot.registry
 
     def _known_host(self, name: str) -> Host:
         host = self._registry.hosts.get(name)
@@ -47,12 +75,8 @@ class Routes:
         # A host's own name need not be a valid host list.
         return [named] if named in self._registry.hosts else list(dict.fromkeys(hostlists.expand(named)))
 
-    def _chosen_hosts(self, request: web.Request) -> list[Host]:
-        hosts, names = self._registry.hosts, self._named_hosts(request)
-        return list(hosts.values()) if names is None else [hosts[name] for name in names if name in hosts]
-
     def _selection(self, request: web.Request) -> Selection:
-        now, query, limit = times.now(), request.query, number(request, "limit")
+        now, query, limit = self._clock(), request.query, number(request, "limit")
         since = times.parse_moment(query["since"], now) if "since" in query else 0
         until = times.parse_moment(query["until"], now) if "until" in query else times.FOREVER
         if since > until:
@@ -61,15 +85,20 @@ class Routes:
         terms, offset = filters.parse(query.get("filter", "")), number(request, "offset") or 0
         typed = [term for term in terms if term.words[0] not in self._registry.hosts]
         filters.check_fields(typed, any_text=request.path != "/api/v1/hosts")
-        return Selection(self._named_hosts(request), since, until, offset, limit, terms, past_moment(request))
+        return Selection(self._named_hosts(request), since, until, offset, limit, terms, self._past_moment(request))
 
-    async def _read(self, read: Callable[[Cursor], Result]) -> Result:
+    async def _read(self, read: Callable[[Cursor, FleetSnapshot], Result]) -> Result:
+        """Runs `read` in a thread, with the latest snapshot."""
+
         def with_cursor() -> Result:
             while True:
-                with contextlib.suppress(SetAside), self._database.cursor() as cursor:
-                    return read(cursor)
+                with contextlib.suppress(SetAside), self._store.database.cursor() as cursor:
+                    return read(cursor, self._store.snapshot)
 
         return await asyncio.to_thread(with_cursor)
+
+    async def _answer(self, read: Callable[[Cursor, FleetSnapshot], object]) -> web.Response:
+        return json_response(await self._read(read))
 
 
 async def body(request: web.Request, shape: type[Result]) -> Result:
@@ -77,15 +106,6 @@ async def body(request: web.Request, shape: type[Result]) -> Result:
         return msgspec.json.decode(await read_body(request), type=shape)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise FleetviewError(f"The body is not the JSON that this route takes: {error}") from None
-
-
-def past_moment(request: web.Request) -> times.Micros | None:
-    """The parameter `at`, unless it means now."""
-    now = times.now()
-    at = times.parse_moment(request.query["at"], now) if "at" in request.query else now
-    if at > now + times.HOUR:
-        raise FleetviewError(f"{times.to_iso(at)[:19]}Z is in the future.")
-    return max(1, at) if at < now else None
 
 
 def one_of(request: web.Request, name: str, literal: Any, default: str) -> Any:

@@ -3,39 +3,36 @@
 import asyncio
 import tarfile
 import tempfile
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from aiohttp import web
 
-from fleetview_collector.api.http import json_response
-from fleetview_collector.api.routes import Routes
-from fleetview_collector.app.housekeeping import Housekeeper
-from fleetview_collector.app.pipeline import Pipeline
-from fleetview_collector.store import backups
-from fleetview_collector.store.db.database import Database
+from fleetview_collector.api.routes import Route, Routes, post
+from fleetview_collector.store import backups, upkeep
+from fleetview_collector.store.store import Store
+from fleetview_core.config.token_files import Role
 
 _CHUNK_BYTES = 2**20
 _END = bytes(2 * tarfile.BLOCKSIZE)
 
 
 class StorageRoutes(Routes):
-    def __init__(self, database: Database, pipeline: Pipeline, housekeeper: Housekeeper) -> None:
-        super().__init__(database, pipeline)
-        self._housekeeper = housekeeper
+    def __init__(self, store: Store, seal: Callable[[], Awaitable[None]]) -> None:
+        super().__init__(store)
+        self._seal_everything = seal
 
-    def table(self) -> list[web.RouteDef]:
-        return [web.post("/api/v1/seal", self._seal), web.post("/api/v1/backup", self._backup)]
+    def table(self) -> list[Route]:
+        return [post("/api/v1/seal", self._seal, Role.OPERATOR), post("/api/v1/backup", self._backup, Role.OPERATOR)]
 
     async def _seal(self, request: web.Request) -> web.Response:
-        await self._housekeeper.round(seal_everything=True)
-        totals = "SELECT count(*), coalesce(sum(readings), 0), coalesce(sum(bytes), 0) FROM sealed_file WHERE raw"
-        (found,) = await self._read(lambda cursor: cursor.execute(totals).fetchall())
-        return json_response(dict(zip(("files", "readings", "bytes"), found, strict=True)))
+        await self._seal_everything()
+        return await self._answer(lambda cursor, _: upkeep.sealed_totals(cursor))
 
     async def _backup(self, request: web.Request) -> web.StreamResponse:
-        with tempfile.TemporaryDirectory(dir=self._database.scratch) as temporary:
-            data, folder = self._database.folder.resolve(), Path(temporary)
-            paths = await self._read(lambda cursor: backups.gather(cursor, data, folder))
+        with tempfile.TemporaryDirectory(dir=self._store.database.scratch) as temporary:
+            data, folder = self._store.database.folder.resolve(), Path(temporary)
+            paths = await self._read(lambda cursor, fleet: backups.gather(cursor, data, folder))
             response = web.StreamResponse(headers={"Content-Type": "application/x-tar"})
             response.enable_chunked_encoding()
             await response.prepare(request)

@@ -8,6 +8,7 @@ import ssl
 import time
 from pathlib import Path
 
+from fleetview_collector.model.health import Health
 from fleetview_core.client.discovery import Trust
 from fleetview_core.config.settings import CollectorSettings
 from fleetview_core.util import folders
@@ -43,14 +44,10 @@ class Certificate:
             return str(path)
         return self._chain
 
-    async def renew_forever(self, complaints: dict[str, str]) -> None:
+    async def renew_forever(self, health: Health) -> None:
         life, refusal = self._life(), None
         while True:
-            if (complaint := refusal or self._expiry(life)) is None:
-                complaints.pop("tls", None)
-            elif complaints.get("tls") != complaint:
-                log.warning("%s", complaint)
-                complaints["tls"] = complaint
+            health.report("tls", refusal or self._expiry(life))
             await asyncio.sleep(CHECK_SECONDS)
             if (stamps := self._stamps()) == self._loaded:
                 continue

@@ -17,29 +17,19 @@ from pathlib import Path
 import duckdb
 from aiohttp import web
 
-from fleetview_collector.alerting.notifier import Notifier
-from fleetview_collector.alerting.self_alerts import Outage
+from fleetview_collector.alerting.self_alerts import DirectAlert
 from fleetview_collector.api import http
-from fleetview_collector.api.archive_routes import ArchiveRoutes
-from fleetview_collector.api.drift_routes import DriftRoutes
-from fleetview_collector.api.fleet_routes import FleetRoutes
-from fleetview_collector.api.incident_routes import IncidentRoutes
-from fleetview_collector.api.otlp_routes import OtlpRoutes
-from fleetview_collector.api.prometheus_routes import PrometheusRoutes
-from fleetview_collector.api.report_routes import ReportRoutes
-from fleetview_collector.api.storage_routes import StorageRoutes
-from fleetview_collector.api.store_routes import StoreRoutes
 from fleetview_collector.api.tls import Certificate
 from fleetview_collector.api.tokens import Tokens
 from fleetview_collector.app import runtime
-from fleetview_collector.app.housekeeping import Housekeeper
-from fleetview_collector.app.pipeline import ALERTING, Pipeline
-from fleetview_collector.ingest.dcgm.scraper import Scraper
+from fleetview_collector.app.collector import Collector
+from fleetview_collector.model.clock import Clock
+from fleetview_collector.model.health import Health, Level, loop_key
 from fleetview_collector.store.db import migrations
 from fleetview_collector.store.db.database import Database, how_to_mend
 from fleetview_core.client import discovery
 from fleetview_core.config.settings import CollectorSettings, Settings
-from fleetview_core.util import lockfile
+from fleetview_core.util import lockfile, times
 from fleetview_core.util.errors import FleetviewError, first_line
 from fleetview_core.util.sdnotify import ServiceManager
 
@@ -62,47 +52,48 @@ async def _until_signalled(settings: Settings) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
-    async def wait(*events: asyncio.Event, seconds: float = math.inf, pipeline: Pipeline | None = None) -> None:
-        waits, end = [asyncio.create_task(event.wait()) for event in events], time.monotonic() + seconds
-        while not any(event.is_set() for event in events) and (left := end - time.monotonic()) > 0:
-            if pipeline:
-                systemd.show("; ".join(pipeline.faults) or pipeline.cannot_alert or "Running")
-                outage.tell(pipeline.cannot_alert) if pipeline.cannot_alert else outage.end()
+    async def wait(seconds: float = math.inf, health: Health | None = None) -> None:
+        end = time.monotonic() + seconds
+        while not (stop.is_set() or (health and health.must_reopen)) and (left := end - time.monotonic()) > 0:
+            if health:
+                systemd.show("; ".join(health.faults) or health.cannot_alert or "Running")
+                direct.tell(health.cannot_alert) if health.cannot_alert else direct.end()
             # A restart does not mend a full disk, and would end the alerts about it.
-            if not (pipeline and pipeline.needs_restart):
+            if not (health and health.messages(Level.STUCK)):
                 systemd.alive()
-            await asyncio.wait(waits, timeout=min(left, systemd.seconds, 10), return_when=asyncio.FIRST_COMPLETED)
-        await _cancel(waits)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min(left, systemd.seconds, 1)):
+                    await stop.wait()
 
-    has_served, outage = False, Outage(settings)
+    has_served, direct = False, DirectAlert(settings, times.now)
     while not stop.is_set():
         problem = "The database failed"
         try:
-            async with _running(settings) as (url, pipeline):
+            async with _running(settings, times.now) as (url, health):
                 log.info("Listening on %s; data and tokens are in %s", url, settings.collector.data)
                 systemd.ready()
                 has_served = True
                 # The same port again, if it was left to chance.
                 settings.collector.listen = f"{settings.collector.listen.rpartition(':')[0]}:{url.rpartition(':')[2]}"
-                await wait(stop, pipeline.is_down, pipeline=pipeline)
-                problem = next(iter(pipeline.faults), problem)
+                await wait(health=health)
+                problem = next(iter(health.faults), problem)
         except (FleetviewError, duckdb.Error, OSError) as error:
             problem = str(error) if isinstance(error, FleetviewError) else first_line(error)
             if isinstance(error, duckdb.Error):
                 problem += f" {how_to_mend(Path(settings.collector.data))}"
             if not has_served:
                 raise FleetviewError(problem) from None
-            outage.tell(problem)
+            direct.tell(problem)
         if not stop.is_set():
             log.error("%s. Opening the database again in %d s.", problem.rstrip("."), REOPEN_SECONDS)
             systemd.show(problem)
-            async with _apologising(settings.collector, problem):
-                await wait(stop, seconds=REOPEN_SECONDS)
+            async with _answering_503(settings.collector, problem):
+                await wait(REOPEN_SECONDS)
     systemd.stopping()
 
 
 @contextlib.asynccontextmanager
-async def _apologising(settings: CollectorSettings, problem: str) -> AsyncIterator[None]:
+async def _answering_503(settings: CollectorSettings, problem: str) -> AsyncIterator[None]:
     async def answer(request: web.BaseRequest) -> web.Response:
         return http.error_response(request, 503, f"The collector cannot use its database. {problem}")
 
@@ -117,14 +108,14 @@ async def _apologising(settings: CollectorSettings, problem: str) -> AsyncIterat
 
 
 @contextlib.asynccontextmanager
-async def serving(settings: Settings) -> AsyncIterator[str]:
+async def serving(settings: Settings, clock: Clock = times.now) -> AsyncIterator[str]:
     """Gives the URL once requests are answered."""
-    async with _running(settings) as (url, _):
+    async with _running(settings, clock) as (url, _):
         yield url
 
 
 @contextlib.asynccontextmanager
-async def _running(settings: Settings) -> AsyncIterator[tuple[str, Pipeline]]:
+async def _running(settings: Settings, clock: Clock) -> AsyncIterator[tuple[str, Health]]:
     data = Path(settings.collector.data)
     host, port = _parse_listen(settings.collector.listen)
     own = settings.collector
@@ -136,43 +127,21 @@ async def _running(settings: Settings) -> AsyncIterator[tuple[str, Pipeline]]:
         listener = cleanup.enter_context(_bind(host, port))
         tokens, database = Tokens(data), Database(data)
         cleanup.callback(database.close)
-        pipeline = Pipeline(database, settings)
-        cleanup.callback(pipeline.close)
-        housekeeper = cleanup.enter_context(contextlib.closing(Housekeeper(database, pipeline)))
-        uploader = None
-        if settings.archive.url:
-            from fleetview_collector.archive.uploader import Uploader  # It needs the cluster extra.
-
-            uploader = cleanup.enter_context(contextlib.closing(Uploader(database, pipeline)))
-        notifier, scraper = Notifier(database, pipeline), Scraper(pipeline)
-        first_analysis = asyncio.create_task(pipeline.diagnose())
-        loops: dict[str, Callable[[], Awaitable[None]]] = {
-            "commit": pipeline.commit_forever,
-            "diagnosis": pipeline.diagnose_forever,
-            "analysis": pipeline.run_jobs_forever,
-            "housekeeping": housekeeper.run_forever,
-            ALERTING: notifier.run_forever,
-            "scraping": scraper.run_forever,
-            **({"certificate": partial(certificate.renew_forever, pipeline.complaints)} if certificate else {}),
-            **({"archive": uploader.run_forever} if uploader else {}),
-        }
+        collector = Collector(database, settings, clock)
+        cleanup.callback(collector.close)
+        first_analysis = asyncio.create_task(collector.evaluation.diagnose(thorough=True))
+        loops = collector.loops()
+        if certificate:
+            loops["certificate"] = partial(certificate.renew_forever, collector.health)
         patience = settings.alerts.group_wait + RESTART_AFTER_ALERT_SECONDS
-        watched = (_watched(name, loop, pipeline, patience) for name, loop in loops.items())
+        watched = (_watched(name, loop, collector.health, patience) for name, loop in loops.items())
         tasks = [first_analysis, *map(asyncio.create_task, watched)]
         cleanup.push_async_callback(_cancel, tasks)
         await asyncio.wait([first_analysis], timeout=FIRST_ANALYSIS_SECONDS)
 
-        app = web.Application(
-            middlewares=[http.guard(tokens, pipeline.refusals)], client_max_size=http.MAX_BODY_BYTES + 1
-        )
-        app.add_routes(OtlpRoutes(pipeline, database.store_id).table())
-        for routes in (StoreRoutes, FleetRoutes, IncidentRoutes, DriftRoutes, ReportRoutes, PrometheusRoutes):
-            app.add_routes(routes(database, pipeline).table())
-        app.add_routes([*notifier.routes(), *StorageRoutes(database, pipeline, housekeeper).table()])
-        app.add_routes(ArchiveRoutes(database, pipeline, housekeeper, uploader).table())
         # The long request line is for host lists.
         runner = web.AppRunner(
-            app,
+            collector.application(tokens),
             access_log=None,
             auto_decompress=False,
             shutdown_timeout=5,
@@ -193,10 +162,10 @@ async def _running(settings: Settings) -> AsyncIterator[tuple[str, Pipeline]]:
                 "Give --tls-cert and --tls-key.",
                 own.listen,
             )
-        yield url, pipeline
+        yield url, collector.health
 
 
-async def _watched(name: str, loop: Callable[[], Awaitable[None]], pipeline: Pipeline, patience: float) -> None:
+async def _watched(name: str, loop: Callable[[], Awaitable[None]], health: Health, patience: float) -> None:
     """A loop that dies is told of, and then everything is started again."""
     try:
         await loop()
@@ -204,9 +173,9 @@ async def _watched(name: str, loop: Callable[[], Awaitable[None]], pipeline: Pip
         log.exception("The %s loop has died", name)
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
-        pipeline.dead_loops[name] = f"The collector's {name} loop has died: {first_line(error)}"
+        health.report(loop_key(name), f"The collector's {name} loop has died: {first_line(error)}", Level.STUCK)
         await asyncio.sleep(patience)
-        pipeline.is_down.set()
+        health.must_reopen = True
 
 
 async def _cancel(tasks: Sequence[asyncio.Task[object]]) -> None:

@@ -41,15 +41,15 @@ async def _of_site(bucket: Bucket, manifests: list[Manifest]) -> list[Source]:
     for collector, hosts in known.items():
         for host, witness in hosts.items():
             by_host.setdefault(host, {})[collector] = witness
-    shared = {host: overlaps.voices(witnesses) for host, witnesses in by_host.items() if len(witnesses) > 1}
+    shared = {host: overlaps.owned_periods(witnesses) for host, witnesses in by_host.items() if len(witnesses) > 1}
     found = []
     for place, manifest in enumerate(manifests, 1):
         hosts = known[manifest.collector]
         later = [one for one in manifests[place:] if not known[one.collector].keys().isdisjoint(hosts)]
         taken_over = hosts.keys() & {host for one in later for host in known[one.collector]}
-        voices = {host: shared[host][manifest.collector] for host in hosts.keys() & shared.keys()}
+        owned_periods = {host: shared[host][manifest.collector] for host in hosts.keys() & shared.keys()}
         is_replaced = place < len(manifests) and 2 * len(taken_over) >= len(hosts)
-        found.append(Source(bucket.url, manifest, voices, later, is_replaced))
+        found.append(Source(bucket.url, manifest, owned_periods, later, is_replaced))
     return found
 
 

@@ -18,7 +18,7 @@ class Coverage(NamedTuple):
     last_seen: Micros | None
 
 
-def voices(witnesses: Mapping[str, Coverage]) -> dict[str, list[Period]]:
+def owned_periods(witnesses: Mapping[str, Coverage]) -> dict[str, list[Period]]:
     """By collector. A host's silence counts only at the collector that it reported to last."""
     edges = sorted({time for witness in witnesses.values() for time in witness if time is not None})
     found: dict[str, list[Period]] = {name: [] for name in witnesses}

@@ -15,8 +15,8 @@ from fleetview_collector.archive import catalogue, rescan, tasks
 from fleetview_collector.archive.layout import Part
 from fleetview_collector.archive.replica import Source
 from fleetview_collector.archive.workers import Result, Task, Workers
-from fleetview_collector.evaluation.detectors.drift import GONE_AFTER
-from fleetview_collector.queries.listings import Selection
+from fleetview_collector.evaluation.comparison import GONE_AFTER
+from fleetview_collector.model.selection import Selection
 from fleetview_collector.reports import content, formats
 from fleetview_collector.reports.scheduler import DEFAULT_PERIOD, TIMELINE_POINTS
 from fleetview_core import schemas

@@ -14,8 +14,8 @@ from fleetview_collector.archive import layout, replica
 from fleetview_collector.archive.bucket import Bucket, Missing
 from fleetview_collector.archive.layout import SAMPLES, SampleFile
 from fleetview_collector.archive.replica import Source
+from fleetview_collector.model.selection import Selection
 from fleetview_collector.queries import listings
-from fleetview_collector.queries.listings import Selection
 from fleetview_collector.store.samples.sealed import SHARD_KEYS
 from fleetview_collector.store.state.incidents import reconcile
 from fleetview_core import schemas
@@ -63,7 +63,9 @@ def incidents(source: Source, episodes: list[Incident]) -> list[schemas.Incident
         by_host.setdefault(incident.host, []).append(incident)
     found = [stored for own in by_host.values() for stored in reconcile([], own)]
     with replica.opened(source, ["config", "restarts", "actions"]) as cursor:
-        listed = listings.incident_views(cursor, replica.lookups(cursor, source.manifest), found, source.manifest.as_of)
+        listed = listings.incident_views(
+            cursor, replica.snapshot(cursor, source.manifest), found, source.manifest.as_of
+        )
     return [{**one, "site": source.manifest.site} for one in listed]
 
 

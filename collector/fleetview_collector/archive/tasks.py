@@ -16,15 +16,16 @@ from fleetview_analysis.fleet.xid_rates import Code
 from fleetview_collector.archive import replica
 from fleetview_collector.archive.layout import Part
 from fleetview_collector.archive.replica import Source
+from fleetview_collector.model.selection import Selection
 from fleetview_collector.queries import listings
 from fleetview_collector.queries import totals as figures
-from fleetview_collector.queries.listings import Selection
 from fleetview_collector.store.state import availability as stored
 from fleetview_collector.store.state import xid_hits
 from fleetview_core import schemas
 from fleetview_core.config import baseline as baselines
 from fleetview_core.model import sites
 from fleetview_core.schemas.drift import Drift, DriftCoverage
+from fleetview_core.util import times
 from fleetview_core.util.times import FOREVER, Micros
 
 Hosts = list[str] | None
@@ -75,10 +76,10 @@ def hits(
     next_month = min((other.since for other in parts if other.since > part.since), default=FOREVER)
     with replica.opened(source, ["config"] * ("driver" in groupings), events=parts) as cursor:
         found = xid_hits.read(cursor, hosts, max(since, near[0]), until)
-        lookups = replica.lookups(cursor, source.manifest)
-        recordings = lookups.registry.counts_recordings(hosts)
+        fleet = replica.snapshot(cursor, source.manifest)
+        recordings = fleet.registry.counts_recordings(hosts)
         found = [hit for hit in found if part.since <= hit.at < next_month and (recordings or not hit.imported)]
-        configs = figures.configs_of(cursor, lookups, found)
+        configs = figures.configs_of(cursor, fleet, found)
     named = ((hit, hit._replace(host=sites.full_name(site, hit.host))) for hit in found)
     return [(hit, [xid_rates.group_of(hit, configs[own.host], site, by) for by in groupings]) for own, hit in named]
 
@@ -87,12 +88,12 @@ def contrasts(source: Source, onsets: dict[Code, dict[str, Micros]]) -> dict[Cod
     """`onsets` has hosts by their full names."""
     own = {code: {name.partition("/")[2]: at for name, at in began.items()} for code, began in onsets.items()}
     with replica.opened(source, ["config", "restarts"]) as cursor:
-        return figures.contrasts_of(cursor, replica.lookups(cursor, source.manifest), own)
+        return figures.attributions_of(cursor, replica.snapshot(cursor, source.manifest), own)
 
 
 def events(source: Source, part: Part, selection: Selection, code: int | None) -> schemas.Page[schemas.Event]:
     with replica.opened(source, events=[part]) as cursor:
-        page = listings.event_page(cursor, replica.lookups(cursor, source.manifest), selection, code)
+        page = listings.event_page(cursor, replica.snapshot(cursor, source.manifest), selection, code)
     for event in page["items"]:
         event["site"] = source.manifest.site
     return page
@@ -103,9 +104,9 @@ def incidents(
 ) -> list[schemas.Incident]:
     parts = source.manifest.parts("incidents", selection.since, selection.until).values()
     with replica.opened(source, ["config", "restarts", "actions"], incidents=parts) as cursor:
-        lookups, everything = replica.lookups(cursor, source.manifest), replace(selection, limit=_count(cursor))
-        pages = [listings.incident_page(cursor, lookups, everything, cause, closed_too=True) for cause in causes]
-    recordings = not for_figures or lookups.registry.counts_recordings(selection.hosts)
+        fleet, everything = replica.snapshot(cursor, source.manifest), replace(selection, limit=_count(cursor))
+        pages = [listings.incident_page(cursor, fleet, everything, cause, True, times.now()) for cause in causes]
+    recordings = not for_figures or fleet.registry.counts_recordings(selection.hosts)
     found = (one for page in pages for one in page["items"] if recordings or not one["imported"])
     return [{**one, "site": source.manifest.site} for one in found]
 
@@ -116,11 +117,9 @@ def drift(
     """As the collector would have said at its last update. None stands for that time."""
     manifest, chosen = source.manifest, None if hosts is None else set(hosts)
     with replica.opened(source, ["config"]) as cursor:
-        lookups = replica.lookups(cursor, manifest)
-        members = [
-            ComparedHost(config, lookups.departures[config.host]) for config in lookups.configurations.of(cursor)
-        ]
-    if not lookups.registry.counts_recordings(None):
+        fleet, departed = replica.snapshot(cursor, manifest), replica.departures(cursor)
+        members = [ComparedHost(config, departed[config.host]) for config in fleet.configs(cursor)]
+    if not fleet.registry.counts_recordings(None):
         members = [one for one in members if not one.config.imported or one.host in (chosen or ())]
     declared = baselines.parse(manifest.baseline if baseline is None else baseline)
     found: list[list[Drift]] = []
@@ -128,7 +127,7 @@ def drift(
         rows = drift_rows.judge(members, declared, at or FOREVER, min(at or FOREVER, manifest.as_of), since)
         found.append([{**row, "site": manifest.site} for row in rows if chosen is None or row["host"] in chosen])
     is_covered = any(section.covers(one.host, *one.group) for section in declared.sections for one in members)
-    keys = {track.key for member in members for track in member.tracks}
+    keys = {series.key for member in members for series in member.steps_by_series}
     return Judged(found, drift_rows.coverage(members, hosts), is_covered, keys)
 
 

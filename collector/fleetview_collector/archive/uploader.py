@@ -15,16 +15,18 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from fleetview_collector.app.pipeline import Pipeline
 from fleetview_collector.archive import export, layout
 from fleetview_collector.archive.bucket import Bucket, Missing
-from fleetview_collector.archive.layout import SAMPLES, Damaged, Manifest
+from fleetview_collector.archive.layout import READINGS, SAMPLES, Damaged, Manifest
 from fleetview_collector.archive.sample_uploads import SampleUploads
-from fleetview_collector.store.db.database import Database
+from fleetview_collector.evaluation.comparison import ConfigComparison
+from fleetview_collector.model.health import ARCHIVE, Health
 from fleetview_collector.store.state import archive_progress
+from fleetview_collector.store.store import Store
 from fleetview_core import schemas
+from fleetview_core.config.settings import Settings
 from fleetview_core.util import times
-from fleetview_core.util.errors import FleetviewError, first_line
+from fleetview_core.util.errors import FleetviewError
 from fleetview_core.util.times import FOREVER, Micros
 
 log = logging.getLogger(__name__)
@@ -44,18 +46,19 @@ _DIVERGED = (
 
 
 class Uploader:
-    def __init__(self, database: Database, pipeline: Pipeline) -> None:
-        own = pipeline.bench.settings.archive
+    def __init__(self, store: Store, settings: Settings, health: Health, comparison: ConfigComparison) -> None:
+        own, self._settings = settings.archive, settings
         self._bucket, self._site, self._every = Bucket(own.url or ""), own.site or "", own.every
-        self._cursor, self._scratch, self._pipeline = database.cursor(), database.scratch, pipeline
+        self._store, self._health, self._comparison = store, health, comparison
+        self._cursor, self._scratch = store.database.cursor(), store.database.scratch
         self._thread, self._lock = ThreadPoolExecutor(1, "archiver"), asyncio.Lock()
-        self._progress = archive_progress.load(self._cursor, f"{self._bucket.url} {self._site}")
+        self._progress = store.database.write(archive_progress.load, f"{self._bucket.url} {self._site}")
         self._updated = -math.inf
         # When each version was found to be in no manifest any more.
         self._lingering: dict[str, float] = {}
 
     def status(self, files_waiting: int) -> schemas.ArchiveStatus:
-        as_of, error = self._progress.as_of, self._pipeline.complaints.get("archive")
+        as_of, error = self._progress.as_of, self._health.get(ARCHIVE)
         return schemas.ArchiveStatus(
             url=self._bucket.url,
             site=self._site,
@@ -71,26 +74,23 @@ class Uploader:
             await asyncio.sleep(min(pause, self._every))
             try:
                 # Until the first diagnosis, the store still says what it did before the collector stopped.
-                if self._pipeline.analyst.settled is not None and await self._is_due():
-                    await self.update(times.now())
+                if self._store.snapshot.is_evaluated and await self._is_due():
+                    await self.update(self._store.clock())
                 pause = ROUND_SECONDS
             except Exception:
                 pause = min(2 * pause, LONGEST_RETRY_SECONDS)
 
     async def update(self, as_of: Micros, recovery: Recovery | None = None) -> None:
-        complaints = self._pipeline.complaints
         async with self._lock:
             try:
                 with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as folder:
                     await self._update(as_of, recovery, Path(folder))
             except Exception as error:
-                message = f"Archiving fails, and readings are kept until it works. {first_line(error)}"
-                if complaints.get("archive") != message:
-                    log.error("%s", message, exc_info=None if isinstance(error, FleetviewError | OSError) else error)
-                complaints["archive"] = message
+                message = self._health.failed(ARCHIVE, "Archiving fails, and readings are kept until it works.", error)
                 raise FleetviewError(message) from None
-            if complaints.pop("archive", None):
+            if self._health.get(ARCHIVE):
                 log.info("Archiving works again.")
+                self._health.report(ARCHIVE, None)
             self._updated = time.monotonic()
 
     def close(self) -> None:
@@ -102,16 +102,19 @@ class Uploader:
         if self._lock.locked():
             return False
         is_old = time.monotonic() - self._updated >= self._every
-        return is_old or "archive" in self._pipeline.complaints or bool(await self._in_store(export.waiting))
+        return is_old or bool(self._health.get(ARCHIVE) or await self._in_store(export.waiting))
 
     async def _in_store(self, work: Callable[..., Result], *arguments: Any) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, self._cursor, *arguments)
 
+    async def _write(self, work: Callable[..., None], *arguments: Any) -> None:
+        await asyncio.wrap_future(self._store.database.submit(work, *arguments))
+
     async def _update(self, as_of: Micros, recovery: Recovery | None, folder: Path) -> None:
-        bench, known, before = self._pipeline.bench, self._progress, await self._archived(recovery)
+        known, before = self._progress, await self._archived(recovery)
         update = await self._in_store(lambda cursor: export.prepare(cursor, before, self._hosts(), folder))
         samples = SampleUploads(self._bucket, self._in_store, before, folder / SAMPLES, recovery == "afresh")
-        days = await samples.run(update)
+        indexes = await samples.run_all(update)
         for path, file in update.files.items():
             await self._bucket.put(path, await asyncio.to_thread(file.read_bytes))
         manifest = replace(
@@ -119,20 +122,20 @@ class Uploader:
             # The same one again, in case an earlier attempt's manifest is yet to land.
             generation=known.attempted or secrets.token_hex(8),
             # An update that waited its turn holds all that the one before it did.
-            as_of=max(as_of, min(before.as_of, times.now())),
-            tables=update.tables | {SAMPLES: days},
+            as_of=max(as_of, min(before.as_of, self._store.clock())),
+            tables=update.tables | indexes,
             shards=max(update.shards, before.shards),
-            simulated=any(host.simulated for host in list(bench.registry.hosts.values())),
-            xid=bench.settings.xid,
-            sxid=bench.settings.sxid,
-            baseline=self._pipeline.drift.baseline_text,
+            simulated=any(host.simulated for host in self._store.snapshot.registry.hosts.values()),
+            xid=self._settings.xid,
+            sxid=self._settings.sxid,
+            baseline=self._comparison.baseline_text,
         )
         # First, so that a crash does not make its own manifest look like another's.
         known.attempted = manifest.generation
-        await self._in_store(archive_progress.save, known)
+        await self._write(archive_progress.save, known)
         await self._bucket.put(manifest.path, msgspec.json.encode(manifest))
         known.generation, known.attempted, known.as_of = manifest.generation, "", manifest.as_of
-        await self._in_store(archive_progress.save, known, samples.uploaded)
+        await self._write(archive_progress.save, known, samples.uploaded)
         await self._publish(manifest, update)
         await self._remove_old_versions(manifest)
 
@@ -149,7 +152,7 @@ class Uploader:
             known.succeed_itself(manifest.as_of)
             manifest = None
         if afresh or not manifest or manifest.generation not in (known.generation, known.attempted):
-            await self._in_store(archive_progress.forget, known)
+            await self._write(archive_progress.forget, known)
         if known.predecessors and not await self._bucket.has(layout.manifest_path(self._site, known.predecessors[-1])):
             # Another archive, or an emptied one, lacks the time before.
             known.predecessors, known.begins = [], 0
@@ -157,7 +160,7 @@ class Uploader:
         # Tables that the archive has lost are written again. The indexes list readings that have expired here.
         there = set() if afresh else set(await self._bucket.paths(manifest.versions))
         tables = {
-            table: {name: part for name, part in parts.items() if table == SAMPLES or part.path in there}
+            table: {name: part for name, part in parts.items() if table in READINGS or part.path in there}
             for table, parts in manifest.tables.items()
         }
         return replace(manifest, tables=tables, predecessors=known.predecessors, begins=known.begins)
@@ -189,18 +192,19 @@ class Uploader:
         return None
 
     def _hosts(self) -> list[export.HostRecord]:
-        bench, hosts = self._pipeline.bench, list(self._pipeline.registry.hosts.values())
-        latest = min(times.now(), max((host.newest for host in hosts), default=0))
+        fleet = self._store.snapshot
+        hosts = fleet.registry.hosts.values()
+        latest = min(self._store.clock(), max((host.newest for host in hosts), default=0))
         return [
             export.HostRecord(
                 host.name,
                 None if evaluation.first_seen == FOREVER else evaluation.first_seen,
                 host.newest or None,
-                self._pipeline.drift.left(host, latest),
+                self._comparison.left(fleet, host, latest),
                 evaluation.retired,
             )
             for host in hosts
-            for evaluation in [bench.analyst.verdict(host)]
+            for evaluation in [fleet.evaluation(host)]
         ]
 
     async def _publish(self, manifest: Manifest, update: export.Update) -> None:
@@ -226,7 +230,7 @@ class Uploader:
                 )
                 published[path] = version
         await self._bucket.put(manifest.hive_path("collectors", layout.WHOLE), export.reach(manifest))
-        await self._in_store(archive_progress.save, self._progress, [], update.replaced)
+        await self._write(archive_progress.save, self._progress, [], update.replaced)
 
     async def _remove_old_versions(self, manifest: Manifest) -> None:
         now, used = time.monotonic(), {part.path for parts in manifest.tables.values() for part in parts.values()}

@@ -1,51 +1,51 @@
-"""Runs the jobs when they are due. One that fails is named in `status`, and stops nothing else."""
+"""Runs the detectors when they are due. One that fails is named in `status`, and stops nothing else."""
 
-import logging
 import time
-
-import duckdb
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from fleetview_collector.evaluation.detectors.detector import Detector
-from fleetview_collector.store.db.database import Database
-from fleetview_core.util import times
-from fleetview_core.util.errors import FleetviewError, first_line
-from fleetview_core.util.times import SECOND, Micros
+from fleetview_collector.model.health import Health, Level
+from fleetview_collector.store.state import feed
+from fleetview_collector.store.store import Store
+from fleetview_core.util.times import SECOND
 
-log = logging.getLogger(__name__)
-
-# However slow a job is, it rests this many times as long as it ran.
+# However slow a detector is, it rests this many times as long as it ran.
 REST = 4
 # One that is due every second would take that share of a large fleet's collector for good.
 LONG_REST, LONGEST_REST_SECONDS = 60, 5
 
 
+class LastRun(NamedTuple):
+    seconds: float
+    failed: bool
+
+
 class Schedule:
-    """One thread runs the jobs, in their order; any may read `failures` and `seconds`."""
+    """One thread runs the detectors, in their order."""
 
-    def __init__(self, database: Database, jobs: list[Detector]) -> None:
-        self._cursor, self._jobs = database.cursor(), jobs
-        self._due = {job.name: 0.0 for job in jobs}
-        self.failures: dict[str, str] = {}
-        # How long each job's latest run took.
-        self.seconds: dict[str, float] = {}
+    def __init__(self, store: Store, health: Health, detectors: list[Detector]) -> None:
+        self._store, self._health, self._cursor, self._detectors = store, health, store.database.cursor(), detectors
+        self._due = {one.name: 0.0 for one in detectors}
+        self.offsets = {one.name: feed.Offset(store.database, one.name) for one in detectors}
+        # By detector. It is replaced, never changed, so any thread may read it.
+        self.last_runs: Mapping[str, LastRun] = {}
 
-    def run(self, upto: Micros, everything: bool) -> None:
-        for job in self._jobs:
-            started = time.monotonic()
-            if not everything and started < self._due[job.name]:
+    def run(self, everything: bool) -> None:
+        for detector in self._detectors:
+            started, name, failed = time.monotonic(), detector.name, False
+            if not everything and started < self._due[name]:
                 continue
             try:
-                job.run(self._cursor, upto, times.now())
+                now, fleet, offset = self._store.clock(), self._store.snapshot, self.offsets[name]
+                changes = feed.read(self._cursor, offset.position, fleet.position, detector.reads)
+                detector.run(self._cursor, fleet, changes, now)
+                offset.advance(changes.upto, save=bool(changes))
+                self._health.report(f"detector {name}", None)
             except Exception as error:
-                message = f"The {job.name} job fails: {first_line(error)}"
-                if self.failures.get(job.name) != message:
-                    # A full disk fails the commit, and is no bug to trace.
-                    expected = isinstance(error, FleetviewError | duckdb.OperationalError | OSError)
-                    log.error("%s", message, exc_info=None if expected else error)
-                self.failures[job.name] = message
-            else:
-                self.failures.pop(job.name, None)
-            took = self.seconds[job.name] = time.monotonic() - started
-            self._due[job.name] = started + max(
-                job.every / SECOND, (1 + REST) * took, min(LONG_REST * took, LONGEST_REST_SECONDS)
-            )
+                failed = True
+                self._health.failed(f"detector {name}", f"The {name} detector fails:", error, Level.DEGRADED)
+            took = time.monotonic() - started
+            self.last_runs = {**self.last_runs, name: LastRun(took, failed)}
+            rest = max(detector.every / SECOND, (1 + REST) * took, min(LONG_REST * took, LONGEST_REST_SECONDS))
+            self._due[name] = started + rest

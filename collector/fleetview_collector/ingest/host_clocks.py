@@ -7,8 +7,9 @@ from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.model.clocks import CLOCK_AHEAD
 from fleetview_collector.model.batch import IngestBatch
-from fleetview_collector.store.state.registry import Host
-from fleetview_core.model.facts import IMPORTED, longest_gap
+from fleetview_collector.model.registry import ClockNote, Host
+from fleetview_collector.store.state import records
+from fleetview_core.model.facts import longest_gap
 from fleetview_core.util.times import DAY, SECOND, Micros, format_duration, to_iso
 
 # No spool holds readings this old.
@@ -30,20 +31,22 @@ class HostClocks:
     """For the writer's thread."""
 
     def __init__(self) -> None:
-        self._set_back: dict[Host, _SetBack] = {}
+        self._set_back: dict[str, _SetBack] = {}
+        # By host, until the writer takes them.
+        self.notes: dict[str, ClockNote] = {}
 
     def correct(self, cursor: Cursor, host: Host, batch: IngestBatch, now: Micros) -> Micros | None:
-        """Changes the delivery's times. Returns the earliest time of any stored events that it has moved too."""
+        """Changes the batch's times. Returns the earliest time of any stored events that it has moved too."""
         facts, moved = batch.facts, None
         lead = max((event.at for event in facts.events), default=0) - now - host.ahead
         if lead > CLOCK_AHEAD:
-            host.note_clock(f"it stamped an event {format_duration(lead)} ahead", now)
+            self.notes[host.name] = ClockNote(now, f"it stamped an event {format_duration(lead)} ahead")
         if batch.rows and host.newest:
             moved = self._follow(cursor, host, max(batch.rows.times.tolist()), facts.interval, now)
-        state = self._set_back.get(host)
+        state = self._set_back.get(host.name)
         if state is None or not state.by:
             return moved
-        host.note_clock(f"{format_duration(state.by + SECOND)} behind, and corrected", now)
+        self.notes[host.name] = ClockNote(now, f"{format_duration(state.by + SECOND)} behind, and corrected")
         # What was stamped before the step may still be on its way, and is right as it is.
         first, last = state.since - state.by - facts.interval, now - state.by + facts.interval
         if batch.rows:
@@ -58,11 +61,11 @@ class HostClocks:
     def _follow(self, cursor: Cursor, host: Host, stamp: Micros, interval: Micros, now: Micros) -> Micros | None:
         is_present = abs(now - stamp) <= longest_gap(interval)
         if abs(stamp - host.newest) > _IMPLAUSIBLE and (is_present or host.was_prompt):
-            host.note_clock(f"it sent a reading dated {to_iso(min(stamp, host.newest))[:10]}", now)
+            self.notes[host.name] = ClockNote(now, f"it sent a reading dated {to_iso(min(stamp, host.newest))[:10]}")
         if is_present or stamp >= host.newest - longest_gap(interval) or host.lag or host.ahead or not host.was_prompt:
-            self._set_back.pop(host, None)
+            self._set_back.pop(host.name, None)
             return None
-        before = self._set_back.setdefault(host, _SetBack(host.arrived, stamp, now))
+        before = self._set_back.setdefault(host.name, _SetBack(host.arrived, stamp, now))
         waited, advanced = now - before.arrived, stamp - before.stamp
         before.stamp, before.arrived = stamp, now
         # A backlog comes newest first, or faster than it was read. Only a wrong clock keeps pace with the right one.
@@ -70,10 +73,4 @@ class HostClocks:
         if not keeps_pace or abs(now - stamp - before.by) <= longest_gap(interval):
             return None
         before.by = now - stamp
-        cursor.execute(
-            f"""UPDATE driver_event SET ts = ts + $by, last_ts = last_ts + $by, arrived = $now
-            WHERE host = $host AND source != '{IMPORTED}' AND arrived >= $since AND abs(ts + $by - arrived) <= $near
-            RETURNING ts""",
-            {"by": before.by, "now": now, "host": host.name, "since": before.since, "near": longest_gap(interval)},
-        )
-        return min((at - before.by for (at,) in cursor.fetchall()), default=None)
+        return records.shift_events(cursor, host.name, before.by, before.since, longest_gap(interval), now)

@@ -1,18 +1,28 @@
-"""Commits deliveries: many hosts' in one transaction."""
+"""Commits batches: many hosts' in one transaction."""
 
 import shutil
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Mapping
+from concurrent.futures import Future
 
 import numpy as np
+from duckdb import DuckDBPyConnection as Cursor
+from msgspec.structs import replace
 
 from fleetview_collector.ingest.host_clocks import HostClocks
 from fleetview_collector.model.batch import IngestBatch
-from fleetview_collector.store.db.database import Database, get_meta, scalar, transaction
-from fleetview_collector.store.samples import inventory, readings
+from fleetview_collector.model.clock import Clock
+from fleetview_collector.model.registry import Device, Host, Registry, source_health
+from fleetview_collector.model.registry_draft import RegistryDraft
+from fleetview_collector.store.db.database import Database, transaction
+from fleetview_collector.store.samples import component_readings, readings
 from fleetview_collector.store.samples.readings import KEY, TIME, Table
-from fleetview_collector.store.state import records
-from fleetview_collector.store.state.registry import Device, Host, Registry
+from fleetview_collector.store.state import declarations, feed, records, registry
+from fleetview_collector.store.state.feed import ChangeKind
+from fleetview_collector.store.store import Store
 from fleetview_core import schemas
+from fleetview_core.catalog.events import MILESTONES
+from fleetview_core.config.settings import Settings
 from fleetview_core.model.facts import SOFTWARE_TOPICS, Topic
 from fleetview_core.util import times
 from fleetview_core.util.errors import FleetviewError
@@ -20,82 +30,67 @@ from fleetview_core.util.times import FOREVER, Micros
 
 RESERVE_BYTES = 256 * 2**20
 
-_JUDGED_TOPICS = (*SOFTWARE_TOPICS, Topic.CONFIG)
+_KIND_OF_TOPIC = {Topic.CONFIG: ChangeKind.CONFIG, Topic.PROCESSES: ChangeKind.PROCESSES} | dict.fromkeys(
+    SOFTWARE_TOPICS, ChangeKind.HISTORY
+)
 
-_Admitted = tuple[IngestBatch, Host, dict[str, Device]]
-
-
-@dataclass
-class Commit:
-    arrived: Micros
-    new: schemas.Imported
-    # Hosts with new readings.
-    read: set[Host] = field(default_factory=set)
-    # By host: the earliest time that its data speaks of.
-    earliest: dict[Host, Micros] = field(default_factory=dict)
-    # Hosts with anything else that rules look at: events, late readings, other GPUs.
-    changed: set[Host] = field(default_factory=set)
-    # Empty unless one of their events is new.
-    with_events: set[Host] = field(default_factory=set)
+# A batch, with the device for each GPU id that it uses.
+_Admitted = tuple[IngestBatch, Mapping[str, Device]]
 
 
 class Writer:
-    """Not thread-safe: one thread does all the committing."""
+    def __init__(self, database: Database, settings: Settings | None = None, clock: Clock = times.now) -> None:
+        settings = settings or Settings()
+        self.store, self._folder = Store(database, settings, clock), database.folder
+        self._pools, self._clocks = declarations.pool_by_host(settings.pool), HostClocks()
 
-    def __init__(self, database: Database) -> None:
-        self.cursor, self._folder = database.cursor(), database.folder
-        inventory.catch_up(self.cursor, database.folder)
-        self.registry, self._clocks = Registry(self.cursor), HostClocks()
-        self.last_arrival: Micros = max(
-            scalar(self.cursor, f"SELECT max(arrived) FROM {table}") or 0
-            for table in ("reading", "frozen_reading", "sealed_file", "driver_event", "snapshot")
-        )
-        # What was analysed may since have expired.
-        self.last_arrival = max(self.last_arrival, int(get_meta(self.cursor, "spans_upto") or 0))
+    @property
+    def registry(self) -> Registry:
+        return self.store.snapshot.registry
 
-    def commit(self, batches: list[IngestBatch]) -> Commit:
+    def commit(self, batches: list[IngestBatch]) -> schemas.Imported:
+        """Returns how much of it was new."""
+        return self.submit(batches).result()
+
+    def submit(self, batches: list[IngestBatch]) -> Future[schemas.Imported]:
+        return self.store.database.submit(self._commit, batches)
+
+    def _commit(self, cursor: Cursor, batches: list[IngestBatch]) -> schemas.Imported:
         self._check_room()
-        # Analysis finds new rows by their arrival, so that must rise even if the clock does not.
-        arrived = max(times.now(), self.last_arrival + 1)
-        with transaction(self.cursor):
-            admitted = [(batch, *self.registry.admit(batch)) for batch in batches if self._is_new(batch)]
-            for host, until in self.registry.readdressed.items():
-                records.name_cards(self.cursor, host.name, until)
-            changed = self.registry.save(self.cursor)
-            # A GPU that has gained its UUID has a new name in all of its past.
-            earliest = dict.fromkeys(changed, 0)
-            retimed = {
-                host: at
-                for batch, host, _ in admitted
-                if not batch.imported and (at := self._clocks.correct(self.cursor, host, batch, arrived))
-            }
-            earliest, changed = retimed | earliest, changed | retimed.keys()
+        arrived, draft = self.store.next_position(), RegistryDraft(self.registry)
+        with transaction(cursor):
+            batches = [batch for batch in batches if _is_new(cursor, batch)]
+            admitted = [(one, draft.admit(one, self._pools.get(one.facts.host), arrived)) for one in batches]
+            draft.make_room()
+            for name, until in draft.readdressed.items():
+                records.name_cards(cursor, name, until)
+            registry.save(cursor, draft)
+            retimed = [
+                (batch.facts.host, at)
+                for batch in batches
+                if not batch.imported
+                and (at := self._clocks.correct(cursor, draft.hosts[batch.facts.host], batch, arrived))
+            ]
             incoming = _table(admitted)
-            written = readings.write(self.cursor, incoming, self.registry.highest, arrived) if incoming else None
-            events = self._write_events(admitted, arrived)
-            keyed = [(devices[s.gpu].key, s) for batch, _, devices in admitted for s in batch.facts.snapshots]
-            snapshots = records.write_snapshots(self.cursor, keyed, arrived)
-        self.registry.saved()
-        self.registry.readdressed.clear()
-        self.last_arrival = arrived
+            written = readings.write(cursor, incoming, draft.latest.highest, arrived) if incoming else None
+            events = _write_events(cursor, draft, admitted, arrived)
+            keyed = [(devices[one.gpu].key, one) for batch, devices in admitted for one in batch.facts.snapshots]
+            snapshots = records.write_snapshots(cursor, keyed, arrived)
+            changes = _changes_of(batches)
+            changes[ChangeKind.EVENTS] += retimed
+            changes[ChangeKind.HISTORY] += component_readings.write(cursor, batches, arrived).items()
+            # A GPU that has gained its UUID has a new name in all of its past.
+            changes[ChangeKind.HISTORY] += [(name, 0) for name in draft.unsaved]
+            changes[ChangeKind.HISTORY] += [
+                (draft.device(key).host_name, FOREVER) for key in (written.late_keys if written else ())
+            ]
+            feed.append(cursor, arrived, {kind: feed.earliest(pairs) for kind, pairs in changes.items()})
         if written:
-            self.registry.note_readings(
-                written.rows.head[:, KEY], written.rows.head[:, TIME], written.rows.values, arrived
-            )
-            changed.update(self.registry.devices[key].host for key in written.late_keys)
-        self._note_hosts(admitted)
-        software = {host for one, host, _ in admitted if any(s.topic in _JUDGED_TOPICS for s in one.facts.snapshots)}
-        for batch, host, _ in admitted:
-            earliest[host] = min(earliest.get(host, FOREVER), _earliest(batch))
-        with_events = {host for batch, host, _ in admitted if batch.facts.events}
-        return Commit(
-            arrived,
-            schemas.Imported(readings=written.new if written else 0, events=events, snapshots=snapshots),
-            read={host for batch, host, _ in admitted if batch.rows},
-            earliest=earliest,
-            changed=changed | software | with_events,
-            with_events=with_events if events else set(),
-        )
+            head = written.rows.head
+            draft.latest = draft.latest.with_readings(head[:, KEY], head[:, TIME], written.rows.values, arrived)
+        self._note_hosts(draft.hosts, batches)
+        self.store.publish(registry=draft.result(), position=arrived)
+        return schemas.Imported(readings=written.new if written else 0, events=events, snapshots=snapshots)
 
     def _check_room(self) -> None:
         """A disk that fills in the middle of a checkpoint takes the database down, so stop short of that."""
@@ -103,59 +98,69 @@ class Writer:
         if disk.free < min(RESERVE_BYTES, disk.total // 20):
             raise OSError(f"the disk of {self._folder} is nearly full ({disk.free >> 20} MiB are left)")
 
-    def _is_new(self, batch: IngestBatch) -> bool:
-        """False for readings that are already stored under other times."""
-        if not (batch.fingerprint and batch.rows):
-            return True
-        key, first = [batch.facts.host, batch.fingerprint], int(batch.rows.times.min())
-        stored = scalar(
-            self.cursor, "SELECT first_reading FROM import_fingerprint WHERE host = ? AND fingerprint = ?", key
-        )
-        if stored is None:
-            self.cursor.execute("INSERT INTO import_fingerprint VALUES (?, ?, ?)", [*key, first])
-        elif stored != first and batch.retime:
-            raise FleetviewError(
-                f"its readings are already stored for {batch.facts.host}, from {times.to_iso(stored)[:19]}Z on. "
-                "To load them under other times, give another --host."
-            )
-        return stored in (None, first)
-
-    def _write_events(self, admitted: list[_Admitted], arrived: Micros) -> int:
-        for batch, _, devices in admitted:
-            for event in batch.facts.events:
-                if event.gpu in devices:
-                    event.gpu = devices[event.gpu].gpu.id
-        return sum(
-            records.write_events(
-                self.cursor,
-                ((host.name, event) for one, host, _ in admitted if one.retime == retime for event in one.facts.events),
-                arrived,
-                retime,
-            )
-            for retime in (False, True)
-        )
-
-    def _note_hosts(self, admitted: list[_Admitted]) -> None:
-        now = times.now()
-        for batch, host, _ in admitted:
+    def _note_hosts(self, hosts: dict[str, Host], batches: list[IngestBatch]) -> None:
+        now, notes = self.store.clock(), self._clocks.notes
+        for batch in batches:
+            host = hosts[batch.facts.host]
             if batch.rows and not batch.imported:
-                host.note_reading(max(batch.rows.times.tolist()), batch.facts.interval, now)
+                host = host.with_reading(max(batch.rows.times.tolist()), batch.facts.interval, now)
+            if notes and host.name in notes:
+                host = replace(host, clock_note=notes.pop(host.name))
             for snapshot in batch.facts.snapshots:
-                if snapshot.topic == Topic.SOURCES:
-                    self.registry.note_sources(host, snapshot)
-                host.config_revision += snapshot.topic == Topic.CONFIG
+                if snapshot.topic == Topic.SOURCES and snapshot.at >= host.sources_at:
+                    host = replace(host, sources=source_health(snapshot.body), sources_at=snapshot.at)
+                elif snapshot.topic == Topic.CONFIG:
+                    host = replace(host, config_revision=host.config_revision + 1)
+            hosts[host.name] = host
 
 
-def _earliest(batch: IngestBatch) -> Micros:
-    if batch.retime:
-        return 0
-    moments = [fact.at for facts in (batch.facts.events, batch.facts.snapshots) for fact in facts]
-    return min([*moments, min(batch.rows.times.tolist()) if batch.rows else FOREVER])
+def _is_new(cursor: Cursor, batch: IngestBatch) -> bool:
+    """False for readings that are already stored under other times."""
+    if not (batch.fingerprint and batch.rows):
+        return True
+    first = int(batch.rows.times.min())
+    stored = records.first_reading_of(cursor, batch.facts.host, batch.fingerprint, first)
+    if stored != first and batch.retime:
+        raise FleetviewError(
+            f"its readings are already stored for {batch.facts.host}, from {times.to_iso(stored)[:19]}Z on. "
+            "To load them under other times, give another --host."
+        )
+    return stored == first
+
+
+def _write_events(cursor: Cursor, draft: RegistryDraft, admitted: list[_Admitted], arrived: Micros) -> int:
+    by_retime = defaultdict(list)
+    for batch, devices in admitted:
+        for event in batch.facts.events:
+            if event.gpu is not None and event.gpu in devices:
+                event.gpu = draft.device(devices[event.gpu].key).gpu.id
+            by_retime[batch.retime].append((batch.facts.host, event))
+    return sum(records.write_events(cursor, events, arrived, retime) for retime, events in sorted(by_retime.items()))
+
+
+def _changes_of(batches: list[IngestBatch]) -> defaultdict[ChangeKind, list[tuple[str, Micros]]]:
+    changes = defaultdict(list)
+    for batch in batches:
+        facts = batch.facts
+        if batch.rows:
+            changes[ChangeKind.RECORDED_READINGS if batch.imported else ChangeKind.READINGS].append(
+                (facts.host, min(batch.rows.times.tolist()))
+            )
+        for event in facts.events:
+            # Stored copies move to the new times, from wherever they were.
+            for kind in (
+                (ChangeKind.EVENTS, ChangeKind.MILESTONES) if event.kind in MILESTONES else (ChangeKind.EVENTS,)
+            ):
+                changes[kind].append((facts.host, 0 if batch.retime else event.at))
+        for snapshot in facts.snapshots:
+            if snapshot.topic in _KIND_OF_TOPIC:
+                changes[_KIND_OF_TOPIC[snapshot.topic]].append((facts.host, snapshot.at))
+    return changes
 
 
 def _table(admitted: list[_Admitted]) -> Table | None:
-    """Made in one go, since a commit has hundreds of deliveries of a few rows each."""
-    parts = [(one.rows, one, devices) for one, _, devices in admitted if one.rows]
+    """Made in one go, since a commit has hundreds of batches of a few rows each."""
+    parts = [(one.rows, one, devices) for one, devices in admitted if one.rows]
     if not parts:
         return None
     sizes = [len(rows.times) for rows, _, _ in parts]

@@ -1,13 +1,20 @@
 """What waits in an outbox, and how sending it can fail."""
 
 import secrets
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec import Struct, field
 
-from fleetview_collector.alerting.sent_alerts import SentAlert
 from fleetview_core import schemas
 from fleetview_core.util.times import Micros
+
+
+class SentAlert(Struct):
+    # Its identity, so they are kept as first sent until the severity changes.
+    labels: dict[str, str]
+    annotations: dict[str, str]
+    starts: Micros
+    ends: Micros | None = None
 
 
 class Message(Struct):
@@ -36,6 +43,16 @@ class NotSent(Exception):
         self.final, self.retry_after = final, retry_after
 
 
-class Sender(Protocol):
+class Sender:
+    """The base of the channels in `alerting/senders/`."""
+
+    # It keeps its own list of firing alerts, so it gets `Message.alerts`, and is reminded of them.
+    tracks_alerts = False
+    # It gets the incidents in full, in `Message.details`.
+    wants_details = False
+    # It wakes people, so by default it gets only critical incidents.
+    is_pager = False
+
     async def send(self, message: Message, report: str | None) -> None:
         """`report` is the content of the message's report. Raises NotSent."""
+        raise NotImplementedError

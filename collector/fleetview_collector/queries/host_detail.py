@@ -6,49 +6,50 @@ from typing import Any
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.availability.usability import GPU_STATES
-from fleetview_collector.evaluation.detectors.detector import Workbench
 from fleetview_collector.model.batch import COLUMN
+from fleetview_collector.model.registry import Device
 from fleetview_collector.queries import listings
-from fleetview_collector.queries.fleet import HostList
 from fleetview_collector.queries.fleet_state import UNREAD, FleetState
+from fleetview_collector.queries.host_list import HostList
 from fleetview_collector.queries.problems import worst_first
 from fleetview_collector.store.state import records
-from fleetview_collector.store.state.registry import Device
 from fleetview_core import schemas
-from fleetview_core.catalog.metrics import BY_KEY, GPU_METRICS, HOST
+from fleetview_core.catalog.metrics import BY_KEY, GPU_METRICS
 from fleetview_core.model.facts import Gpu, Topic
 from fleetview_core.model.software import CudaReport, report_of
 from fleetview_core.util.times import FOREVER, to_iso
 
 
 class HostPage:
-    def __init__(self, cursor: Cursor, bench: Workbench, state: FleetState) -> None:
-        """`standing` is of the one host."""
-        self._cursor, self._bench, self._standing, (self._now,) = cursor, bench, state, state.hosts
-        self._host = self._now.host
+    def __init__(self, cursor: Cursor, state: FleetState) -> None:
+        """`state` is of the one host."""
+        self._cursor, self._state, (self._status,) = cursor, state, state.hosts
+        self._host = self._status.host
         keys = [device.key for device in self._host.devices.values()]
         self._snapshots = records.current_snapshots(cursor, keys, state.at if state.is_past else FOREVER)
         self._probed = report_of(self._own(Topic.CUDA), CudaReport).results
 
     def detail(self) -> schemas.HostDetail:
-        bench, state, host = self._bench, self._standing, self._host
+        fleet, state, host = self._state.fleet, self._state, self._host
         parents = [one for one in state.incidents if one.incident.children and host.name in one.incident.present_hosts]
-        incidents = sorted([*parents, *self._now.incidents], key=worst_first)
+        incidents = sorted([*parents, *self._status.incidents], key=worst_first)
+        sources = state.sources(host)
         return {
-            **HostList(state, bench.logbook, bench.configurations.of(self._cursor, [host])).summary(0),
+            **HostList(state, fleet.configs(self._cursor, [host])).summary(0),
             "time": to_iso(state.at),
             "gpus": self.gpus(),
             "config": self._own(Topic.CONFIG),
-            "sources": state.sources(host),
+            "sources": {name: health.to_wire() for name, health in sources.items()},
+            "notes": [note.detail for note in [sources.get("identity")] if note and not note.is_blind_spot],
             "containers": self._own(Topic.CONTAINERS).get("containers", []),
             "container_toolkit": {k: v for k, v in self._own(Topic.CONTAINERS).items() if k != "containers"},
             "environments": self._own(Topic.ENVIRONMENTS).get("environments", []),
-            "incidents": listings.incident_views(self._cursor, bench, incidents, state.at),
-            "silences": [one.view() for one in bench.logbook.on_host(host.name, "silence") if one.holds(state.at)],
+            "incidents": listings.incident_views(self._cursor, fleet, incidents, state.at),
+            "silences": [one.view() for one in fleet.audit_log.on_host(host.name, "silence") if one.holds(state.at)],
         }
 
     def gpus(self) -> list[schemas.GpuDetail]:
-        state = self._standing
+        state = self._state
         slots = zip(state.gpus, state.keys.tolist(), state.fresh.tolist(), state.states.tolist(), strict=True)
         found = [self._gpu(gpu, key, fresh, GPU_STATES[name]) for gpu, key, fresh, name in slots]
         return sorted(found, key=lambda one: (one["index"] is None, one["index"], one["pci"] or "", one["gpu"]))
@@ -57,11 +58,11 @@ class HostPage:
         return self._gpu(device.gpu, device.key, False, "unknown")
 
     def _own(self, topic: Topic) -> dict[str, Any]:
-        itself = self._host.devices.get(HOST)
+        itself = self._host.itself
         return self._snapshots.get((itself.key, topic), {}) if itself else {}
 
     def _gpu(self, gpu: Gpu, key: int, fresh: bool, state: schemas.GpuState) -> schemas.GpuDetail:
-        newest, values = self._standing.reading(key)
+        newest, values = self._state.reading(key)
         read = ((metric, values[COLUMN[metric.key]]) for metric in (GPU_METRICS if key != UNREAD else ()))
         metrics = {metric.column: metric.to_column(int(value)) for metric, value in read if not math.isnan(value)}
         missing, config, processes = (
@@ -73,7 +74,7 @@ class HostPage:
             unchecked = probed.outcome
         on_it = (
             one.incident.cause
-            for one in self._now.incidents
+            for one in self._status.incidents
             if any(
                 hit.gpu in (gpu.id, None) and hit.host in (None, self._host.name)
                 for hit in one.incident.present_impacts

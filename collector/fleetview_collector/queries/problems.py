@@ -1,36 +1,21 @@
 """The open incidents as `status` tells them: one line for each cause, with a parent in place of its children."""
 
-import re
 from collections import defaultdict
 
-from fleetview_analysis.model.incidents import FLEET
+from fleetview_analysis.diagnosis import grouping
 from fleetview_collector.store.state.audit_log import AuditLog
 from fleetview_collector.store.state.incidents import StoredIncident
 from fleetview_core import schemas
-from fleetview_core.catalog.causes import CAUSES, Owner, Severity
+from fleetview_core.catalog.causes import CAUSES, Severity
 from fleetview_core.util.times import Micros, to_iso
 
 MOST_IDS = 100
 
 _VARIES = "It differs by host: see `fleetview incidents --cause {}`."
-_WHICH_GPUS = re.compile(r"^(\d+ )?GPUs?\b.*?: ")
-_GPU_OPTION = re.compile(r" -i [^ `]+")
 
 
 def worst_first(stored: StoredIncident) -> tuple[int, bool, bool, Micros]:
-    incident = stored.incident
-    return -incident.severity.rank, incident.owner == Owner.APPLICATION, incident.host != FLEET, -incident.opened
-
-
-def parents_of(incidents: list[StoredIncident]) -> dict[str, StoredIncident]:
-    """By child: its worst parent."""
-    parents = sorted((one for one in incidents if one.incident.children), key=worst_first, reverse=True)
-    return {child: parent for parent in parents for child in parent.incident.children}
-
-
-def is_spoken_for(incident: StoredIncident, parents: dict[str, StoredIncident]) -> bool:
-    """A child with another cause than its parent's has another fix, and counts by itself."""
-    return incident.id in parents and parents[incident.id].incident.common_cause == incident.incident.cause
+    return grouping.worst_first(stored.incident)
 
 
 def of(
@@ -38,11 +23,13 @@ def of(
 ) -> list[schemas.Problem]:
     """Worst first, and the silenced ones last."""
     ordered = sorted(incidents, key=worst_first)
-    parents = parents_of(incidents)
+    inhibitors = grouping.inhibitors({one.id: one.incident for one in incidents})
     groups: defaultdict[tuple[object, ...], list[StoredIncident]] = defaultdict(list)
     for stored in ordered:
-        incident, spoken_for = stored.incident, is_spoken_for(stored, parents)
-        wanted = incident.cause == cause if cause else not spoken_for and incident.severity != Severity.INFO
+        incident = stored.incident
+        wanted = (
+            incident.cause == cause if cause else stored.id not in inhibitors and incident.severity != Severity.INFO
+        )
         if wanted and not incident.imported and not hosts.isdisjoint(incident.present_hosts):
             silenced = audit_log.silence_of(incident, at) is not None
             groups[silenced, incident.cause, incident.severity, len(incident.present_hosts) > 1 and stored.id].append(
@@ -50,7 +37,7 @@ def of(
             )
 
     def is_acknowledged(one: StoredIncident) -> bool:
-        ids = (one.id, parents[one.id].id) if one.id in parents else (one.id,)
+        ids = (one.id, inhibitors.get(one.id))
         return audit_log.acknowledgement(ids, one.incident, at) is not None
 
     found = [_problem(group, all(map(is_acknowledged, group)), bool(key[0])) for key, group in groups.items()]
@@ -72,15 +59,13 @@ def _problem(incidents: list[StoredIncident], acknowledged: bool, silenced: bool
         hosts=sorted({host for incident in found for host in incident.present_hosts}),
         gpus=len(gpus),
         since=to_iso(min(incident.opened for incident in found)),
-        summary=_shared([incident.summary for incident in found], _WHICH_GPUS) or CAUSES[first.cause].title,
+        summary=_shared([one.summary for one in found], [one.general_summary for one in found])
+        or CAUSES[first.cause].title,
         remedy=max((incident.remedy for incident in found), key=lambda remedy: remedy.rank).value,
-        fix=_shared([incident.fix for incident in found], _GPU_OPTION, " -i GPU") or _VARIES.format(first.cause),
+        fix=_shared([one.fix for one in found], [one.general_fix for one in found]) or _VARIES.format(first.cause),
     )
 
 
-def _shared(texts: list[str], particular: re.Pattern[str], general: str = "") -> str | None:
+def _shared(texts: list[str], general: list[str]) -> str | None:
     """What they all say, if need be without the GPUs that each names."""
-    if len(set(texts)) == 1:
-        return texts[0]
-    text, *others = {particular.sub(general, text) for text in texts}
-    return None if others else text[:1].upper() + text[1:]
+    return next((some[0] for some in (texts, general) if len(set(some)) == 1), None)

@@ -7,8 +7,9 @@ from fleetview_analysis.fleet import xid_rates
 from fleetview_analysis.fleet.xid_hits import Hit
 from fleetview_analysis.fleet.xid_rates import Code
 from fleetview_analysis.model.configuration import HostConfig
-from fleetview_collector.evaluation.detectors.detector import Lookups, Workbench
-from fleetview_collector.queries.listings import Selection
+from fleetview_collector.evaluation.attribution import explain
+from fleetview_collector.model.selection import Selection
+from fleetview_collector.store.snapshot import FleetSnapshot
 from fleetview_collector.store.state import availability as stored
 from fleetview_collector.store.state import xid_hits
 from fleetview_core import schemas
@@ -16,38 +17,38 @@ from fleetview_core.util.times import Micros
 
 
 def availability_of(
-    cursor: Cursor, bench: Workbench, selection: Selection, by: schemas.AvailabilityGrouping, points: int, now: Micros
+    cursor: Cursor, site: str | None, selection: Selection, by: schemas.AvailabilityGrouping, points: int, now: Micros
 ) -> schemas.Availability:
     until = min(selection.until, now)
-    intervals = stored.frame(cursor, selection.hosts, selection.since, until, bench.settings.archive.site)
+    intervals = stored.frame(cursor, selection.hosts, selection.since, until, site)
     return totals.summarise(intervals, selection.since, until, by, points)
 
 
 def xid_rates_of(
-    cursor: Cursor, bench: Workbench, selection: Selection, by: schemas.XidGrouping, now: Micros
+    cursor: Cursor, fleet: FleetSnapshot, site: str | None, selection: Selection, by: schemas.XidGrouping, now: Micros
 ) -> list[schemas.XidRate]:
-    since, until, site = selection.since, min(selection.until, now), bench.settings.archive.site
+    since, until = selection.since, min(selection.until, now)
     hits = xid_hits.read(cursor, selection.hosts, since - (until - since), selection.until)
-    hits = hits if bench.registry.counts_recordings(selection.hosts) else [hit for hit in hits if not hit.imported]
-    configs = configs_of(cursor, bench, hits)
+    hits = hits if fleet.registry.counts_recordings(selection.hosts) else [hit for hit in hits if not hit.imported]
+    configs = configs_of(cursor, fleet, hits)
     intervals = stored.frame(cursor, selection.hosts, since - (until - since), until, site)
     # Among some hosts only, the others' Xids are not at hand to compare with.
-    onsets = xid_rates.onsets(hits, since, bench.xids) if selection.hosts is None else {}
+    onsets = xid_rates.onsets(hits, since, fleet.xids) if selection.hosts is None else {}
     return xid_rates.rates(
         ((hit, xid_rates.group_of(hit, configs[hit.host], site, by)) for hit in hits),
         xid_rates.exposure(intervals, since, until, by),
         since,
         by,
-        bench.xids,
-        contrasts_of(cursor, bench, onsets),
+        fleet.xids,
+        attributions_of(cursor, fleet, onsets),
     )
 
 
-def configs_of(cursor: Cursor, lookups: Lookups, hits: list[Hit]) -> dict[str, HostConfig]:
-    hosts = [lookups.registry.hosts[name] for name in {hit.host for hit in hits}]
-    return {config.host: config for config in lookups.configurations.of(cursor, hosts)}
+def configs_of(cursor: Cursor, fleet: FleetSnapshot, hits: list[Hit]) -> dict[str, HostConfig]:
+    hosts = [fleet.registry.hosts[name] for name in {hit.host for hit in hits}]
+    return {config.host: config for config in fleet.configs(cursor, hosts)}
 
 
-def contrasts_of(cursor: Cursor, lookups: Lookups, onsets: dict[Code, dict[str, Micros]]) -> dict[Code, str]:
-    found = {code: lookups.explain(cursor, began) for code, began in onsets.items()}
+def attributions_of(cursor: Cursor, fleet: FleetSnapshot, onsets: dict[Code, dict[str, Micros]]) -> dict[Code, str]:
+    found = {code: explain(cursor, fleet, began) for code, began in onsets.items()}
     return {code: contrast.sentence("logged it") for code, contrast in found.items() if contrast}

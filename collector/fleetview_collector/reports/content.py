@@ -140,6 +140,9 @@ def _drift_line(line: drift.DriftGroup, fixed: bool) -> Item:
 
 def _xids(part: XidPart) -> Iterator[Block]:
     codes = part["by_code"]
+    if not (codes or part["repeat_offenders"] or part.get("observed", 1)):
+        yield Paragraph("No data. No live host was observed in this period.")
+        return
     serious = [row for row in codes if row["severity"] == "critical"]
     yield Figures(
         [
@@ -178,10 +181,11 @@ def _side_by_side(rates: list[schemas.XidRate]) -> list[list[str]]:
     groups = sorted(days, key=lambda group: (-days[group], group or ""))[:MOST_COLUMNS]
     cells: dict[str, dict[str | None, str]] = {}
     for row in rates:
-        said = f"{wording.rate(row['per_1000_gpu_days'])} ({row['occurrences']:,}×)" if row["occurrences"] else "0"
+        rate = wording.rate(row["per_1000_gpu_days"])
+        said = f"{rate} ({row['occurrences']:,}×)" if row["occurrences"] else rate
         cells.setdefault(wording.code_name(row["kind"], row["code"]), {})[row["group"]] = said
     headings = ["Code", *(group or "(none)" for group in groups)]
-    return [headings, *([code, *(own.get(group, "0") for group in groups)] for code, own in cells.items())]
+    return [headings, *([code, *(own.get(group, wording.NO_VALUE) for group in groups)] for code, own in cells.items())]
 
 
 def _count(number: int, noun: str) -> Figure:

@@ -2,23 +2,24 @@
 
 import threading
 from dataclasses import replace
-from pathlib import Path
 
 import msgspec
 from cronsim import CronSim, CronSimError
 from duckdb import DuckDBPyConnection as Cursor
 from msgspec import Struct
 
-from fleetview_collector.evaluation.detectors.detector import Workbench
-from fleetview_collector.evaluation.detectors.drift import DriftDetector
+from fleetview_collector.evaluation.comparison import ConfigComparison
+from fleetview_collector.model.selection import Selection
 from fleetview_collector.queries import listings, totals
-from fleetview_collector.queries.listings import Selection
 from fleetview_collector.reports import content, formats
 from fleetview_collector.reports.report_store import ReportStore
 from fleetview_collector.store.db.database import get_meta, set_meta
+from fleetview_collector.store.snapshot import FleetSnapshot
+from fleetview_collector.store.state.feed import Changes
+from fleetview_collector.store.store import Store
 from fleetview_core import schemas
 from fleetview_core.catalog import causes
-from fleetview_core.config.settings import ReportFormat, ReportKind, ReportSettings
+from fleetview_core.config.settings import ReportFormat, ReportKind, ReportSettings, Settings
 from fleetview_core.schemas.drift import Drift
 from fleetview_core.schemas.reports import AvailabilityPart, Report, XidPart
 from fleetview_core.util import hostlists, times
@@ -46,60 +47,77 @@ class _Last(Struct):
 class ReportScheduler:
     name = "reports"
     every = SECOND
+    reads = ()
 
-    def __init__(self, bench: Workbench, drift: DriftDetector, data: Path) -> None:
-        self._bench, self._drift, self.shelf = bench, drift, ReportStore(data)
-        self._schedules = {name: one for name, one in (DEFAULT_SCHEDULES | bench.settings.report).items() if one.cron}
-        self._started, self._lock = times.now(), threading.Lock()
+    def __init__(self, store: Store, settings: Settings, comparison: ConfigComparison) -> None:
+        self._store, self._drift, self._site = store, comparison, settings.archive.site
+        self.kept = ReportStore(store.database.folder)
+        self._schedules = {name: one for name, one in (DEFAULT_SCHEDULES | settings.report).items() if one.cron}
+        self._started, self._lock = store.clock(), threading.Lock()
         self._due: dict[str, Micros] = {}
         for name in self._schedules:
             self._next(name, self._started)
 
-    def run(self, cursor: Cursor, upto: Micros, now: Micros) -> None:
+    def run(self, cursor: Cursor, fleet: FleetSnapshot, changes: Changes, now: Micros) -> None:
         failures = []
         for name, schedule in self._schedules.items():
             if name not in self._due:
-                last = _recall(cursor, name) or _remember(cursor, name, _Last(now))
+                last = _recall(cursor, name) or self._store.database.write(_remember, name, _Last(now))
                 self._due[name] = self._next(name, min(last.at, now))
-            if self._due[name] > now or (self._due[name] < self._started and self._awaits_backlogs(now)):
+            if self._due[name] > now or (self._due[name] < self._started and self._awaits_backlogs(fleet, now)):
                 continue
             try:
                 selection = Selection(since=max(0, now - round(schedule.period * SECOND)))
-                report, drift = self._make(cursor, schedule.kind, selection, _recall(cursor, name), now)
-                self.shelf.add(name, now, schedule.format, formats.render(report, schedule.format), schedule.keep)
+                report, drift = self._make(cursor, fleet, schedule.kind, selection, _recall(cursor, name), now)
+                self.kept.add(name, now, schedule.format, formats.render(report, schedule.format), schedule.keep)
             except (OSError, FleetviewError) as error:
                 failures.append(f"{name}: {first_line(error)}")
                 continue
-            _remember(cursor, name, _Last(now, drift))
+            self._store.database.write(_remember, name, _Last(now, drift))
             self._due[name] = self._next(name, now)
         if failures:
             raise FleetviewError("; ".join(failures))
 
     def on_request(
-        self, cursor: Cursor, kind: ReportKind, form: ReportFormat, selection: Selection, width: int, now: Micros
+        self,
+        cursor: Cursor,
+        fleet: FleetSnapshot,
+        kind: ReportKind,
+        form: ReportFormat,
+        selection: Selection,
+        width: int,
+        now: Micros,
     ) -> str:
         """With a start time, drift is compared with how it stood then; otherwise with the last report."""
         if selection.since:
             last = _Last(selection.since)
             if kind in ("drift", "all"):
-                last.drift = self._drift.rows(cursor, hosts=selection.hosts, at=selection.since)
-            return formats.render(self._make(cursor, kind, selection, last, now)[0], form, width)
+                last.drift = self._drift.rows(cursor, fleet, now, hosts=selection.hosts, at=selection.since)
+            return formats.render(self._make(cursor, fleet, kind, selection, last, now)[0], form, width)
         with self._lock:
             known = [one for name in (_ON_REQUEST, *self._schedules) if (one := _recall(cursor, name))]
             until = min(selection.until, now)
             usable = [one for one in known if one.drift is not None and one.at <= until]
             selection = replace(selection, since=max(0, until - DEFAULT_PERIOD))
-            report, drift = self._make(cursor, kind, selection, max(usable, key=lambda one: one.at, default=None), now)
+            report, drift = self._make(
+                cursor, fleet, kind, selection, max(usable, key=lambda one: one.at, default=None), now
+            )
             text = formats.render(report, form, width)
             if drift is not None and selection.hosts is None and selection.until == FOREVER:
-                _remember(cursor, _ON_REQUEST, _Last(now, drift))
+                self._store.database.write(_remember, _ON_REQUEST, _Last(now, drift))
             return text
 
     def _make(
-        self, cursor: Cursor, kind: ReportKind, selection: Selection, last: _Last | None, now: Micros
+        self,
+        cursor: Cursor,
+        fleet: FleetSnapshot,
+        kind: ReportKind,
+        selection: Selection,
+        last: _Last | None,
+        now: Micros,
     ) -> tuple[Report, list[Drift] | None]:
-        bench, named = self._bench, None if selection.hosts is None else set(selection.hosts)
-        hosts = [host for host in list(bench.registry.hosts.values()) if named is None or host.name in named]
+        named = None if selection.hosts is None else set(selection.hosts)
+        hosts = [host for host in fleet.registry.hosts.values() if named is None or host.name in named]
         report = Report(
             kind=kind,
             generated=to_iso(now),
@@ -110,41 +128,44 @@ class ReportScheduler:
         )
         drift = None
         if kind in ("availability", "all"):
-            report["availability"] = self._availability(cursor, selection, now)
+            report["availability"] = self._availability(cursor, fleet, selection, now)
         if kind in ("drift", "all"):
             drift = self._drift.rows(
-                cursor, hosts=selection.hosts, at=selection.until if selection.until < now else None
+                cursor, fleet, now, hosts=selection.hosts, at=selection.until if selection.until < now else None
             )
             before = [row for row in (last and last.drift) or [] if named is None or row["host"] in named]
-            configured = len(self._drift.coverage(cursor, selection.hosts)["judged"])
+            configured = len(self._drift.coverage(cursor, fleet, now, selection.hosts)["judged"])
             compared_with = to_iso(last.at) if last and last.drift is not None else None
             report["drift"] = content.compare_drift(drift, before, compared_with, configured)
         if kind in ("xid", "all"):
             report["xid"] = XidPart(
-                observed=totals.availability_of(cursor, bench, selection, "pool", 0, now)["observed"],
-                by_code=totals.xid_rates_of(cursor, bench, selection, "code", now),
-                by_model=totals.xid_rates_of(cursor, bench, selection, "model", now),
-                by_driver=totals.xid_rates_of(cursor, bench, selection, "driver", now),
-                repeat_offenders=self._incidents(cursor, selection, causes.REPEAT_OFFENDER),
+                observed=totals.availability_of(cursor, self._site, selection, "pool", 0, now)["observed"],
+                by_code=totals.xid_rates_of(cursor, fleet, self._site, selection, "code", now),
+                by_model=totals.xid_rates_of(cursor, fleet, self._site, selection, "model", now),
+                by_driver=totals.xid_rates_of(cursor, fleet, self._site, selection, "driver", now),
+                repeat_offenders=self._incidents(cursor, fleet, selection, causes.REPEAT_OFFENDER),
             )
         return report, drift
 
-    def _availability(self, cursor: Cursor, selection: Selection, now: Micros) -> AvailabilityPart:
-        bench = self._bench
+    def _availability(
+        self, cursor: Cursor, fleet: FleetSnapshot, selection: Selection, now: Micros
+    ) -> AvailabilityPart:
         return AvailabilityPart(
-            **totals.availability_of(cursor, bench, selection, "pool", TIMELINE_POINTS, now),  # type: ignore[typeddict-item]
-            by_cause=totals.availability_of(cursor, bench, selection, "cause", 0, now)["groups"],
-            by_host=totals.availability_of(cursor, bench, selection, "host", 0, now)["groups"],
-            drops=self._incidents(cursor, selection, causes.AVAILABILITY_DROP),
+            **totals.availability_of(cursor, self._site, selection, "pool", TIMELINE_POINTS, now),  # type: ignore[typeddict-item]
+            by_cause=totals.availability_of(cursor, self._site, selection, "cause", 0, now)["groups"],
+            by_host=totals.availability_of(cursor, self._site, selection, "host", 0, now)["groups"],
+            drops=self._incidents(cursor, fleet, selection, causes.AVAILABILITY_DROP),
         )
 
-    def _incidents(self, cursor: Cursor, selection: Selection, cause: causes.Cause) -> list[schemas.Incident]:
+    def _incidents(
+        self, cursor: Cursor, fleet: FleetSnapshot, selection: Selection, cause: causes.Cause
+    ) -> list[schemas.Incident]:
         everything = replace(selection, offset=0, limit=Selection.limit, terms=[], at=None)
-        found = listings.incident_page(cursor, self._bench, everything, cause.id, closed_too=True)["items"]
-        return [one for one in found if not one["imported"] or self._bench.registry.counts_recordings(selection.hosts)]
+        found = listings.incident_page(cursor, fleet, everything, cause.id, True, self._store.clock())["items"]
+        return [one for one in found if not one["imported"] or fleet.registry.counts_recordings(selection.hosts)]
 
-    def _awaits_backlogs(self, now: Micros) -> bool:
-        return now - self._started < CATCH_UP_WAIT and any(host.is_stale(now) for host in self._bench.live_hosts())
+    def _awaits_backlogs(self, fleet: FleetSnapshot, now: Micros) -> bool:
+        return now - self._started < CATCH_UP_WAIT and any(host.is_stale(now) for host in fleet.registry.live_hosts)
 
     def _next(self, name: str, after: Micros) -> Micros:
         """Schedules are in the collector's local time, as cron's are."""

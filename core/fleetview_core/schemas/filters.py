@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from fleetview_core.catalog.causes import Remedy
+from fleetview_core.schemas.drift import Drift
 from fleetview_core.util import hostlists
 from fleetview_core.util.errors import FleetviewError, suggestion
 
@@ -15,6 +16,9 @@ FIELDS = (*HOST_FIELDS, "state", "cause", "severity", "owner", "code", "remedy")
 # `remedy:drain` stands for every remedy that takes a host out of service.
 DRAIN = "drain"
 MAX_TERMS = 20
+# Among a row's fields: what a word without a field is looked for in. Without it, that is every field.
+TEXT = "text"
+Fields = Mapping[str, Collection[str | None]]
 
 
 class Term(NamedTuple):
@@ -34,9 +38,11 @@ class Term(NamedTuple):
             return any(value.startswith(self.words) for value in known)
         return any(word in value for word in self.words for value in known)
 
-    def holds(self, fields: Mapping[str, Collection[str | None]]) -> bool:
-        values = fields.get(self.field, ()) if self.field else (one for many in fields.values() for one in many)
-        return (self.is_in(values) or not self.hosts.isdisjoint(fields.get("host", ()))) != self.negated
+    def fits(self, fields: Fields) -> bool:
+        """Whatever its sign."""
+        every = (one for many in fields.values() for one in many)
+        values = fields.get(self.field, ()) if self.field else fields.get(TEXT, every)
+        return self.is_in(values) or not self.hosts.isdisjoint(fields.get("host", ()))
 
 
 def parse(text: str) -> list[Term]:
@@ -58,8 +64,14 @@ def check_fields(terms: list[Term], any_text: bool) -> None:
             raise FleetviewError(f"{named[1]}: is not a field. The fields are {', '.join(FIELDS)}.{hint}")
 
 
-def matches(terms: list[Term], fields: Mapping[str, Collection[str | None]]) -> bool:
-    return all(term.holds(fields) for term in terms)
+def matches(terms: list[Term], fields: Fields) -> bool:
+    return all(term.fits(fields) != term.negated for term in terms)
+
+
+def drift_fields(row: Drift) -> Fields:
+    driver = [row["actual"]] if row["key"] == "driver.version" else []
+    fields: Fields = {"host": [row["host"]], "pool": [row["pool"]], "model": [row["model"]], "driver": driver}
+    return {**fields, "difference": [row["key"], row["summary"], row["kind"], row["risk"]]}
 
 
 def _term(word: str) -> Term:

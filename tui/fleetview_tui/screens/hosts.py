@@ -58,7 +58,10 @@ class HostsScreen(TableScreen[schemas.HostSummary], ActionScreen):
 
     def cells(self, host: schemas.HostSummary, now: Micros) -> list[Cell]:
         counts = host["gpu_counts"]
-        problems: Cell = ", ".join(host["causes"]) or (", ".join(f"cannot see {spot}" for spot in host["blind_spots"]), "dim")
+        problems: Cell = ", ".join(host["causes"]) or (
+            ", ".join(f"cannot see {spot}" for spot in host["blind_spots"]),
+            "dim",
+        )
         if host["silenced"] and host["state"] != "maintenance":
             problems = f"(silenced) {', '.join(host['causes'])}", "dim"
         return [

@@ -5,64 +5,68 @@ from duckdb import DuckDBPyConnection as Cursor
 from fleetview_analysis.fleet import correlated_outage, outage_incidents
 from fleetview_analysis.fleet.attribution import Attribution
 from fleetview_analysis.fleet.capacity_loss import USUAL_OVER, FleetHost, FleetSizes
-from fleetview_collector.evaluation import hosts
-from fleetview_collector.evaluation.detectors.detector import Workbench
-from fleetview_collector.store.state import incidents, records
-from fleetview_collector.store.state.registry import Host
+from fleetview_collector.evaluation.attribution import explain
+from fleetview_collector.model.registry import Host
+from fleetview_collector.store.snapshot import FleetSnapshot
+from fleetview_collector.store.state import incidents
+from fleetview_collector.store.state.feed import ChangeKind, Changes
+from fleetview_collector.store.store import Store
 from fleetview_core.util.times import FOREVER, SECOND, Micros
 
 
 class OutageDetector:
-    name = "drops"
+    name = incidents.OUTAGES
     every = SECOND
+    reads = (ChangeKind.HOST_INCIDENTS, ChangeKind.CONFIG, ChangeKind.MILESTONES)
 
-    def __init__(self, bench: Workbench) -> None:
-        self._bench = bench
-        self._seen_revision = self._seen_arrival = 0
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._members: dict[str, FleetHost] = {}
         self._closes_at = FOREVER
-        self._contrasts: dict[frozenset[tuple[str, Micros]], Attribution | None] = {}
+        self._attributions: dict[frozenset[tuple[str, Micros]], Attribution | None] = {}
 
-    def run(self, cursor: Cursor, upto: Micros, now: Micros) -> None:
-        bench, revision, latest = self._bench, self._bench.analyst.settled or 0, self._bench.latest_reading(now)
-        members = {host.name: self._member(host, now) for host in bench.live_hosts()}
+    def run(self, cursor: Cursor, fleet: FleetSnapshot, changes: Changes, now: Micros) -> None:
+        latest = fleet.registry.newest_reading(now)
+        members = {host.name: _member(fleet, host, now) for host in fleet.registry.live_hosts}
         # What tells hosts apart, and the hosts to compare with, may arrive after a failure does.
-        context = records.context_news(cursor, self._seen_arrival, upto)
+        context = list(changes.of(ChangeKind.CONFIG, ChangeKind.MILESTONES).values())
         for name, member in members.items() - self._members.items():
             known = self._members.get(name)
             context.append(latest if known and known.first_seen == member.first_seen else member.first_seen)
         if context:
-            self._contrasts.clear()
-        changed = incidents.changed_since(cursor, hosts.JOB, self._seen_revision)
-        news = context + [opened for _, imported, opened in changed if not imported]
-        if news or latest >= self._closes_at:
-            self._find(cursor, members, min([*news, latest]) - correlated_outage.CALM, latest)
-        self._seen_revision, self._seen_arrival, self._members = revision, upto, members
+            self._attributions.clear()
+        earliest = [*context, *changes.of(ChangeKind.HOST_INCIDENTS).values()]
+        if earliest or latest >= self._closes_at:
+            self._find(cursor, fleet, members, min([*earliest, latest]) - correlated_outage.CALM, latest)
+        self._members = members
 
-    def _member(self, host: Host, now: Micros) -> FleetHost:
-        evaluation, planned = self._bench.analyst.verdict(host), self._bench.logbook.maintenance(host.name)
-        # What is still broken at its end counts only once that has come.
-        maintenance = tuple((start, end if end <= now else FOREVER) for start, end in planned)
-        if evaluation.has_left:
-            return FleetHost(host.pool, len(host.gpus), evaluation.first_seen, host.newest, maintenance)
-        return FleetHost(host.pool, evaluation.expected, evaluation.first_seen, FOREVER, maintenance)
-
-    def _find(self, cursor: Cursor, members: dict[str, FleetHost], since: Micros, latest: Micros) -> None:
-        bench, (since, start, stored) = self._bench, incidents.undecided(cursor, self.name, since)
+    def _find(
+        self, cursor: Cursor, fleet: FleetSnapshot, members: dict[str, FleetHost], since: Micros, latest: Micros
+    ) -> None:
+        since, start, stored = incidents.replay_window(cursor, self.name, since)
         children = {
             one.id: one.incident
-            for one in incidents.of_job(cursor, hosts.JOB, since=start - USUAL_OVER)
+            for one in incidents.of_detector(cursor, incidents.HOST_DIAGNOSIS, since=start - USUAL_OVER)
             if not one.retracted and not one.incident.imported
         }
-        census = FleetSizes(members, children)
-        found, contrasts = [], {}
+        sizes = FleetSizes(members, children)
+        found, attributions = [], {}
         self._closes_at = FOREVER
-        for drop in (drop for drop in correlated_outage.find(census) if drop.confirmed_closed >= since):
-            began = outage_incidents.onsets(drop)
+        for outage in (outage for outage in correlated_outage.find(sizes) if outage.confirmed_closed >= since):
+            began = outage_incidents.onsets(outage)
             key = frozenset(began.items())
-            contrasts[key] = self._contrasts[key] if key in self._contrasts else bench.explain(cursor, began)
-            found.append(outage_incidents.describe(drop, census, children, contrasts[key], latest))
+            attributions[key] = self._attributions[key] if key in self._attributions else explain(cursor, fleet, began)
+            found.append(outage_incidents.describe(outage, sizes, children, attributions[key], latest))
             if found[-1].closed is None:
-                self._closes_at = min(self._closes_at, drop.confirmed_closed)
-        self._contrasts = contrasts
-        bench.ledger.update(cursor, self.name, stored, [one for one in found if (one.closed or FOREVER) >= since])
+                self._closes_at = min(self._closes_at, outage.confirmed_closed)
+        self._attributions = attributions
+        self._store.replace_incidents(self.name, stored, [one for one in found if (one.closed or FOREVER) >= since])
+
+
+def _member(fleet: FleetSnapshot, host: Host, now: Micros) -> FleetHost:
+    evaluation, planned = fleet.evaluation(host), fleet.audit_log.maintenance(host.name)
+    # What is still broken at its end counts only once that has come.
+    maintenance = tuple((start, end if end <= now else FOREVER) for start, end in planned)
+    if evaluation.has_left:
+        return FleetHost(host.pool, len(host.gpus), evaluation.first_seen, host.newest, maintenance)
+    return FleetHost(host.pool, evaluation.expected, evaluation.first_seen, FOREVER, maintenance)

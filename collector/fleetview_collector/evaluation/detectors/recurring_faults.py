@@ -7,10 +7,12 @@ from duckdb import DuckDBPyConnection as Cursor
 from fleetview_analysis.fleet import recurring_faults
 from fleetview_analysis.fleet.recurring_faults import Record
 from fleetview_analysis.model.incidents import Incident
-from fleetview_collector.evaluation import hosts as analyst
-from fleetview_collector.evaluation.detectors.detector import Workbench
-from fleetview_collector.store.state import incidents, records, state_runs, xid_hits
-from fleetview_collector.store.state.registry import Host
+from fleetview_collector.evaluation.hosts import HOSTS_PER_QUERY
+from fleetview_collector.model.registry import Host
+from fleetview_collector.store.snapshot import FleetSnapshot
+from fleetview_collector.store.state import feed, incidents, records, state_runs, xid_hits
+from fleetview_collector.store.state.feed import ChangeKind, Changes
+from fleetview_collector.store.store import Store
 from fleetview_core.catalog.causes import REPEAT_OFFENDER, Owner
 from fleetview_core.catalog.events import RESTARTS, EventKind
 from fleetview_core.util.times import FOREVER, HOUR, SECOND, Micros
@@ -19,62 +21,77 @@ from fleetview_core.util.times import FOREVER, HOUR, SECOND, Micros
 class RecurringFaultDetector:
     name = "offenders"
     every = 5 * SECOND
+    reads = (
+        ChangeKind.EVENTS,
+        ChangeKind.PROCESSES,
+        ChangeKind.HOST_INCIDENTS,
+        ChangeKind.RECORDED_INCIDENTS,
+        ChangeKind.OUTAGES,
+    )
 
-    def __init__(self, bench: Workbench) -> None:
-        self._bench = bench
-        self._seen_revision = self._seen_drops = self._seen_arrival = 0
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._has_run = False
         # By host with an open one: its newest reading and its cards when it was last looked at.
         self._watched: dict[str, tuple[Micros, frozenset[str]]] = {}
 
-    def run(self, cursor: Cursor, upto: Micros, now: Micros) -> None:
-        bench, revision = self._bench, self._bench.analyst.settled or 0
-        news = xid_hits.news(cursor, self._seen_arrival, upto)
-        drops = bench.ledger.revision
-        for job, seen in ((analyst.JOB, self._seen_revision), ("drops", self._seen_drops)):
-            for name, _, opened in incidents.changed_since(cursor, job, seen):
-                if name in bench.registry.hosts:
-                    news[name] = min(opened, news.get(name, FOREVER))
-        for incident in (one.incident for one in bench.ledger.all_open() if one.incident.cause == REPEAT_OFFENDER.id):
-            host = bench.registry.hosts[incident.host]
+    def run(self, cursor: Cursor, fleet: FleetSnapshot, changes: Changes, now: Micros) -> None:
+        logged = xid_hits.earliest_by_host(
+            cursor, changes.of(ChangeKind.EVENTS, ChangeKind.PROCESSES) if self._has_run else None
+        )
+        found = changes.of(ChangeKind.HOST_INCIDENTS, ChangeKind.RECORDED_INCIDENTS, ChangeKind.OUTAGES)
+        # The rules or the settings may have changed since the last start.
+        stored = {} if self._has_run else incidents.earliest_by_host(cursor, incidents.HOST_DIAGNOSIS)
+        earliest = feed.earliest(
+            pair for some in (logged, found, stored) for pair in some.items() if pair[0] in fleet.registry.hosts
+        )
+        for incident in (
+            one.incident for one in fleet.open_incidents.values() if one.incident.cause == REPEAT_OFFENDER.id
+        ):
+            host = fleet.registry.hosts[incident.host]
             looked, retired = self._watched.get(host.name, (0, frozenset()))
-            if not incident.imported and (
-                host.newest - looked >= HOUR or retired != bench.analyst.verdict(host).retired
-            ):
-                news.setdefault(host.name, host.newest)
+            if not incident.imported and (host.newest - looked >= HOUR or retired != fleet.evaluation(host).retired):
+                earliest.setdefault(host.name, host.newest)
         # Recordings and late data reach further back than the rest, and are read apart from it.
-        recent = {name for name, at in news.items() if at >= now - recurring_faults.QUIET}
-        for names in (sorted(recent), sorted(news.keys() - recent)):
-            for start in range(0, len(names), analyst.HOSTS_PER_QUERY):
-                batch = names[start : start + analyst.HOSTS_PER_QUERY]
-                self._judge(cursor, [bench.registry.hosts[name] for name in batch], min(map(news.__getitem__, batch)))
-        self._seen_revision, self._seen_drops, self._seen_arrival = revision, drops, upto
+        recent = {name for name, at in earliest.items() if at >= now - recurring_faults.QUIET}
+        for names in (sorted(recent), sorted(earliest.keys() - recent)):
+            for start in range(0, len(names), HOSTS_PER_QUERY):
+                batch = names[start : start + HOSTS_PER_QUERY]
+                self._judge(
+                    cursor, fleet, [fleet.registry.hosts[name] for name in batch], min(map(earliest.__getitem__, batch))
+                )
+        self._has_run = True
 
-    def _judge(self, cursor: Cursor, hosts: list[Host], since: Micros) -> None:
-        since, start, stored = incidents.undecided(cursor, self.name, since, [host.name for host in hosts])
+    def _judge(self, cursor: Cursor, fleet: FleetSnapshot, hosts: list[Host], since: Micros) -> None:
+        since, start, stored = incidents.replay_window(cursor, self.name, since, [host.name for host in hosts])
         found = [
             incident
-            for record in self._records(cursor, hosts, start - recurring_faults.RETURNS_WITHIN - recurring_faults.QUIET)
+            for record in self._records(
+                cursor, fleet, hosts, start - recurring_faults.RETURNS_WITHIN - recurring_faults.QUIET
+            )
             for incident in recurring_faults.find(record)
             if (incident.closed or FOREVER) >= since
         ]
-        self._bench.ledger.update(cursor, self.name, stored, found)
+        self._store.replace_incidents(self.name, stored, found)
         for host in hosts:
-            self._watched[host.name] = host.newest, self._bench.analyst.verdict(host).retired
+            self._watched[host.name] = host.newest, fleet.evaluation(host).retired
 
-    def _records(self, cursor: Cursor, hosts: list[Host], since: Micros) -> list[Record]:
-        bench, names = self._bench, [host.name for host in hosts]
-        in_drops = {child for one in incidents.of_job(cursor, "drops", since=since) for child in _children(one)}
+    def _records(self, cursor: Cursor, fleet: FleetSnapshot, hosts: list[Host], since: Micros) -> list[Record]:
+        names = [host.name for host in hosts]
+        in_outages = {
+            child for one in incidents.of_detector(cursor, incidents.OUTAGES, since=since) for child in _children(one)
+        }
         own: defaultdict[tuple[str, bool], list[Incident]] = defaultdict(list)
-        for one in incidents.of_job(cursor, analyst.JOB, names, since):
+        for one in incidents.of_detector(cursor, incidents.HOST_DIAGNOSIS, names, since):
             planned = any(
-                start <= one.incident.opened < end for start, end in bench.logbook.maintenance(one.incident.host)
+                start <= one.incident.opened < end for start, end in fleet.audit_log.maintenance(one.incident.host)
             )
-            if not (one.retracted or planned or one.id in in_drops):
+            if not (one.retracted or planned or one.id in in_outages):
                 own[one.incident.host, one.incident.imported].append(one.incident)
         hits = [
             hit
             for hit in xid_hits.read(cursor, names, since)
-            if bench.xids.explain(EventKind(hit.kind), hit.code).owner == Owner.APPLICATION
+            if fleet.xids.explain(EventKind(hit.kind), hit.code).owner == Owner.APPLICATION
         ]
         buggy = xid_hits.widespread_jobs(cursor, list({hit.job for hit in hits if hit.job}))
         by_host = defaultdict(list)
@@ -85,7 +102,7 @@ class RecurringFaultDetector:
         found = []
         for host in hosts:
             restarts = [one.at for one in milestones.get(host.name, []) if one.kind in RESTARTS]
-            retired = bench.analyst.verdict(host).retired
+            retired = fleet.evaluation(host).retired
             for imported in (False, True):
                 key = host.name, imported
                 found.append(
@@ -97,7 +114,7 @@ class RecurringFaultDetector:
                         own[key],
                         by_host[key],
                         {None: restarts, **{device.gpu.id: resets[device.key] for device in host.gpus}},
-                        {d.gpu.id: bench.registry.newest.item(d.key) for d in host.gpus if d.gpu.id in retired},
+                        {d.gpu.id: fleet.registry.newest.item(d.key) for d in host.gpus if d.gpu.id in retired},
                     )
                 )
         return found

@@ -7,10 +7,11 @@ from duckdb import DuckDBPyConnection as Cursor
 from fleetview_analysis.fleet import xid_spread
 from fleetview_analysis.model.incidents import FLEET, Incident
 from fleetview_analysis.rules.gpu.driver_events import APPLICATION_QUIET
-from fleetview_collector.evaluation import hosts
-from fleetview_collector.evaluation.detectors.detector import Workbench
-from fleetview_collector.store.db.database import get_meta, set_meta
-from fleetview_collector.store.state import incidents, records, xid_hits
+from fleetview_collector.evaluation.attribution import explain
+from fleetview_collector.store.snapshot import FleetSnapshot
+from fleetview_collector.store.state import incidents, xid_hits
+from fleetview_collector.store.state.feed import ChangeKind, Changes
+from fleetview_collector.store.store import Store
 from fleetview_core.catalog.causes import APPLICATION_BUG, XID_RISE
 from fleetview_core.util.times import FOREVER, SECOND, Micros
 
@@ -18,44 +19,48 @@ from fleetview_core.util.times import FOREVER, SECOND, Micros
 class XidDetector:
     name = "xids"
     every = 10 * SECOND
+    reads = (
+        ChangeKind.EVENTS,
+        ChangeKind.PROCESSES,
+        ChangeKind.CONFIG,
+        ChangeKind.MILESTONES,
+        ChangeKind.HOST_INCIDENTS,
+    )
 
-    def __init__(self, bench: Workbench) -> None:
-        self._bench = bench
-        self._seen_revision = self._looked = 0
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._looked = 0
         self._first_seen: dict[str, Micros] | None = None
 
-    def run(self, cursor: Cursor, upto: Micros, now: Micros) -> None:
-        bench, revision, latest = self._bench, self._bench.analyst.settled or 0, self._bench.latest_reading(now)
-        noted = int(get_meta(cursor, "xids_upto") or 0)
-        if news := xid_hits.news(cursor, noted, upto):
-            xid_hits.note_owners(cursor, news)
-        since = [at for name, at in news.items() if bench.registry.hosts[name].live]
-        since += records.context_news(cursor, noted, upto)
+    def run(self, cursor: Cursor, fleet: FleetSnapshot, changes: Changes, now: Micros) -> None:
+        latest, hosts = fleet.registry.newest_reading(now), fleet.registry.hosts
+        logged = xid_hits.earliest_by_host(cursor, changes.of(ChangeKind.EVENTS, ChangeKind.PROCESSES))
+        if logged and (owners := xid_hits.find_owners(cursor, logged)):
+            self._store.database.write(xid_hits.save_owners, owners)
+        since = [at for name, at in logged.items() if name in hosts and hosts[name].live]
+        since += changes.of(ChangeKind.CONFIG, ChangeKind.MILESTONES, ChangeKind.HOST_INCIDENTS).values()
         # A host to compare with counts once its readings have come, which may be after its configuration.
-        first_seen = {host.name: bench.first_seen(host) for host in bench.live_hosts()}
+        first_seen = {host.name: fleet.evaluation(host).first_seen for host in fleet.registry.live_hosts}
         if self._first_seen is not None:
             since += [at for _, at in first_seen.items() - self._first_seen.items() if at != FOREVER]
-        if self._seen_revision:
-            changed = incidents.changed_since(cursor, hosts.JOB, self._seen_revision)
-            since += [opened for _, imported, opened in changed if not imported]
-        has_open = any(one.incident.cause in (APPLICATION_BUG.id, XID_RISE.id) for one in bench.ledger.open_on(FLEET))
-        if since or (has_open and latest > self._looked):
-            self._find(cursor, min([*since, latest]) - APPLICATION_QUIET, latest)
-        self._seen_revision, self._looked, self._first_seen = revision, latest, first_seen
-        if upto > noted:
-            set_meta(cursor, "xids_upto", upto)
+        shared = (one.incident for one in fleet.open_incidents.values() if one.incident.host == FLEET)
+        if since or (latest > self._looked and any(one.cause in (APPLICATION_BUG.id, XID_RISE.id) for one in shared)):
+            self._find(cursor, fleet, min([*since, latest]) - APPLICATION_QUIET, latest)
+        self._looked, self._first_seen = latest, first_seen
 
-    def _find(self, cursor: Cursor, since: Micros, latest: Micros) -> None:
-        bench, (since, start, stored) = self._bench, incidents.undecided(cursor, self.name, since)
+    def _find(self, cursor: Cursor, fleet: FleetSnapshot, since: Micros, latest: Micros) -> None:
+        since, start, stored = incidents.replay_window(cursor, self.name, since)
         start -= xid_spread.RISE
-        # A drop already speaks for its hosts.
-        drops = [one.incident for one in incidents.of_job(cursor, "drops", since=start) if not one.retracted]
-        taken = {child for drop in drops for child in drop.children}
+        # An outage already covers its hosts.
+        outages = [
+            one.incident for one in incidents.of_detector(cursor, incidents.OUTAGES, since=start) if not one.retracted
+        ]
+        taken = {child for outage in outages for child in outage.children}
         by_host: defaultdict[str, dict[str, Incident]] = defaultdict(dict)
-        for one in incidents.of_job(cursor, hosts.JOB, since=start):
+        for one in incidents.of_detector(cursor, incidents.HOST_DIAGNOSIS, since=start):
             if not (one.retracted or one.incident.imported or one.id in taken):
                 by_host[one.incident.host][one.id] = one.incident
         hits = [hit for hit in xid_hits.read(cursor, None, start) if not hit.imported]
-        found = xid_spread.find(hits, bench.xids, lambda began: bench.explain(cursor, began), by_host, latest)
+        found = xid_spread.find(hits, fleet.xids, lambda began: explain(cursor, fleet, began), by_host, latest)
         current = [one for one in found if one.children and (one.closed or FOREVER) >= since]
-        bench.ledger.update(cursor, self.name, stored, current)
+        self._store.replace_incidents(self.name, stored, current)

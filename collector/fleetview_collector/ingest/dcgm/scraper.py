@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 import time
 from collections import defaultdict
@@ -10,20 +9,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
 
-from fleetview_collector.app.pipeline import Busy, NotStored, Pipeline
 from fleetview_collector.ingest import quota
 from fleetview_collector.ingest.dcgm import batches, targets
 from fleetview_collector.ingest.dcgm.targets import Target
+from fleetview_collector.ingest.queue import Busy, IngestQueue, NotStored
 from fleetview_collector.model.batch import MAX_CLOCK_LEAD, IngestBatch
-from fleetview_core.catalog.metrics import HOST
+from fleetview_collector.model.clock import Clock
+from fleetview_collector.model.health import Health
+from fleetview_collector.store.store import Store
+from fleetview_core.config.settings import ScrapeSettings
 from fleetview_core.model.facts import MAX_NAME_LENGTH, HostFacts, longest_gap
 from fleetview_core.parsers.dcgm import exposition, values
 from fleetview_core.parsers.dcgm.previous import PreviousScrapes
-from fleetview_core.util import hostlists, times
+from fleetview_core.util import hostlists
 from fleetview_core.util.errors import FleetviewError, first_line
 from fleetview_core.util.times import SECOND, Micros
-
-log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 8 * 2**20
 TIMEOUT_SECONDS = 10.0
@@ -32,12 +32,11 @@ AT_ONCE = 128
 PROMPT_SECONDS = 0.5
 SLOW_AT_ONCE = 256
 STAGGER_SECONDS = 0.05
-COMPLAINT = "scrape"
 
 
 class Scraper:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._settings = pipeline, pipeline.bench.settings.scrape
+    def __init__(self, settings: ScrapeSettings, store: Store, queue: IngestQueue, health: Health) -> None:
+        self._settings, self._store, self._queue, self._health = settings, store, queue, health
         self._targets = targets.expand(self._settings.targets)
         self._memory = PreviousScrapes()
         self._problems: dict[Target, str] = {}
@@ -54,7 +53,7 @@ class Scraper:
         connector = aiohttp.TCPConnector(limit=0, force_close=True, ttl_dns_cache=300)
         try:
             async with aiohttp.ClientSession(connector=connector) as session, asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._complain_forever())
+                tasks.create_task(self._report_forever())
                 for place, target in enumerate(self._targets):
                     tasks.create_task(self._watch(session, target, place * stagger))
         finally:
@@ -69,7 +68,7 @@ class Scraper:
                 at, body = await self._fetch_in_turn(session, target)
                 found = await asyncio.get_running_loop().run_in_executor(self._parser, self._read, target, body, at)
                 del body
-                await self._store([one for one in found if not self._has_agent(one.facts.host, at)])
+                await self._put([one for one in found if not self._has_agent(one.facts.host, at)])
                 if not any(one.rows for one in found):
                     raise FleetviewError("no GPU's values in the answer")
             except Exception as error:
@@ -86,10 +85,10 @@ class Scraper:
         """Targets that are slow or failing wait for each other, and not in front of the healthy ones."""
         if target in self._problems:
             async with self._failing:
-                return await _fetch(session, target)
+                return await _fetch(session, target, self._store.clock)
         async with contextlib.AsyncExitStack() as held:
             async with self._prompt:
-                fetch = asyncio.create_task(_fetch(session, target))
+                fetch = asyncio.create_task(_fetch(session, target, self._store.clock))
                 held.callback(fetch.cancel)
                 await asyncio.wait([fetch], timeout=PROMPT_SECONDS)
                 if not fetch.done():
@@ -114,22 +113,22 @@ class Scraper:
 
     def _has_agent(self, name: str, now: Micros) -> bool:
         """An agent says more, and both together would count each Xid twice."""
-        registry = self._pipeline.registry
+        registry = self._store.snapshot.registry
         host = registry.hosts.get(name)
-        heartbeat = host.devices.get(HOST) if host else None
+        heartbeat = host.itself if host else None
         return bool(host and heartbeat and now - registry.newest[heartbeat.key] <= longest_gap(host.interval))
 
-    async def _store(self, found: list[IngestBatch]) -> None:
+    async def _put(self, found: list[IngestBatch]) -> None:
         """It waits for the store, since the next scrape would not show this one's Xid as a change."""
-        quota.check(found, self._pipeline.registry)
+        quota.check(found, self._store.snapshot.registry)
         while found:
             try:
-                await self._pipeline.store(found)
+                await self._queue.put(found)
                 return
             except (Busy, NotStored):
                 await asyncio.sleep(self._settings.interval)
 
-    async def _complain_forever(self) -> None:
+    async def _report_forever(self) -> None:
         while True:
             await self._problems_changed.wait()
             self._problems_changed.clear()
@@ -140,17 +139,13 @@ class Scraper:
             parts = [f"{hostlists.abridged(hosts, 60)}: {reason}" for reason, hosts in worst[:3]]
             if others := {host for _, hosts in worst[3:] for host in hosts}:
                 parts.append(f"{hostlists.abridged(others, 60)}: other reasons")
-            if parts:
-                self._pipeline.complaints[COMPLAINT] = f"Cannot scrape dcgm-exporter on {'; '.join(parts)}"
-                log.warning("%s", self._pipeline.complaints[COMPLAINT])
-            else:
-                self._pipeline.complaints.pop(COMPLAINT, None)
+            self._health.report("scrape", f"Cannot scrape dcgm-exporter on {'; '.join(parts)}" if parts else None)
             # A rack that goes dark is one line in the log.
             await asyncio.sleep(min(self._settings.interval, 5))
 
 
-async def _fetch(session: aiohttp.ClientSession, target: Target) -> tuple[Micros, bytes]:
-    at, body = times.now(), bytearray()
+async def _fetch(session: aiohttp.ClientSession, target: Target, clock: Clock) -> tuple[Micros, bytes]:
+    at, body = clock(), bytearray()
     async with (
         asyncio.timeout(TIMEOUT_SECONDS),
         session.get(target.url, allow_redirects=False, headers={"Accept": "text/plain"}) as response,

@@ -15,7 +15,7 @@ import duckdb
 import msgspec
 
 from fleetview_collector.store.db.database import Database, quoted, transaction
-from fleetview_collector.store.db.schema import VIEWS
+from fleetview_collector.store.db.schema import READING_VIEWS, VIEWS, reading_tables
 from fleetview_collector.store.samples import sealed
 from fleetview_core.util.errors import FleetviewError
 from fleetview_core.util.times import FOREVER
@@ -23,8 +23,6 @@ from fleetview_core.util.times import FOREVER
 DEADLINE_SECONDS = 30
 MAX_SQL_LENGTH = 100_000
 AT_ONCE = 2
-
-_UNDER_SAMPLES = ("reading", "frozen_reading", "device")
 
 
 class Queries:
@@ -51,8 +49,9 @@ class Queries:
         """What the child needs. It reads sealed files where they are."""
         words = set(re.findall(r"\w+", sql.lower()))
         # Those not named go empty, for SHOW TABLES.
-        copied = {view: (query, view in words) for view, query in VIEWS.items() if view != "samples"}
-        copied |= {f"stored.{table}": (f"FROM {table}", "samples" in words) for table in _UNDER_SAMPLES}
+        copied = {view: (query, view in words) for view, query in VIEWS.items() if view not in READING_VIEWS}
+        under = {view: (*reading_tables(kind), "device") for view, kind in READING_VIEWS.items()}
+        copied |= {f"{view}.{table}": (f"FROM {table}", view in words) for view in under for table in under[view]}
         with self._database.cursor() as cursor:
             try:
                 statements = cursor.extract_statements(sql)
@@ -62,13 +61,18 @@ class Queries:
                 raise FleetviewError(f"A query is exactly one SELECT. The views are: {', '.join(VIEWS)}.")
             # One transaction, so that the views agree.
             with transaction(cursor):
-                files = sealed.files(cursor, 0, FOREVER, None) if "samples" in words else []
+                found = {
+                    view: sealed.files(cursor, 0, FOREVER, None, kind=kind) if view in words else []
+                    for view, kind in READING_VIEWS.items()
+                }
                 for name, (query, is_named) in copied.items():
                     rows = f"FROM ({query}) {'' if is_named else 'LIMIT 0'}"
                     cursor.execute(f"COPY ({rows}) TO {quoted(folder / name)} (FORMAT parquet)")
         views = {name: f"FROM {sealed.parquet([folder / name])}" for name in copied}
-        below = ", ".join(f"{table} AS NOT MATERIALIZED ({views.pop(f'stored.{table}')})" for table in _UNDER_SAMPLES)
-        views["samples"] = f"WITH {below}, every_reading AS {sealed.every_reading(files)} {VIEWS['samples']}"
+        for view, kind in READING_VIEWS.items():
+            below = ", ".join(f"{table} AS NOT MATERIALIZED ({views.pop(f'{view}.{table}')})" for table in under[view])
+            views[view] = f"WITH {below}, every_reading AS {sealed.every_reading_of(kind, found[view])} {VIEWS[view]}"
+        files = [file for own in found.values() for file in own]
         paths = [*(folder / name for name in copied), *(file.path for file in files)]
         allowed = [*map(str, paths), *(glob.escape(str(path)) for path in paths)]
         return {"sql": sql, "views": views, "paths": allowed}, files

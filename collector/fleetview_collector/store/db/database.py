@@ -5,9 +5,10 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import duckdb
 import msgspec
@@ -22,9 +23,11 @@ from fleetview_core.util.errors import FleetviewError, first_line
 # A condition on the parameter $hosts, in which None stands for all.
 OF_HOSTS = "($hosts IS NULL OR host IN (SELECT unnest($hosts::VARCHAR[])))"
 
+Result = TypeVar("Result")
+
 
 class Database:
-    """Each thread takes its own cursor."""
+    """Each thread that reads takes its own cursor. One thread does all the writing: see `write`."""
 
     def __init__(self, folder: Path, name: str = FILE_NAME) -> None:
         """Under any other name than its own, it may be new beside older history."""
@@ -63,11 +66,21 @@ class Database:
             if re.search("No space left|Permission denied|Read-only file system|Could not set lock", str(error)):
                 raise FleetviewError(f"Cannot open {path}: {first_line(error)}") from None
             raise _damaged(path, first_line(error)) from None
+        self._writer, self._writers_cursor = ThreadPoolExecutor(1, "writer"), self.cursor()
+
+    def submit(self, work: Callable[..., Result], *arguments: Any) -> Future[Result]:
+        """Queues `work(cursor, *arguments)` for the writer's thread."""
+        return self._writer.submit(work, self._writers_cursor, *arguments)
+
+    def write(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """Like `submit`, and waits for the result. It is not for the event loop, nor for the writer itself."""
+        return self.submit(work, *arguments).result()
 
     def cursor(self) -> Cursor:
         return self._connection.cursor()
 
     def close(self) -> None:
+        self._writer.shutdown()
         with contextlib.suppress(duckdb.Error):
             self._connection.close()
 

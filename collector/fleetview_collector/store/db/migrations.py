@@ -7,8 +7,35 @@ from duckdb import DuckDBPyConnection as Cursor
 from fleetview_collector.store.db import schema
 from fleetview_core.util.errors import FleetviewError
 
+
+def _add_change_feed(cursor: Cursor) -> None:
+    """Format 1 found new data by its time of arrival alone. What the detectors had not yet read goes into the feed."""
+    schema.create(cursor)
+    unread = "arrived > coalesce((SELECT value::BIGINT FROM meta WHERE key = '{}_upto'), 0)"
+    cursor.execute(
+        f"""INSERT INTO change BY NAME SELECT seq, kind, list(host) AS hosts, list(earliest) AS earliest FROM (
+            SELECT max(arrived) AS seq, kind, host, min(ts) AS earliest FROM (
+                SELECT arrived, if(imported, 'recorded-readings', 'readings') AS kind, host, ts
+                FROM {schema.UNSEALED} JOIN device USING (gpu_key) WHERE {unread.format("anomalies")}
+                UNION ALL SELECT arrived, 'events', host, ts FROM driver_event WHERE {unread.format("xids")}
+                UNION ALL SELECT arrived, topic, host, ts FROM snapshot JOIN device USING (gpu_key)
+                WHERE topic IN ('config', 'processes') AND {unread.format("xids")}
+            ) GROUP BY ALL
+        ) GROUP BY seq, kind"""
+    )
+    # Format 1 had these two decisions only in its sentences.
+    cursor.execute(
+        """UPDATE incident SET episode = json_merge_patch(episode, '{"close_reason":"expectation-changed"}')
+        WHERE cause = 'config-drift' AND contains(episode, 'Closed because the baseline, the host')"""
+    )
+    cursor.execute(
+        """UPDATE action SET detail = json_object('renamed_to', comment[12:])
+        WHERE kind = 'forget' AND author = 'fleetview' AND starts_with(comment, 'Renamed to ')"""
+    )
+
+
 # The step from format 1 to 2 comes first. New tables and columns need none.
-STEPS: list[Callable[[Cursor], object]] = []
+STEPS: list[Callable[[Cursor], object]] = [_add_change_feed]
 
 
 def format_version() -> int:

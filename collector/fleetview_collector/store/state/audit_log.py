@@ -1,9 +1,9 @@
 """What operators did, with who and when. Nothing is ever removed, so analysis can read it as fact."""
 
+import dataclasses
 import secrets
-import threading
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 import msgspec
@@ -13,7 +13,7 @@ from msgspec import Struct, field
 from fleetview_analysis.model.history import ManualResolution
 from fleetview_analysis.model.incidents import Incident
 from fleetview_analysis.model.periods import Period
-from fleetview_collector.store.db.database import replace_rows, transaction
+from fleetview_collector.store.db.database import replace_rows
 from fleetview_core import schemas
 from fleetview_core.catalog.causes import Severity
 from fleetview_core.util.times import FOREVER, Micros, to_iso
@@ -28,6 +28,8 @@ class Detail(Struct, frozen=True, omit_defaults=True):
     mended: ManualResolution | None = None
     # Closed whatever the evidence says, because its host or GPU was forgotten.
     outright: bool = False
+    # Of a host that was forgotten because its GPUs now report under this name.
+    renamed_to: str | None = None
 
 
 class OperatorAction(Struct, frozen=True, dict=True):
@@ -77,36 +79,31 @@ class OperatorAction(Struct, frozen=True, dict=True):
         )
 
 
+_Index = Mapping[str, Mapping[str, OperatorAction]]
+
+
+@dataclasses.dataclass(frozen=True)
 class AuditLog:
-    """Any thread may read or add."""
+    """It never changes. Each of its collections goes by action id, oldest first."""
 
-    def __init__(self, cursor: Cursor) -> None:
-        self._lock, self.revision = threading.Lock(), 0
-        # Each by action id, oldest first.
-        self._silences: dict[str, OperatorAction] = {}
-        self._by_host: defaultdict[str, dict[str, OperatorAction]] = defaultdict(dict)
-        self._by_incident: defaultdict[str, dict[str, OperatorAction]] = defaultdict(dict)
-        names = OperatorAction.__struct_fields__
-        for row in cursor.execute(f"SELECT {', '.join(names)} FROM action ORDER BY ts").fetchall():
-            stored = dict(zip(names, row, strict=True))
-            self._remember(msgspec.convert(stored | {"detail": msgspec.json.decode(stored["detail"])}, OperatorAction))
+    _silences: Mapping[str, OperatorAction] = dataclasses.field(default_factory=dict)
+    _by_host: _Index = dataclasses.field(default_factory=dict)
+    _by_incident: _Index = dataclasses.field(default_factory=dict)
 
-    def record(self, cursor: Cursor, actions: list[OperatorAction]) -> None:
+    def with_actions(self, actions: list[OperatorAction]) -> "AuditLog":
         """One with a known id replaces it."""
-        rows = [msgspec.structs.asdict(one) | {"detail": msgspec.json.encode(one.detail).decode()} for one in actions]
-        with self._lock:
-            with transaction(cursor):
-                replace_rows(cursor, "action", "id", rows)
-            for action in actions:
-                self._remember(action)
-            self.revision += 1
+        return AuditLog(
+            {**self._silences, **{one.id: one for one in actions if one.kind == "silence"}},
+            _indexed(self._by_host, ((host, one) for one in actions for host in one.hosts)),
+            _indexed(self._by_incident, ((one.incident, one) for one in actions if one.incident)),
+        )
 
     def silences(self, at: Micros | None) -> list[OperatorAction]:
         """Those in force at that time; with None, all."""
-        return [one for one in list(self._silences.values()) if at is None or one.holds(at)]
+        return [one for one in self._silences.values() if at is None or one.holds(at)]
 
     def on_host(self, host: str, kind: schemas.ActionKind) -> list[OperatorAction]:
-        return [one for one in list(self._by_host.get(host, {}).values()) if one.kind == kind]
+        return [one for one in self._by_host.get(host, {}).values() if one.kind == kind]
 
     def on_incident(self, incident: str) -> list[OperatorAction]:
         return list(self._by_incident.get(incident, {}).values())
@@ -141,10 +138,22 @@ class AuditLog:
                 return None
         return found
 
-    def _remember(self, action: OperatorAction) -> None:
-        if action.kind == "silence":
-            self._silences[action.id] = action
-        if action.incident:
-            self._by_incident[action.incident][action.id] = action
-        for host in action.hosts:
-            self._by_host[host][action.id] = action
+
+def _indexed(index: _Index, added: Iterable[tuple[str, OperatorAction]]) -> _Index:
+    new: defaultdict[str, dict[str, OperatorAction]] = defaultdict(dict)
+    for key, action in added:
+        new[key][action.id] = action
+    return {**index, **{key: {**index.get(key, {}), **actions} for key, actions in new.items()}}
+
+
+def load(cursor: Cursor) -> AuditLog:
+    names = OperatorAction.__struct_fields__
+    cursor.execute(f"SELECT {', '.join(names)} FROM action ORDER BY ts")
+    rows = (dict(zip(names, row, strict=True)) for row in cursor.fetchall())
+    actions = (row | {"detail": msgspec.json.decode(row["detail"])} for row in rows)
+    return AuditLog().with_actions([msgspec.convert(action, OperatorAction) for action in actions])
+
+
+def save(cursor: Cursor, actions: list[OperatorAction]) -> None:
+    rows = [msgspec.structs.asdict(one) | {"detail": msgspec.json.encode(one.detail).decode()} for one in actions]
+    replace_rows(cursor, "action", "id", rows)

@@ -1,19 +1,27 @@
 """Keeps each GPU's availability intervals."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 import polars as pl
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.availability import intervals
 from fleetview_analysis.availability.intervals import Interval
-from fleetview_collector.store.db.database import OF_HOSTS, as_parameter, horizons_of, rows_of, transaction
+from fleetview_collector.store.db.database import OF_HOSTS, as_parameter, horizons_of, rows_of
 from fleetview_core.schemas import GpuState
 from fleetview_core.util.times import Micros
 
 
-def update(cursor: Cursor, fresh: dict[str, list[Interval]], horizons: dict[str, Micros]) -> None:
-    """By host. What lies before its horizon stays as it is."""
+class Update(NamedTuple):
+    """By host: the intervals that replace its stored ones from its horizon on."""
+
+    intervals: dict[str, list[Interval]]
+    horizons: dict[str, Micros]
+
+
+def compare(cursor: Cursor, fresh: dict[str, list[Interval]], horizons: dict[str, Micros]) -> Update:
+    """Leaves out the hosts whose intervals have not changed."""
     stored = defaultdict(list)
     joined, parameters = horizons_of("host", {host: horizons[host] for host in fresh})
     cursor.execute(
@@ -25,15 +33,18 @@ def update(cursor: Cursor, fresh: dict[str, list[Interval]], horizons: dict[str,
         stored[host].append(Interval(*row))
     spliced = {host: intervals.spliced(stored[host], found, horizons[host]) for host, found in fresh.items()}
     changed = {host: found for host, found in spliced.items() if set(found) != set(stored[host])}
-    if not changed:
+    return Update(changed, {host: horizons[host] for host in changed})
+
+
+def save(cursor: Cursor, update: Update) -> None:
+    if not update.horizons:
         return
-    rows = [{"host": host, **interval._asdict()} for host, found in changed.items() for interval in found]
-    joined, parameters = horizons_of("host", {host: horizons[host] for host in changed})
-    with transaction(cursor):
-        cursor.execute(
-            f"DELETE FROM availability old USING {joined} h WHERE old.host = h.host AND until >= horizon", parameters
-        )
-        cursor.execute(f"INSERT INTO availability BY NAME FROM {rows_of('availability')}", as_parameter(rows))
+    rows = [{"host": host, **one._asdict()} for host, found in update.intervals.items() for one in found]
+    joined, parameters = horizons_of("host", update.horizons)
+    cursor.execute(
+        f"DELETE FROM availability old USING {joined} h WHERE old.host = h.host AND until >= horizon", parameters
+    )
+    cursor.execute(f"INSERT INTO availability BY NAME FROM {rows_of('availability')}", as_parameter(rows))
 
 
 def frame(

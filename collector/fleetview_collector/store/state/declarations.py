@@ -2,27 +2,42 @@
 
 from duckdb import DuckDBPyConnection as Cursor
 
+from fleetview_collector.model.registry import Registry
+from fleetview_collector.model.registry_draft import RegistryDraft
 from fleetview_collector.store.db.database import OF_HOSTS, transaction
-from fleetview_collector.store.state.registry import Registry
+from fleetview_collector.store.state import registry
 from fleetview_core.config.settings import PoolSettings
 from fleetview_core.util import hostlists
 from fleetview_core.util.errors import FleetviewError
 from fleetview_core.util.times import Micros
 
 
-def apply(cursor: Cursor, registry: Registry, pools: dict[str, PoolSettings], now: Micros) -> None:
+def pool_by_host(pools: dict[str, PoolSettings]) -> dict[str, str]:
     pool_of: dict[str, str] = {}
     for pool, settings in pools.items():
         for host in hostlists.expand(settings.hosts):
             if pool_of.setdefault(host, pool) != pool:
                 raise FleetviewError(f"The settings put {host} in two pools, {pool_of[host]} and {pool}.")
-    dropped = registry.declare(pool_of, {host for host, pool in pool_of.items() if not pools[pool].autoscaled}, now)
-    unknown = [name for name in dropped if not registry.hosts[name].devices]
+    return pool_of
+
+
+def apply(cursor: Cursor, known: Registry, pools: dict[str, PoolSettings], now: Micros) -> Registry:
+    """Hosts of a fixed pool must report. One that the settings no longer name, and that never did, is dropped."""
+    draft, pool_of = RegistryDraft(known), pool_by_host(pools)
+    awaited = {host for host, pool in pool_of.items() if not pools[pool].autoscaled}
+    for name in (name for name in awaited if not (name in known.hosts and known.hosts[name].live)):
+        draft.change(name, live=True, declared=now)
+    for name in draft.hosts.keys() & pool_of.keys():
+        draft.change(name, pool=pool_of[name])
+    dropped = [name for name, host in known.hosts.items() if host.declared and not (host.newest or name in awaited)]
+    for name in dropped:
+        draft.change(name, live=False, declared=None)
+    unknown = [name for name in dropped if not known.hosts[name].devices]
     with transaction(cursor):
-        registry.save(cursor)
+        registry.save(cursor, draft)
         cursor.execute(f"DELETE FROM availability WHERE {OF_HOSTS}", {"hosts": dropped})
         cursor.execute(f"DELETE FROM incident WHERE {OF_HOSTS} AND NOT imported", {"hosts": dropped})
         cursor.execute(f"DELETE FROM host WHERE {OF_HOSTS}", {"hosts": unknown})
-    registry.saved()
     for name in unknown:
-        del registry.hosts[name]
+        del draft.hosts[name]
+    return draft.result()

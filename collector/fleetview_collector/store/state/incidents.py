@@ -1,6 +1,5 @@
-"""Keeps incidents: each job's fresh findings are matched against its stored ones, so that ids stay."""
+"""Keeps incidents: each detector's fresh findings are matched against its stored ones, so that ids stay."""
 
-import threading
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,10 +9,14 @@ import msgspec
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.model.incidents import FLEET, Incident
-from fleetview_collector.store.db.database import OF_HOSTS, horizons_of, replace_rows, scalar, transaction
+from fleetview_collector.store.db.database import OF_HOSTS, horizons_of, replace_rows, scalar
+from fleetview_collector.store.db.schema import INCIDENTS_WITH_PARENT
 from fleetview_collector.store.state.audit_log import AuditLog
 from fleetview_core.model.facts import stable_id
 from fleetview_core.util.times import FOREVER, Micros
+
+# The detectors whose incidents others read. These names are stored.
+HOST_DIAGNOSIS, OUTAGES = "host", "drops"
 
 _DECODER = msgspec.json.Decoder(Incident)
 
@@ -29,66 +32,70 @@ class StoredIncident:
         return "retracted" if self.retracted else "open" if self.incident.closed is None else "closed"
 
 
-class IncidentStore:
-    """Each job writes only its own incidents. Any thread may read the open ones, which are also kept in memory."""
+def as_resolved(stored: StoredIncident, audit_log: AuditLog) -> StoredIncident:
+    """Evidence from after the operator's word opens it again."""
+    said, incident = audit_log.resolution(stored.id), stored.incident
+    if said and (said.detail.outright or incident.imported or (incident.last_evidence or FOREVER) <= said.ts):
+        return StoredIncident(stored.id, incident.ended(said.ts), stored.retracted)
+    return stored
 
-    def __init__(self, cursor: Cursor, audit_log: AuditLog) -> None:
-        self._lock, self._logbook = threading.RLock(), audit_log
-        # By host (or FLEET), then id. The inner ones are replaced, never changed.
-        self._open: dict[str, dict[str, StoredIncident]] = {}
-        # Rises with every write, and is stored with each incident that the write changed.
-        self.revision: int = scalar(cursor, "SELECT max(revision) FROM incident") or 0
-        self._remember(select(cursor, "WHERE state = 'open'"))
 
-    def open_on(self, host: str) -> list[StoredIncident]:
-        return list(self._open.get(host, {}).values())
+def save(cursor: Cursor, detector: str, changed: list[StoredIncident]) -> None:
+    replace_rows(cursor, "incident", "id", [_row(one, detector) for one in changed])
 
-    def all_open(self) -> list[StoredIncident]:
-        return [incident for found in list(self._open.values()) for incident in found.values()]
 
-    def update(
-        self, cursor: Cursor, job: str, stored: Iterable[StoredIncident], found: Iterable[Incident]
-    ) -> list[StoredIncident]:
-        """`episodes` replace `stored`, of which any that none continues is retracted. Returns them all."""
-        by_host: defaultdict[str, tuple[list[StoredIncident], list[Incident]]] = defaultdict(lambda: ([], []))
-        for incident in stored:
-            by_host[incident.incident.host][0].append(incident)
-        for episode in found:
-            by_host[episode.host][1].append(episode)
-        before = {incident.id: incident for old, _ in by_host.values() for incident in old}
-        matched = [incident for old, new in by_host.values() for incident in reconcile(old, new)]
-        with self._lock:
-            current = list(map(self._as_resolved, matched))
-            if changed := [incident for incident in current if incident != before.get(incident.id)]:
-                with transaction(cursor):
-                    replace_rows(cursor, "incident", "id", [_row(one, job, self.revision + 1) for one in changed])
-                self._remember(changed)
-                self.revision += 1
-        return current
+def all_open(cursor: Cursor) -> list[StoredIncident]:
+    return select(cursor, "WHERE state = 'open'")
 
-    def apply_resolutions(self, cursor: Cursor, ids: list[str]) -> None:
-        """Closes at once what its job would close at its next run."""
-        with self._lock:
-            chosen = "WHERE state = 'open' AND list_contains($ids, id)"
-            for (job,) in cursor.execute(f"SELECT DISTINCT job FROM incident {chosen}", {"ids": ids}).fetchall():
-                stored = select(cursor, f"{chosen} AND job = $job", {"ids": ids, "job": job})
-                self.update(cursor, job, stored, [incident.incident for incident in stored])
 
-    def _as_resolved(self, stored: StoredIncident) -> StoredIncident:
-        """Evidence from after the operator's word opens it again."""
-        said, incident = self._logbook.resolution(stored.id), stored.incident
-        if said and (said.detail.outright or incident.imported or (incident.last_evidence or FOREVER) <= said.ts):
-            return StoredIncident(stored.id, incident.ended(said.ts), stored.retracted)
-        return stored
+def by_ids(cursor: Cursor, ids: Iterable[str]) -> list[StoredIncident]:
+    return select(cursor, "WHERE id IN (SELECT unnest(?::VARCHAR[]))", [list(ids)])
 
-    def _remember(self, incidents: list[StoredIncident]) -> None:
-        touched = {one.incident.host: dict(self._open.get(one.incident.host, {})) for one in incidents}
-        for incident in incidents:
-            if incident.state == "open":
-                touched[incident.incident.host][incident.id] = incident
-            else:
-                touched[incident.incident.host].pop(incident.id, None)
-        self._open.update(touched)
+
+def by_id_prefix(cursor: Cursor, start: str) -> list[StoredIncident]:
+    """At most two."""
+    return select(cursor, "WHERE starts_with(id, ?) AND state != 'retracted' LIMIT 2", [start])
+
+
+def on_hosts(cursor: Cursor, hosts: list[str]) -> list[StoredIncident]:
+    """Oldest first."""
+    return select(
+        cursor, "WHERE state != 'retracted' AND list_has_any(hosts, ?::VARCHAR[]) ORDER BY opened, id", [hosts]
+    )
+
+
+def detectors_of(cursor: Cursor, ids: list[str]) -> dict[str, list[str]]:
+    """By detector: which of these incidents it keeps."""
+    return dict(
+        cursor.execute("SELECT job, list(id) FROM incident WHERE list_contains(?, id) GROUP BY job", [ids]).fetchall()
+    )
+
+
+def parents_of(cursor: Cursor, ids: list[str]) -> dict[str, StoredIncident]:
+    """By child. Unlike `grouping.parents`, it knows closed incidents too."""
+    links = cursor.execute(
+        f"""SELECT id, parent FROM ({INCIDENTS_WITH_PARENT})
+        WHERE parent IS NOT NULL AND id IN (SELECT unnest(?::VARCHAR[]))""",
+        [ids],
+    ).fetchall()
+    parents = {one.id: one for one in by_ids(cursor, {parent for _, parent in links})} if links else {}
+    return {child: parents[parent] for child, parent in links}
+
+
+def periods_by_host(cursor: Cursor, causes: list[str]) -> dict[str, list[tuple[str, Micros, Micros]]]:
+    """The cause, start and end of each incident with one of these causes."""
+    cursor.execute(
+        f"""SELECT host, list((cause, opened, coalesce(closed, {FOREVER})) ORDER BY opened) FROM incident
+        WHERE state != 'retracted' AND list_contains($causes, cause) GROUP BY host""",
+        {"causes": causes},
+    )
+    return dict(cursor.fetchall())
+
+
+def earliest_by_host(cursor: Cursor, detector: str) -> dict[str, Micros]:
+    return dict(
+        cursor.execute("SELECT host, min(opened) FROM incident WHERE job = ? GROUP BY host", [detector]).fetchall()
+    )
 
 
 def select(cursor: Cursor, clauses: str, parameters: object = None) -> list[StoredIncident]:
@@ -100,45 +107,53 @@ def decoded(incident_id: str, incident: str, state: str) -> StoredIncident:
     return StoredIncident(incident_id, _DECODER.decode(incident), state == "retracted")
 
 
-def of_job(cursor: Cursor, job: str, hosts: list[str] | None = None, since: Micros = 0) -> list[StoredIncident]:
+def of_detector(
+    cursor: Cursor, detector: str, hosts: list[str] | None = None, since: Micros = 0
+) -> list[StoredIncident]:
     """Those not closed before `since`, oldest first, with the retracted ones so that their ids can come back."""
     return select(
         cursor,
         f"""WHERE job = $job AND coalesce(closed, {FOREVER}) >= $since AND {OF_HOSTS} ORDER BY opened, id""",
-        {"job": job, "hosts": hosts, "since": since},
+        {"job": detector, "hosts": hosts, "since": since},
     )
 
 
-def from_horizons(cursor: Cursor, job: str, horizons: dict[str, Micros]) -> list[StoredIncident]:
+def from_horizons(cursor: Cursor, detector: str, horizons: dict[str, Micros]) -> list[StoredIncident]:
     """By host: those opened from its horizon on, and all imported ones."""
     joined, parameters = horizons_of("host", horizons)
     clauses = f"JOIN {joined} USING (host) WHERE job = $job AND (imported OR opened >= horizon) ORDER BY opened, id"
-    return select(cursor, clauses, {**parameters, "job": job})
+    return select(cursor, clauses, {**parameters, "job": detector})
 
 
-def reconcile(stored: list[StoredIncident], found: list[Incident]) -> list[StoredIncident]:
-    """One host's incidents as they now stand. A stored one that no episode continues is retracted."""
-    unclaimed = {incident.id: incident for incident in stored}
-    by_start = {_start(incident.incident): incident for incident in sorted(stored, key=lambda i: not i.retracted)}
-    exact = [unclaimed.pop(match.id, None) if (match := by_start.get(_start(episode))) else None for episode in found]
-    taken = {incident.id for incident in stored}
-    current = []
-    for episode, match in zip(found, exact, strict=True):
-        overlapping = (
-            other for other in unclaimed.values() if not other.retracted and _continues(other.incident, episode)
-        )
+def reconcile(stored: Iterable[StoredIncident], found: Iterable[Incident]) -> list[StoredIncident]:
+    """Gives what was found the ids of the stored incidents that it continues. The rest of those are retracted."""
+    by_host: defaultdict[str, tuple[list[StoredIncident], list[Incident]]] = defaultdict(lambda: ([], []))
+    for one in stored:
+        by_host[one.incident.host][0].append(one)
+    for incident in found:
+        by_host[incident.host][1].append(incident)
+    return [one for old, new in by_host.values() for one in _reconcile_host(old, new)]
+
+
+def _reconcile_host(stored: list[StoredIncident], found: list[Incident]) -> list[StoredIncident]:
+    unclaimed = {one.id: one for one in stored}
+    by_start = {_start(one.incident): one for one in sorted(stored, key=lambda one: not one.retracted)}
+    exact = [unclaimed.pop(match.id, None) if (match := by_start.get(_start(one))) else None for one in found]
+    taken, current = {one.id for one in stored}, []
+    for incident, match in zip(found, exact, strict=True):
+        overlapping = (one for one in unclaimed.values() if not one.retracted and _continues(one.incident, incident))
         if match := match or next(overlapping, None):
             unclaimed.pop(match.id, None)
-        current.append(StoredIncident(match.id if match else _new_id(episode, taken), episode))
-    return current + [StoredIncident(incident.id, incident.incident, retracted=True) for incident in unclaimed.values()]
+        current.append(StoredIncident(match.id if match else _new_id(incident, taken), incident))
+    return current + [StoredIncident(one.id, one.incident, retracted=True) for one in unclaimed.values()]
 
 
-def _row(stored: StoredIncident, job: str, revision: int) -> dict[str, object]:
+def _row(stored: StoredIncident, detector: str) -> dict[str, object]:
     incident = stored.incident
     return (
-        {"id": stored.id, "job": job, "host": incident.host, "hosts": incident.hosts, "cause": incident.cause}
+        {"id": stored.id, "job": detector, "host": incident.host, "hosts": incident.hosts, "cause": incident.cause}
         | {"severity": incident.severity, "state": stored.state, "opened": incident.opened, "closed": incident.closed}
-        | {"imported": incident.imported, "children": incident.children, "revision": revision}
+        | {"imported": incident.imported, "children": incident.children}
         | {"episode": msgspec.json.encode(incident).decode()}
     )
 
@@ -169,29 +184,19 @@ def _new_id(incident: Incident, taken: set[str]) -> str:
     return fresh
 
 
-def changed_since(cursor: Cursor, job: str, revision: int) -> list[tuple[str, bool, Micros]]:
-    """Each host on which the job has changed incidents, whether those are imported, and the earliest opening."""
-    return cursor.execute(
-        """SELECT host, imported, min(opened)
-        FROM (SELECT unnest(hosts) AS host, imported, opened FROM incident WHERE job = ? AND revision > ?)
-        GROUP BY ALL""",
-        [job, revision],
-    ).fetchall()
-
-
 class ReplayWindow(NamedTuple):
-    """A job replaces `stored` with all that it finds to have lasted until `since`, which began from `start` on."""
+    """A detector replaces `stored` with all that it finds to have lasted until `since`, which began from `start` on."""
 
     since: Micros
     start: Micros
     stored: list[StoredIncident]
 
 
-def undecided(cursor: Cursor, job: str, news_from: Micros, hosts: list[str] | None = None) -> ReplayWindow:
+def replay_window(cursor: Cursor, detector: str, news_from: Micros, hosts: list[str] | None = None) -> ReplayWindow:
     """An open incident may turn out to have ended before the news."""
     earliest = f"SELECT min(opened) FROM incident WHERE job = $job AND state = 'open' AND {OF_HOSTS}"
-    since = min(news_from, scalar(cursor, earliest, {"job": job, "hosts": hosts}) or FOREVER)
-    stored = of_job(cursor, job, hosts, since)
+    since = min(news_from, scalar(cursor, earliest, {"job": detector, "hosts": hosts}) or FOREVER)
+    stored = of_detector(cursor, detector, hosts, since)
     return ReplayWindow(since, min([since, *(one.incident.opened for one in stored if not one.retracted)]), stored)
 
 

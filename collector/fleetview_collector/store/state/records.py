@@ -13,7 +13,7 @@ from fleetview_collector.store.db.database import OF_HOSTS, as_parameter, horizo
 from fleetview_collector.store.db.schema import MILESTONE_KINDS, RESOLVED_EVENTS
 from fleetview_core.catalog.events import EventKind
 from fleetview_core.catalog.xid_registers import NVLINK_4, NVLINK_5
-from fleetview_core.catalog.xids import VERDICT_XID
+from fleetview_core.catalog.xids import RECOVERY_ACTION_XID
 from fleetview_core.model.facts import IMPORTED, SOFTWARE_TOPICS, DriverEvent, Snapshot, Topic
 from fleetview_core.util.times import FOREVER, MINUTE, SECOND, Micros
 
@@ -88,7 +88,7 @@ def events_by_host(cursor: Cursor, horizons: dict[str, Micros]) -> dict[str, lis
                 count(*) FILTER (kind IN ({MILESTONE_KINDS})) OVER (PARTITION BY host ORDER BY ts),
                 (SELECT count(*) FROM said WHERE said.host = driver_event.host AND said.ts <= driver_event.ts),
                 host, kind, code, pci, gpu, source = '{IMPORTED}',
-                CASE WHEN code = {VERDICT_XID} OR kind IN ({MILESTONE_KINDS}) THEN id END,
+                CASE WHEN code = {RECOVERY_ACTION_XID} OR kind IN ({MILESTONE_KINDS}) THEN id END,
                 CASE WHEN code IN {(NVLINK_4, *NVLINK_5)} THEN regexp_extract(message, '[(] *0x[^)]*') END,
                 CASE WHEN kind = '{EventKind.INIT_FAILED}' THEN regexp_replace(message, '[(].*', '') END,
                 CASE WHEN last_ts > arrived + {CLOCK_AHEAD} THEN arrived // {MINUTE} END,
@@ -178,14 +178,26 @@ def milestones(cursor: Cursor, hosts: list[str] | None, since: Micros, until: Mi
     return dict(found)
 
 
-def context_news(cursor: Cursor, after: Micros, upto: Micros) -> list[Micros]:
-    """The earliest configuration and the earliest milestone among those that arrived between these times."""
+def shift_events(cursor: Cursor, host: str, by: Micros, since: Micros, near: Micros, now: Micros) -> Micros | None:
+    """Moves the live events that came `since` then from a clock that was `by` behind. Returns the earliest."""
     cursor.execute(
-        f"""SELECT min(ts) FROM snapshot WHERE topic = 'config' AND arrived > $after AND arrived <= $upto UNION ALL
-        SELECT min(ts) FROM driver_event WHERE kind IN ({MILESTONE_KINDS}) AND arrived > $after AND arrived <= $upto""",
-        {"after": after, "upto": upto},
+        f"""UPDATE driver_event SET ts = ts + $by, last_ts = last_ts + $by, arrived = $now
+        WHERE host = $host AND source != '{IMPORTED}' AND arrived >= $since AND abs(ts + $by - arrived) <= $near
+        RETURNING ts""",
+        {"by": by, "now": now, "host": host, "since": since, "near": near},
     )
-    return [at for (at,) in cursor.fetchall() if at is not None]
+    return min((at - by for (at,) in cursor.fetchall()), default=None)
+
+
+def first_reading_of(cursor: Cursor, host: str, fingerprint: str, first: Micros) -> Micros:
+    """When the recording with this content begins. One that is new is noted as beginning at `first`."""
+    key = [host, fingerprint]
+    stored: Micros | None = scalar(
+        cursor, "SELECT first_reading FROM import_fingerprint WHERE host = ? AND fingerprint = ?", key
+    )
+    if stored is None:
+        cursor.execute("INSERT INTO import_fingerprint VALUES (?, ?, ?)", [*key, first])
+    return first if stored is None else stored
 
 
 def sources_at(cursor: Cursor, at: Micros) -> dict[int, dict[str, str]]:

@@ -3,7 +3,7 @@
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.model.periods import Period
-from fleetview_collector.store.db.database import replace_rows, transaction
+from fleetview_collector.store.db.database import Database, replace_rows, transaction
 from fleetview_core.util.times import SECOND, Micros
 
 _SAVE_EVERY = 10 * SECOND
@@ -12,9 +12,10 @@ _LONGEST_TICK = 30 * SECOND
 
 
 class Uptime:
-    def __init__(self, cursor: Cursor, now: Micros) -> None:
-        self._cursor = cursor
-        self._earlier: list[Period] = cursor.execute("SELECT since, until FROM uptime").fetchall()
+    def __init__(self, database: Database, now: Micros) -> None:
+        self._database = database
+        with database.cursor() as cursor:
+            self._earlier: list[Period] = cursor.execute("SELECT since, until FROM uptime").fetchall()
         self.since = self._until = self._saved = now
 
     @property
@@ -31,6 +32,10 @@ class Uptime:
             self.save()
 
     def save(self) -> None:
-        with transaction(self._cursor):
-            replace_rows(self._cursor, "uptime", "since", [{"since": self.since, "until": self._until}])
+        self._database.write(_save, self.since, self._until)
         self._saved = self._until
+
+
+def _save(cursor: Cursor, since: Micros, until: Micros) -> None:
+    with transaction(cursor):
+        replace_rows(cursor, "uptime", "since", [{"since": since, "until": until}])

@@ -1,5 +1,6 @@
 """Reads Xids as occurrences, and notes which job each came from."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -18,21 +19,23 @@ _LISTED_LATE = MINUTE
 _CODED = "kind IN ('xid', 'sxid')"
 
 
-def news(cursor: Cursor, after: Micros, upto: Micros) -> dict[str, Micros]:
-    """By host: the earliest Xid that has arrived between these times, or whose process list has."""
+def earliest_by_host(cursor: Cursor, since: Mapping[str, Micros] | None = None) -> dict[str, Micros]:
+    """Each host's first Xid; or that of these hosts, among those that what happened `since` then can bear on."""
+    if since is None:
+        return dict(cursor.execute(f"SELECT host, min(ts) FROM driver_event WHERE {_CODED} GROUP BY host").fetchall())
+    if not since:
+        return {}
+    joined, parameters = horizons_of("host", since)
     cursor.execute(
-        f"""WITH listed AS (
-            SELECT host, min(ts) - {_LISTED_LATE} AS since FROM snapshot JOIN device USING (gpu_key)
-            WHERE topic = 'processes' AND arrived > $after AND arrived <= $upto GROUP BY host
-        )
-        SELECT host, min(ts) FROM driver_event LEFT JOIN listed USING (host)
-        WHERE {_CODED} AND (ts >= since OR (arrived > $after AND arrived <= $upto)) GROUP BY host""",
-        {"after": after, "upto": upto},
+        f"""SELECT host, min(ts) FROM driver_event JOIN {joined} USING (host)
+        WHERE {_CODED} AND last_ts >= horizon - {_LISTED_LATE} GROUP BY host""",
+        parameters,
     )
     return dict(cursor.fetchall())
 
 
-def note_owners(cursor: Cursor, since: dict[str, Micros]) -> None:
+def find_owners(cursor: Cursor, since: dict[str, Micros]) -> list[dict[str, str | None]]:
+    """Rows for `save_owners`."""
     joined, parameters = horizons_of("host", since)
     cursor.execute(
         f"""WITH event AS MATERIALIZED (
@@ -53,14 +56,17 @@ def note_owners(cursor: Cursor, since: dict[str, Micros]) -> None:
         listings: list[Any] = [msgspec.json.decode(body).get("list", []) if body else [] for body in bodies]
         job, user = xid_hits.owner_of(details(message).pid, listings)
         rows += [{"host": host, "id": event, "job": job, "user": user}] if job or user else []
-    if rows:
-        with transaction(cursor):
-            cursor.execute(
-                f"""DELETE FROM event_owner old USING {rows_of("event_owner")} new
-                WHERE old.host = new.host AND old.id = new.id""",
-                as_parameter(rows),
-            )
-            cursor.execute(f"INSERT INTO event_owner BY NAME FROM {rows_of('event_owner')}", as_parameter(rows))
+    return rows
+
+
+def save_owners(cursor: Cursor, rows: list[dict[str, str | None]]) -> None:
+    new = rows_of("event_owner")
+    with transaction(cursor):
+        cursor.execute(
+            f"DELETE FROM event_owner old USING {new} new WHERE old.host = new.host AND old.id = new.id",
+            as_parameter(rows),
+        )
+        cursor.execute(f"INSERT INTO event_owner BY NAME FROM {new}", as_parameter(rows))
 
 
 def read(cursor: Cursor, hosts: list[str] | None, since: Micros, until: Micros = FOREVER) -> list[Hit]:

@@ -16,8 +16,9 @@ from apprise.plugins.email import NotifyEmail
 from yarl import URL
 
 from fleetview_collector.alerting import wording
-from fleetview_collector.alerting.web_senders import Endpoint
-from fleetview_collector.model.messages import Message, NotSent
+from fleetview_collector.alerting.endpoints import Endpoint
+from fleetview_collector.model.messages import Message, NotSent, Sender
+from fleetview_core.config.alert_settings import NotifySettings
 from fleetview_core.util.errors import FleetviewError
 from fleetview_core.util.text import printable
 
@@ -34,7 +35,7 @@ for _library in ("apprise", "urllib3"):
     logging.getLogger(_library).addHandler(logging.NullHandler())
 
 
-class AppriseSender:
+class AppriseSender(Sender):
     def __init__(self, url: str) -> None:
         self._url = url
         service = self._service()
@@ -137,3 +138,9 @@ class AppriseSender:
         for part in sorted((part for part in parts if len(part) > 3), key=len, reverse=True):
             text = re.sub(re.escape(part), "...", text, flags=re.IGNORECASE)
         return printable(text)[:200].rstrip(".")
+
+
+def create(url: str, settings: NotifySettings) -> Sender:
+    if settings.token_file or settings.ca_file:
+        raise FleetviewError("token_file and ca_file are for Alertmanager and webhooks. apprise reads its URL alone.")
+    return AppriseSender(url)

@@ -1,0 +1,1 @@
+"""Notification channels. Each module is a `kind` in the settings, and has `create(url, settings) -> Sender`."""

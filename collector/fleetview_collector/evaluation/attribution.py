@@ -1,0 +1,28 @@
+"""Finds what separates the hosts that something hit from the others."""
+
+from collections.abc import Mapping
+
+from duckdb import DuckDBPyConnection as Cursor
+
+from fleetview_analysis.fleet import attribution
+from fleetview_analysis.fleet.attribution import Attribution
+from fleetview_collector.model.registry import Host
+from fleetview_collector.store.snapshot import FleetSnapshot
+from fleetview_collector.store.state import records
+from fleetview_core.util.times import HOUR, Micros
+
+
+def explain(cursor: Cursor, fleet: FleetSnapshot, began: Mapping[str, Micros]) -> Attribution | None:
+    """They are compared with the others that were there: live hosts, or recordings if they are recordings."""
+    if len(began) < attribution.FEWEST_HOSTS:
+        return None
+    first, last, live = min(began.values()), max(began.values()), fleet.registry.hosts[next(iter(began))].live
+
+    def was_there(host: Host) -> bool:
+        is_concurrent = fleet.evaluation(host).first_seen <= last and host.newest >= first - HOUR
+        return host.live == live and (is_concurrent or not live)
+
+    hosts = [host for host in fleet.registry.hosts.values() if host.name in began or was_there(host)]
+    return attribution.explain(
+        began, fleet.configs(cursor, hosts), records.milestones(cursor, None, first - HOUR, last)
+    )

@@ -1,0 +1,60 @@
+"""The fleet's headline: what `status` shows."""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from fleetview_analysis.availability.usability import AVAILABLE, GPU_STATES
+from fleetview_collector.queries import problems
+from fleetview_collector.queries.fleet_state import FleetState, gpu_counts
+from fleetview_core import schemas
+from fleetview_core.catalog.causes import Remedy
+from fleetview_core.util.text import counted
+from fleetview_core.util.times import FOREVER, to_iso
+
+
+def headline(state: FleetState, cause: str | None, errors: list[str], role: str) -> schemas.Status:
+    live = [status for status in state.hosts if status.host.live]
+    is_live = np.repeat(
+        [status.host.live for status in state.hosts], [status.counts["total"] for status in state.hosts]
+    )
+    states = state.states[is_live.astype(bool)]
+    counts = gpu_counts(np.bincount(states, minlength=len(GPU_STATES)).tolist())
+    hosts, blind = Counter(status.state for status in live), defaultdict(list)
+    for status in (status for status in live if not status.maintenance):
+        for source in state.blind_spots(status.host):
+            blind[source].append(status.host.name)
+    newest = max(
+        (min(status.last_seen, FOREVER if state.is_past else status.host.arrived) for status in live), default=0
+    )
+    remedies = Counter(status.remedy for status in live if status.incidents)
+    listed = {status.host.name for status in state.hosts}
+    return schemas.Status(
+        time=to_iso(state.at),
+        headline=f"{counts['available']:,} of {counted(counts['total'], 'GPU')} usable",
+        simulated=any(status.host.simulated for status in live),
+        last_reading=to_iso(newest) if newest else None,
+        gpus=counts,
+        cuda_not_checked=int(((state.states == AVAILABLE) & np.isnan(state.values("cuda_available"))).sum()),
+        hosts=schemas.HostCounts(
+            total=len(live),
+            critical=hosts["critical"],
+            unknown=hosts["unknown"],
+            warning=hosts["warning"],
+            maintenance=hosts["maintenance"],
+            ok=hosts["ok"],
+            imported=len(state.hosts) - len(live),
+        ),
+        problems=problems.of(
+            state.incidents, state.fleet.audit_log, {status.host.name for status in live}, cause, state.at
+        ),
+        hosts_to_drain=sum(count for remedy, count in remedies.items() if remedy.drains),
+        remedies={remedy.value: remedies[remedy] for remedy in reversed(Remedy) if remedies[remedy] and remedy.rank},
+        blind_spots=dict(blind),
+        imported_incidents=sum(
+            one.incident.imported and not listed.isdisjoint(one.incident.hosts) for one in state.incidents
+        ),
+        collector_errors=errors,
+        past=state.is_past,
+        role=role,
+    )

@@ -1,0 +1,48 @@
+"""The fleet as of one commit. Nothing in it ever changes, so any thread may read it for as long as it likes."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from duckdb import DuckDBPyConnection as Cursor
+
+from fleetview_analysis.model.configuration import HostConfig
+from fleetview_collector.model.evaluation import NOT_DIAGNOSED, HostEvalState
+from fleetview_collector.model.registry import Host, Registry
+from fleetview_collector.store.state.audit_log import AuditLog
+from fleetview_collector.store.state.configurations import ConfigCache
+from fleetview_collector.store.state.incidents import StoredIncident
+from fleetview_core.catalog.xids import XidTable
+from fleetview_core.model.facts import Gpu
+from fleetview_core.model.source_health import SourceHealth
+from fleetview_core.util.times import Micros
+
+
+@dataclass(frozen=True)
+class FleetSnapshot:
+    registry: Registry
+    audit_log: AuditLog
+    # The meanings of Xids, with the settings' overrides.
+    xids: XidTable
+    # By id.
+    open_incidents: Mapping[str, StoredIncident] = field(default_factory=dict)
+    # By host.
+    evaluations: Mapping[str, HostEvalState] = field(default_factory=dict)
+    # What is odd about a host's name or its machine id.
+    identity_notes: Mapping[str, SourceHealth] = field(default_factory=dict)
+    # Its position in the change feed.
+    position: Micros = 0
+    # False until every host has been diagnosed since the start. The rules or the settings may have changed.
+    is_evaluated: bool = False
+    _configs: ConfigCache = field(default_factory=ConfigCache)
+
+    def evaluation(self, host: Host) -> HostEvalState:
+        return self.evaluations.get(host.name, NOT_DIAGNOSED)
+
+    def present_gpus(self, host: Host) -> list[Gpu]:
+        retired = self.evaluation(host).retired
+        return [gpu for gpu in host.slots[1] if gpu.id not in retired] if retired else host.slots[1]
+
+    def configs(self, cursor: Cursor, hosts: Iterable[Host] | None = None) -> list[HostConfig]:
+        """The configuration history of these hosts; by default, of all."""
+        chosen = self.registry.hosts.values() if hosts is None else hosts
+        return self._configs.of(cursor, [(host, self.present_gpus(host)) for host in chosen])

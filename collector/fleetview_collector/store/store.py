@@ -1,0 +1,141 @@
+"""The owner of the fleet's state. Other threads send it commands, and read the snapshot that it publishes.
+
+Each command runs in the database's writer thread. It makes its changes and its entry in the change feed in one
+transaction, and replaces the snapshot only once that is committed.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from duckdb import DuckDBPyConnection as Cursor
+
+from fleetview_analysis.model.incidents import Incident
+from fleetview_collector.model.clock import Clock
+from fleetview_collector.model.evaluation import HostEvalState
+from fleetview_collector.store.db.database import Database, transaction
+from fleetview_collector.store.samples import inventory
+from fleetview_collector.store.snapshot import FleetSnapshot
+from fleetview_collector.store.state import audit_log, availability, declarations, feed, incidents, registry
+from fleetview_collector.store.state.audit_log import OperatorAction
+from fleetview_collector.store.state.feed import ChangeKind
+from fleetview_collector.store.state.incidents import StoredIncident
+from fleetview_core.catalog.causes import HOST_SILENT
+from fleetview_core.catalog.xids import XidTable
+from fleetview_core.config.settings import Settings
+from fleetview_core.util.times import FOREVER, Micros
+
+
+class Store:
+    def __init__(self, database: Database, settings: Settings, clock: Clock) -> None:
+        self.database, self.clock = database, clock
+        self.snapshot: FleetSnapshot = database.write(self._load, settings)
+
+    def next_position(self) -> Micros:
+        return max(self.clock(), self.snapshot.position + 1)
+
+    def publish(self, **changes: Any) -> None:
+        """For the writer's thread."""
+        self.snapshot = replace(self.snapshot, **changes)
+
+    def set_in_memory(self, **changes: Any) -> None:
+        """For the parts of the snapshot that are derived again after a start."""
+        self.database.write(lambda _: self.publish(**changes))
+
+    def replace_incidents(self, detector: str, stored: list[StoredIncident], found: Iterable[Incident]) -> None:
+        """What was found takes the place of `stored`."""
+        if changed := self._changed(stored, found):
+            self.database.write(self._commit, {detector: changed})
+
+    def save_diagnoses(
+        self,
+        stored: list[StoredIncident],
+        found: Iterable[Incident],
+        intervals: availability.Update,
+        evaluations: Mapping[str, HostEvalState],
+        also_due: Callable[[list[StoredIncident]], Iterable[str]],
+    ) -> None:
+        """Some hosts' results, all at once. `also_due` names the other hosts that changed incidents bear on."""
+        changed = self._changed(stored, found)
+        due = dict.fromkeys(also_due(changed), FOREVER)
+        self.database.write(
+            lambda cursor: self._commit(
+                cursor,
+                {incidents.HOST_DIAGNOSIS: changed},
+                due,
+                lambda: availability.save(cursor, intervals),
+                evaluations={**self.snapshot.evaluations, **evaluations},
+            )
+        )
+
+    def record_actions(self, actions: list[OperatorAction]) -> None:
+        """A resolution closes its incident at once, as its detector would at its next run."""
+
+        def record(cursor: Cursor) -> None:
+            still_open = self.snapshot.open_incidents
+            resolved = [one.incident for one in actions if one.kind == "resolve" and one.incident in still_open]
+            by_detector = incidents.detectors_of(cursor, list(filter(None, resolved))) if resolved else {}
+            self._commit(
+                cursor,
+                {detector: [still_open[key] for key in ids] for detector, ids in by_detector.items()},
+                {host: FOREVER for one in actions if one.kind != "ack" for host in one.hosts},
+                lambda: audit_log.save(cursor, actions),
+                audit_log=self.snapshot.audit_log.with_actions(actions),
+            )
+
+        self.database.write(record)
+
+    def _changed(self, stored: list[StoredIncident], found: Iterable[Incident]) -> list[StoredIncident]:
+        before, said = {one.id: one for one in stored}, self.snapshot.audit_log
+        return [
+            one for one in incidents.reconcile(stored, found) if incidents.as_resolved(one, said) != before.get(one.id)
+        ]
+
+    def _commit(
+        self,
+        cursor: Cursor,
+        by_detector: Mapping[str, list[StoredIncident]],
+        due: Mapping[str, Micros] = {},
+        also: Callable[[], None] = lambda: None,
+        **published: Any,
+    ) -> None:
+        """Saves incidents, asks for a new diagnosis of the `due` hosts, and writes and publishes the rest."""
+        position, said = self.next_position(), published.get("audit_log", self.snapshot.audit_log)
+        # Here, since an operator may have resolved one while it was being found.
+        saved = {name: [incidents.as_resolved(one, said) for one in own] for name, own in by_detector.items()}
+        changes = {ChangeKind.HISTORY: due, **_changes_of(saved)}
+        with transaction(cursor):
+            also()
+            for detector, own in saved.items():
+                incidents.save(cursor, detector, own)
+            feed.append(cursor, position, changes)
+        if changed := {one.id: one for own in saved.values() for one in own}:
+            known = {**self.snapshot.open_incidents, **changed}
+            published["open_incidents"] = {key: one for key, one in known.items() if one.state == "open"}
+        self.publish(position=position if any(changes.values()) else self.snapshot.position, **published)
+
+    def _load(self, cursor: Cursor, settings: Settings) -> FleetSnapshot:
+        inventory.catch_up(cursor, self.database.folder)
+        known = declarations.apply(cursor, registry.load(cursor), settings.pool, self.clock())
+        still_open = incidents.all_open(cursor)
+        unreachable = (one.incident.host for one in still_open if one.incident.cause == HOST_SILENT.id)
+        return FleetSnapshot(
+            known,
+            audit_log.load(cursor),
+            XidTable(settings.xid, settings.sxid),
+            {one.id: one for one in still_open},
+            dict.fromkeys(unreachable, HostEvalState(has_stopped=True, is_unreachable=True)),
+            position=feed.head(cursor),
+        )
+
+
+def _changes_of(by_detector: Mapping[str, list[StoredIncident]]) -> dict[ChangeKind, dict[str, Micros]]:
+    own = [one.incident for one in by_detector.get(incidents.HOST_DIAGNOSIS, ())]
+    by_kind = {
+        ChangeKind.HOST_INCIDENTS: [one for one in own if not one.imported],
+        ChangeKind.RECORDED_INCIDENTS: [one for one in own if one.imported],
+        ChangeKind.OUTAGES: [one.incident for one in by_detector.get(incidents.OUTAGES, ())],
+    }
+    return {
+        kind: feed.earliest((host, one.opened) for one in some for host in one.hosts) for kind, some in by_kind.items()
+    }
