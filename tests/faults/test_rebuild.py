@@ -9,7 +9,7 @@ from fleetview import FleetviewError
 from fleetview_core.config.settings import RetentionSettings
 from fleetview_core.util.times import MINUTE, now
 from tests.releases import questions
-from tests.releases.sites import SampleSite, extract
+from tests.releases.sites import SampleSite, extract, recorded
 from tests.releases.test_prerelease import assert_all_there
 from tests.rig.fleets import send_host, xid_at
 from tests.rig.programs import eventually
@@ -149,6 +149,22 @@ def rebuild_without(site, *tables):
     done = site.run("collector", "--rebuild", "--data", site.data)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def outline(incidents):
+    return sorted((one["cause"], one["hosts"], one["state"], one["opened"]) for one in incidents)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("also_lost", [(), ("anomaly_stretch", "span", "availability", "meta")])
+def test_lost_incidents_are_found_again_without_any_new_reading(sample, also_lost):
+    # A last start lets the detectors read everything.
+    sample.start_collector().client.seal()
+    sample.collector.stop()
+    assert "The list of incidents" in rebuild_without(sample, "incident", *also_lost)
+    found = sample.start_collector().client.incidents(all=True)
+    assert ("straggler", ["big"], "open") in [one[:3] for one in outline(found)]
+    assert outline(found) == outline(recorded("history")["GET incidents?all=true"]["items"])
 
 
 @pytest.mark.slow

@@ -16,11 +16,13 @@ from fleetview_collector.store.db.layout import FILE_NAME, WAL_NAME
 from fleetview_collector.store.rebuild_report import UNNAMED_HOST, Outcome
 from fleetview_collector.store.samples import inventory, sealed, sealing
 from fleetview_collector.store.samples.sealed import SHARD_KEYS
-from fleetview_collector.store.state import state_runs
+from fleetview_collector.store.state import feed, state_runs
+from fleetview_collector.store.state.feed import ChangeKind
 from fleetview_core.model.facts import NO_GPU
 from fleetview_core.util import lockfile, times
 from fleetview_core.util.errors import FleetviewError, first_line
 from fleetview_core.util.folders import sync
+from fleetview_core.util.times import Micros
 
 _DRAFT = "rebuilding.duckdb"
 _SEALED_NAME = re.compile(r"(\d{4}-\d\d-\d\d)T\d{4}-(\d+)-[0-9a-f]{8}")
@@ -39,8 +41,9 @@ def rebuild(data: Path, progress: Callable[[int, int], None]) -> Outcome:
             with contextlib.closing(Database(data, _DRAFT)) as database, database.cursor() as cursor:
                 _salvage(cursor, database, outcome)
                 inventory.catch_up(cursor, data)
-                _Files(cursor, data, aside, outcome).list_all(progress)
+                oldest_added = _Files(cursor, data, aside, outcome).list_all(progress)
                 _tidy(cursor, outcome)
+                _prompt_detectors(cursor, outcome, oldest_added)
                 _count(cursor, outcome)
                 inventory.save(cursor, data)
                 cursor.execute("CHECKPOINT")
@@ -99,7 +102,8 @@ class _Files:
     def __init__(self, cursor: Cursor, data: Path, aside: Path, outcome: Outcome) -> None:
         self._cursor, self._data, self._aside, self._outcome = cursor, data, aside, outcome
 
-    def list_all(self, progress: Callable[[int, int], None]) -> None:
+    def list_all(self, progress: Callable[[int, int], None]) -> Micros:
+        """Returns the time of the oldest reading that the old database had not taken in."""
         cursor, data = self._cursor, self._data
         for path in data.glob(f"{layout.UNKNOWN}/*/*.parquet"):
             layout.move(path, data / "sealed" / path.parent.name / path.name)
@@ -125,6 +129,8 @@ class _Files:
             if (path := sealed.path_of(data, name, rollup=False)).exists():
                 state_runs.add_sealed(cursor, path)
                 sealing.keep_last_readings(cursor, f"(SELECT *, ts AS arrived FROM {sealed.parquet([path])})")
+        oldest = "SELECT min(since) FROM sealed_file WHERE name IN (SELECT unnest(?::VARCHAR[]))"
+        return scalar(cursor, oldest, [fresh]) or times.FOREVER
 
     def _list(self, name: str, arrived: int | None) -> str | None:
         """The name under which its readings are now listed."""
@@ -192,6 +198,31 @@ def _tidy(cursor: Cursor, outcome: Outcome) -> None:
         if "span" in outcome.lost_tables:
             cursor.execute("DELETE FROM meta WHERE key = 'spans_upto'")
     outcome.unnamed_devices = len(unnamed)
+
+
+def _prompt_detectors(cursor: Cursor, outcome: Outcome, oldest_added: Micros) -> None:
+    """Detectors look at a host only when the change feed names it, which for a recording would be never again."""
+    if "anomaly_stretch" in outcome.lost_tables:
+        # With no checkpoint, the anomaly detector replays all of a host's readings.
+        cursor.execute("DELETE FROM anomaly_checkpoint")
+    # No further back than needed: a replay would withdraw the anomalies whose readings have expired.
+    readings = cursor.execute(
+        f"""SELECT host, imported, greatest(min(since), least(max(until), min(unsealed), ?)) FROM (
+            SELECT gpu_key, imported, since, until, NULL AS unsealed FROM span
+            UNION ALL SELECT gpu_key, imported, ts, ts, ts FROM {schema.UNSEALED}
+        ) JOIN device USING (gpu_key) GROUP BY host, imported""",
+        [oldest_added],
+    ).fetchall()
+    changes = {
+        kind: {host: at for host, imported, at in readings if imported == (kind == ChangeKind.RECORDED_READINGS)}
+        for kind in (ChangeKind.READINGS, ChangeKind.RECORDED_READINGS)
+    }
+    if outcome.lost_tables & {"incident", "event_owner", "change"}:
+        changes[ChangeKind.EVENTS] = dict(
+            cursor.execute("SELECT host, min(ts) FROM driver_event GROUP BY 1").fetchall()
+        )
+    offsets = scalar(cursor, "SELECT max(try_cast(value AS BIGINT)) FROM meta WHERE suffix(key, '_upto')")
+    feed.append(cursor, max(feed.head(cursor), offsets or 0) + 1, changes)
 
 
 def _count(cursor: Cursor, outcome: Outcome) -> None:
