@@ -14,16 +14,17 @@ pytestmark = pytest.mark.slow
 
 DIES_ONCE = """
 import asyncio
-from fleetview_collector.app import pipeline, server
+from fleetview_collector.app import server
+from fleetview_collector.ingest.queue import IngestQueue
 from fleetview_core.util.sdnotify import ServiceManager
-server.RESTART_AFTER_ALERT_SECONDS, real = 4, pipeline.Pipeline.commit_forever
+server.RESTART_AFTER_ALERT_SECONDS, real = 4, IngestQueue.run_forever
 is_ready, tell_ready = asyncio.Event(), ServiceManager.ready
 ServiceManager.ready = lambda self: (tell_ready(self), is_ready.set())
 async def dies(self):
-    pipeline.Pipeline.commit_forever = real
+    IngestQueue.run_forever = real
     await is_ready.wait()
     raise MemoryError("no more")
-pipeline.Pipeline.commit_forever = dies
+IngestQueue.run_forever = dies
 """
 
 

@@ -14,7 +14,7 @@ from tests.rig.facts import readings
 from tests.rig.programs import eventually, peak_mib
 
 IMPATIENT = """
-from fleetview_collector import server
+from fleetview_collector.app import server
 server.IDLE_CONNECTION_SECONDS = server.http.BODY_SECONDS = 2
 """
 
