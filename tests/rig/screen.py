@@ -20,12 +20,12 @@ def cursor_line(text):
     return next(line for line in text.splitlines() if line.startswith("›"))
 
 
-async def shown(pilot, *phrases, timeout=30):
-    """The screen's text, once it holds every phrase."""
+async def shown(pilot, *phrases, without=(), timeout=30):
+    """The screen's text, once it holds every phrase and none of those in `without`."""
     deadline = time.monotonic() + timeout
     while True:
         text = text_of(pilot.app)
-        if all(phrase in text for phrase in phrases):
+        if all(phrase in text for phrase in phrases) and not any(phrase in text for phrase in without):
             return text
         assert time.monotonic() < deadline, text
         await pilot.pause(0.05)

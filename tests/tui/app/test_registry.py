@@ -19,6 +19,6 @@ async def test_each_tab_is_in_the_heading_the_help_and_the_palette(served):
         await pilot.press("question_mark")
         await shown(pilot, *(f"{key} {screen.TITLE}: {screen.DESCRIPTION}" for _, key, screen in registry.TABS))
         await pilot.press("escape", "colon", *"drift")
-        await shown(pilot, registry.SCREENS["drift"].screen.DESCRIPTION)
+        await shown(pilot, registry.SCREENS["drift"].screen.DESCRIPTION, without=["Back to now", "Go to a time"])
         await pilot.press("enter")
         await shown(pilot, "No host has reported its configuration")

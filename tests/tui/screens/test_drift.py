@@ -12,3 +12,13 @@ async def test_drift_by_pool_and_two_hosts_side_by_side(fleet):
         await shown(pilot, "worst first")
         await pilot.press("d", "G", "d")
         await shown(pilot, "gpu002 compared with gpu004", "No differences", "The same on both")
+
+
+async def test_drift_is_filtered_like_the_other_lists(fleet):
+    async with Dashboard(fleet.client).run_test() as pilot:
+        await pilot.press("5", "slash", *"pool:infer")
+        await shown(pilot, "/pool:infer", "No difference matches")
+        await pilot.press("ctrl+u", *"driver:550")
+        await shown(pilot, "/driver:550", "gpu003")
+        await pilot.press("ctrl+u", *"pol:a")
+        await shown(pilot, "Did you mean pool?")

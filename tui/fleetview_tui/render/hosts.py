@@ -55,9 +55,7 @@ def problems(found: schemas.HostDetail, evidence: bool = True) -> Iterator[Rende
         yield Text.assemble(
             marked(state, label), plain(f"for {one['cause']} " if one["cause"] else ""), common.action(one, now)
         )
-    identity = SourceHealth.from_wire(found["sources"].get("identity", ""))
-    if identity.state == SourceState.OK and identity.detail:
-        yield marked("info", identity.detail)
+    yield from (marked("info", note) for note in found.get("notes", []))
     if found["driver_state"] == "paused" and not found["stale"]:
         yield marked("maintenance", "Its agent is paused, and has let go of the driver")
     unseen = [(source, marked("unknown", found["sources"][source])) for source in found["blind_spots"]]

@@ -37,7 +37,9 @@ class DriftScreen(TableScreen[DriftGroup]):
 
     def items(self, request: Request) -> Items[DriftGroup]:
         terms = filters.parse(self.filter)
-        found = drift.lines(row for row in request.client.drift(at=request.at) if filters.matches(terms, _fields(row)))
+        filters.check_fields(terms, any_text=True)
+        rows = request.client.drift(at=request.at)
+        found = drift.lines(row for row in rows if filters.matches(terms, filters.drift_fields(row)))
         groups = {_key(group.lead): group for group in sorted(found, key=lambda group: group.lead["pool"] or "")}
         empty = "No difference matches the filter."
         if not (self.filter or groups):
@@ -61,12 +63,6 @@ class DriftScreen(TableScreen[DriftGroup]):
     def action_host(self) -> None:
         if group := self.selected:
             self.open("host", group.hosts[0])
-
-
-def _fields(row: Drift) -> dict[str, list[str | None]]:
-    driver = [row["actual"]] if row["key"] == "driver.version" else []
-    texts: list[str | None] = [row["key"], row["summary"], row["kind"], row["risk"]]
-    return {"host": [row["host"]], "pool": [row["pool"]], "model": [row["model"]], "driver": [*driver], "text": texts}
 
 
 def _key(lead: Drift) -> str:
