@@ -120,7 +120,8 @@ def test_a_recording_can_be_forgotten_and_loaded_again(served):
     ("arguments", "code", "advice"),
     [
         (["ack", "gpu01"], 1, "Did you mean gpu001?"),
-        (["ack", "gpu001"], 1, "`fleetview incidents` lists them"),
+        (["ack", "gpu001"], 1, "No incident is open on gpu001"),
+        (["ack", "gpu001", "--cause", "gpu-lost"], 1, "No gpu-lost incident is open on gpu001"),
         (["silence", "gpu001", "--for", "soon"], 2, "Write it like 30s"),
         (["silence", "gpu001", "--for", "1000d"], 1, "fleetview forget"),
         (["silence", "--expire", "gpu001"], 1, "silence --list"),
