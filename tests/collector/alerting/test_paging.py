@@ -19,8 +19,8 @@ from fleetview_collector.model.messages import Message, NotSent
 from fleetview_core.config.alert_settings import NotifySettings
 from fleetview_core.config.settings import Settings
 from fleetview_core.util.times import MINUTE, now
-from tests.collector.test_alerts import collector
-from tests.collector.test_prometheus import scrape
+from tests.collector.alerting.test_alerts import collector
+from tests.collector.api.test_prometheus import scrape
 from tests.rig.fleets import send_host, xid_at
 from tests.rig.programs import eventually
 from tests.rig.receivers import Hook, Outage
