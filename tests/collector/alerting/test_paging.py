@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
 
 import pytest
@@ -14,8 +16,11 @@ from fleetview_collector.alerting.senders import webhook
 from fleetview_collector.alerting.senders.webhook import WebhookSender
 from fleetview_collector.app import server
 from fleetview_collector.app.housekeeping import Housekeeper
-from fleetview_collector.evaluation import hosts as analyst
+from fleetview_collector.evaluation import hosts
+from fleetview_collector.ingest import queue
+from fleetview_collector.ingest.writer import Writer
 from fleetview_collector.model.messages import Message, NotSent
+from fleetview_collector.store.state import outbox
 from fleetview_core.config.alert_settings import NotifySettings
 from fleetview_core.config.settings import Settings
 from fleetview_core.util.times import MINUTE, now
@@ -115,7 +120,7 @@ async def test_a_teams_workflow_gets_a_card_beside_the_usual_fields(hook, monkey
 
 
 def test_hosts_that_cannot_be_diagnosed_are_unknown_and_page(tmp_path, hook, monkeypatch):
-    monkeypatch.setattr(analyst, "diagnose", lambda *_: 1 / 0)
+    monkeypatch.setattr(hosts, "diagnose", lambda *_: 1 / 0)
     with collector(tmp_path, pager={"url": hook.url, "severity": "critical"}) as served:
         Outage(served, "a", "b")
         assert "The diagnosis of 2 hosts fails" in hook.wait(1)[0]["text"]
@@ -152,3 +157,18 @@ def test_metrics_count_a_critical_child_that_status_shows(served):
     assert child["parent"]
     shown = [one["cause"] for one in served.client.status()["problems"] if one["severity"] == "critical"]
     assert "gsp-timeout" in shown and scrape(served)("open_incidents", severity="critical") == [len(shown)]
+
+
+def test_a_writer_that_hangs_is_paged_although_the_page_cannot_be_saved(tmp_path, hook, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(queue, "LONGEST_COMMIT_SECONDS", 0)
+    monkeypatch.setattr(outbox, "SAVE_SECONDS", 0.01)
+    monkeypatch.setattr(Writer, "_check_room", lambda _: released.wait())
+    with collector(tmp_path, ops={"url": hook.url}) as served, ThreadPoolExecutor() as pool:
+        sent = pool.submit(send_host, served, "a", 1, start=now())
+        try:
+            assert "A commit has not finished" in hook.wait(1)[0]["text"]
+            assert served.client.status()["hosts"]["total"] == 0
+        finally:
+            released.set()
+        sent.result()

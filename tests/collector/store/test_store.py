@@ -1,0 +1,110 @@
+"""The store's promises to the rest of the collector: snapshots that never change, and a feed that loses nothing."""
+
+import contextlib
+import random
+
+import numpy as np
+import pytest
+
+from fleetview_collector.ingest.writer import Writer
+from fleetview_collector.model import batch
+from fleetview_collector.model.latest import LatestReadings
+from fleetview_collector.store.db.database import Database
+from fleetview_collector.store.state import feed, records
+from fleetview_collector.store.state.feed import ChangeKind
+from fleetview_core.model.facts import HostFacts
+from fleetview_core.util.times import FOREVER, MINUTE, SECOND, now
+from tests.rig.facts import START, gpus, readings, xid
+from tests.rig.fleets import send_host
+from tests.rig.programs import eventually
+from tests.rig.served import Served
+
+
+@pytest.fixture
+def writer(tmp_path):
+    with contextlib.closing(Database(tmp_path)) as database:
+        yield Writer(database)
+
+
+def live(host, **facts):
+    made = batch.from_import(HostFacts(host, **facts), None, False, now())
+    made.imported = False
+    return [made]
+
+
+def test_a_snapshot_stays_as_it_was_while_the_fleet_grows(writer):
+    writer.commit(live("a", gpus=gpus(1), readings=readings(0, 0, 10, temperature=40)))
+    before = writer.store.snapshot
+    for step in range(1, 30):
+        writer.commit(live("a", gpus=gpus(step), readings=readings(range(step), 10 * step, 10 * step + 1)))
+        writer.commit(live(f"host{step}", gpus=gpus(2), readings=readings([0, 1], 0, 10)))
+    (device,) = before.registry.hosts["a"].gpus
+    assert (list(before.registry.hosts), before.registry.hosts["a"].newest) == (["a"], START)
+    assert before.registry.latest.value("temperature", device.key) == 40
+    assert (len(writer.registry.hosts), writer.registry.latest.value("temperature", device.key)) == (30, 50)
+
+
+def test_a_commit_that_fails_leaves_no_trace(writer, monkeypatch):
+    before = writer.store.snapshot
+    with monkeypatch.context() as broken:
+        broken.setattr(records, "write_snapshots", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            writer.commit(live("ghost", gpus=gpus(8), readings=readings(0, 0, 10)))
+    assert writer.store.snapshot is before
+    writer.commit(live("a", gpus=gpus(1), readings=readings(0, 0, 10)))
+    changes = feed.read(writer.store.database.cursor(), 0, FOREVER, list(ChangeKind))
+    assert (list(writer.registry.hosts), list(writer.registry.devices), list(changes.of(*ChangeKind))) == (
+        ["a"],
+        [0],
+        ["a"],
+    )
+
+
+def test_the_feed_gives_each_hosts_earliest_change_after_an_offset(writer):
+    database = writer.store.database
+    writer.commit(live("a", gpus=gpus(1), readings=readings(0, 100, 110)))
+    feed.Offset(database, "slow").advance(first := writer.store.snapshot.position, save=True)
+    writer.commit(live("a", readings=readings(0, 200, 210)) + live("b", events=[xid(30, 0, 79)]))
+    writer.commit(live("a", readings=readings(0, 150, 160)))
+    feed.Offset(database, "quick").advance(writer.store.snapshot.position, save=True)
+    database.write(feed.trim, ["slow", "quick"])
+    assert feed.Offset(database, "slow").position == first
+    changes = feed.read(database.cursor(), first, FOREVER, [ChangeKind.READINGS, ChangeKind.EVENTS])
+    assert changes.by_kind == {"readings": {"a": START + 150 * SECOND}, "events": {"b": START + 30 * SECOND}}
+    database.write(feed.trim, ["quick"])
+    assert feed.read(database.cursor(), 0, FOREVER, [ChangeKind.EVENTS]).by_kind == {}
+
+
+def test_positions_rise_across_a_restart_with_the_clock_set_back(writer):
+    writer.commit(live("a", gpus=gpus(1), readings=readings(0, 0, 10)))
+    restarted = Writer(writer.store.database, clock=lambda: START)
+    restarted.commit(live("a", readings=readings(0, 10, 20)))
+    assert restarted.store.snapshot.position > writer.store.snapshot.position
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_every_version_of_the_latest_readings_equals_a_plain_copy(seed):
+    chance, latest, expected, versions = random.Random(seed), LatestReadings.empty(), {}, []
+    for step in range(1, 80):
+        size = 1 + step // 4
+        keys = np.array(chance.choices(range(size), k=chance.randint(1, 9)))
+        moments = np.full(len(keys), step if chance.random() < 0.8 else 0)
+        values = np.array([[chance.random()] * len(batch.COLUMN) for _ in keys])
+        latest = latest.with_room_for(size).with_readings(keys, moments, values, FOREVER // 2)
+        for key, at, row in zip(keys.tolist(), moments.tolist(), values, strict=True):
+            expected[key] = max((at, row[0]), expected.get(key, (-1,)), key=lambda pair: pair[0])
+        versions.append((latest, dict(expected)))
+    for version, then in versions:
+        assert {key: (version.times[key], version.value("power", key)) for key in then} == then
+        assert np.isnan(version.value("power", -1))
+
+
+def test_a_lost_database_is_named_in_status(tmp_path):
+    with Served(tmp_path) as served:
+        send_host(served, "a", 2, start=now() - 2 * MINUTE)
+    with served:
+        assert served.client.status()["collector_errors"] == []
+    (tmp_path / "fleetview.duckdb").unlink()
+    with served:
+        (error,) = eventually(lambda: served.client.status()["collector_errors"])
+    assert "fleetview.duckdb was missing" in error
