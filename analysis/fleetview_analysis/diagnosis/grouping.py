@@ -20,9 +20,10 @@ def parents(incidents: Mapping[str, Incident]) -> dict[str, str]:
 
 
 def inhibits(parent: Incident, child: Incident) -> bool:
-    """Whether the parent is listed, sent and acknowledged in place of the child.
+    """Whether the parent is alerted on and acknowledged in place of the child.
 
-    A child with another cause than most has another fix, so it counts by itself.
+    A child with another cause than most has another fix, so it counts by itself. Hosts that fail together from
+    assorted causes are still one page.
     """
     return parent.common_cause in (None, child.cause)
 
@@ -30,3 +31,8 @@ def inhibits(parent: Incident, child: Incident) -> bool:
 def inhibitors(incidents: Mapping[str, Incident]) -> dict[str, str]:
     """By id, the parent of each child that its parent inhibits."""
     return {child: key for child, key in parents(incidents).items() if inhibits(incidents[key], incidents[child])}
+
+
+def summarised(incidents: Mapping[str, Incident]) -> set[str]:
+    """The children that `status` and `/metrics` leave out, because their parent gives their cause and their fix."""
+    return {child for child, key in inhibitors(incidents).items() if incidents[key].common_cause}

@@ -105,7 +105,8 @@ def _incidents(state: FleetState) -> Iterator[bytes]:
             )
         ] += 1
     yield _family("incidents", "Open incidents. A child is one that belongs to a parent.", kinds.items())
-    totals = Counter(one.incident.severity for one in live if one.id not in inhibitors)
+    summarised = grouping.summarised(by_id)
+    totals = Counter(one.incident.severity for one in live if one.id not in summarised)
     yield _family(
         "open_incidents",
         "Open incidents, with a parent in place of the children that share its cause.",

@@ -25,7 +25,7 @@ from fleetview_collector.app import runtime
 from fleetview_collector.app.collector import Collector
 from fleetview_collector.model.clock import Clock
 from fleetview_collector.model.health import Health, Level, loop_key
-from fleetview_collector.store.db import migrations
+from fleetview_collector.store.db import layout, migrations
 from fleetview_collector.store.db.database import Database, how_to_mend
 from fleetview_core.client import discovery
 from fleetview_core.config.settings import CollectorSettings, Settings
@@ -123,12 +123,19 @@ async def _running(settings: Settings, clock: Clock) -> AsyncIterator[tuple[str,
         raise FleetviewError("An archive needs this site's name. Give --site NAME.")
     certificate = Certificate(own) if own.tls_cert or own.tls_key else None
     async with contextlib.AsyncExitStack() as cleanup:
+        is_lost = (data / "collector.format").exists() and not (data / layout.FILE_NAME).exists()
         cleanup.enter_context(lockfile.claim(data, "collector", migrations.format_version()))
         listener = cleanup.enter_context(_bind(host, port))
         tokens, database = Tokens(data), Database(data)
         cleanup.callback(database.close)
         collector = Collector(database, settings, clock)
         cleanup.callback(collector.close)
+        if is_lost:
+            collector.health.report(
+                "new database",
+                f"{data / layout.FILE_NAME} was missing, so the collector started a new one. The earlier incidents and "
+                "readings are gone, unless `fleetview restore` can bring them back from a backup.",
+            )
         first_analysis = asyncio.create_task(collector.evaluation.diagnose(thorough=True))
         loops = collector.loops()
         if certificate:

@@ -23,12 +23,13 @@ def of(
 ) -> list[schemas.Problem]:
     """Worst first, and the silenced ones last."""
     ordered = sorted(incidents, key=worst_first)
-    inhibitors = grouping.inhibitors({one.id: one.incident for one in incidents})
+    by_id = {one.id: one.incident for one in incidents}
+    inhibitors, summarised = grouping.inhibitors(by_id), grouping.summarised(by_id)
     groups: defaultdict[tuple[object, ...], list[StoredIncident]] = defaultdict(list)
     for stored in ordered:
         incident = stored.incident
         wanted = (
-            incident.cause == cause if cause else stored.id not in inhibitors and incident.severity != Severity.INFO
+            incident.cause == cause if cause else stored.id not in summarised and incident.severity != Severity.INFO
         )
         if wanted and not incident.imported and not hosts.isdisjoint(incident.present_hosts):
             silenced = audit_log.silence_of(incident, at) is not None
