@@ -35,9 +35,9 @@ def run(*arguments):
 
 
 def outcome_of(host, expected=None):
-    survey, _ = collect_once(AgentSettings(host_root=str(host.root), kernel_log=str(host.kernel_log)), 30, 0, False)
+    collected, _ = collect_once(AgentSettings(host_root=str(host.root), kernel_log=str(host.kernel_log)), 30, 0, False)
     table = XidTable({}, {})
-    return CheckOutcome(check.judge(survey, table, expected), check.disabling(survey, table, expected))
+    return CheckOutcome(check.judge(collected, table, expected), check.disabling(collected, table, expected))
 
 
 @pytest.mark.parametrize(
