@@ -48,8 +48,6 @@ class AnomalyState:
             for slot in np.flatnonzero(cells[rule]["open"])
         ]
 
-    open_stretches = open_anomalies  # OLD NAME
-
 
 def advance(
     memories: Mapping[int, AnomalyState], minutes: pl.DataFrame, model_of: Callable[[int], str | None]

@@ -52,9 +52,6 @@ def incidents_of(
     return sorted((_incident(host, group, gpus, imported) for group in over + running), key=lambda one: one.opened)
 
 
-episodes_of = incidents_of  # OLD NAME
-
-
 def _end(group: list[AnomalousPeriod]) -> int:
     return max(anomaly.closed or FOREVER for anomaly in group)
 

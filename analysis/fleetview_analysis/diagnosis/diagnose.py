@@ -31,10 +31,6 @@ class Diagnosis:
     gaps: list[liveness.Gap]
     has_left: bool
 
-    @property
-    def episodes(self) -> list[Incident]:  # OLD NAME
-        return self.incidents
-
 
 def diagnose(history: History, table: XidTable) -> Diagnosis:
     # A recording has no gaps in reporting, and no availability.

@@ -23,8 +23,6 @@ KEY_OF_CAUSE = {
 
 # By host: the cause, start and end of each such incident.
 RelatedIncidents = Mapping[str, Sequence[tuple[str, Micros, Micros]]]
-SAID_BY = KEY_OF_CAUSE  # OLD NAME
-Told = RelatedIncidents  # OLD NAME
 # A series, and whether it is read for warnings rather than compared.
 _Subject = tuple[KeySeries, bool]
 
@@ -84,8 +82,6 @@ class DriftTracker:
         """Those not closed before `since`."""
         groups = (group for state in self._groups.values() for found in state.groups.values() for group in found)
         return [group.incident for group in groups if (group.incident.closed or FOREVER) >= since]
-
-    episodes = incidents  # OLD NAME
 
     def _remove(self, old: ComparedHost) -> None:
         before = self._groups[old.group]

@@ -57,7 +57,6 @@ class ComparedHost:
                 loaded = [one for one in timeline if one.value != "none"] if key == keys.DRIVER else timeline
                 self._timelines[KeySeries(key, models[component])][component] = loaded
         self.steps_by_series = {series: self._steps(timelines) for series, timelines in self._timelines.items()}
-        self.tracks = self.steps_by_series  # OLD NAME
 
     def settings(self, series: KeySeries, at: Micros) -> dict[Component, Setting]:
         found = {}

@@ -49,11 +49,6 @@ class HostConfig:
     def drivers(self) -> list[Setting]:
         return self.settings.get((THE_HOST, "driver.version"), [])
 
-    @property
-    def timelines(self) -> dict[tuple[str, str], list[Setting]]:
-        """Use `settings` or `drivers`."""
-        return {("", "driver.version"): self.drivers} if self.settings else {}
-
     def note(self, gpu: str, at: Micros, values: dict[str, str]) -> None:
         """Takes snapshots oldest first. A key keeps its value through one that could not read it."""
         for key, value in values.items():

@@ -121,7 +121,7 @@ class History:
             run.signals = {"nvml_error": 0, **run.signals}
 
     @classmethod
-    def of(cls, facts: HostFacts, origin: Origin = Origin.RECORDING, imported: bool = True) -> "History":  # OLD NAME
+    def of(cls, facts: HostFacts, origin: Origin = Origin.RECORDING) -> "History":
         own, others = (state_runs_of(some, facts.interval) for some in (facts.readings, facts.component_readings))
         events = sorted(facts.events, key=lambda event: event.at)
         return cls(facts.host, facts.gpus, own, events, origin, facts.snapshots, others)
@@ -162,14 +162,6 @@ class History:
                 found.append((found.pop()[0] if was_paused else run.first, end))
             was_paused = is_paused
         return found
-
-    @property
-    def spans(self) -> list[StateRun]:  # OLD NAME
-        return self.runs
-
-    @spans.setter
-    def spans(self, runs: list[StateRun]) -> None:  # OLD NAME
-        self.runs = runs
 
     def gpu(self, gpu_id: str) -> Gpu:
         return self._gpus_by_id.get(gpu_id) or Gpu(gpu_id)

@@ -13,7 +13,7 @@ import polars as pl
 
 from fleetview_collector.archive import export, layout
 from fleetview_collector.archive.bucket import Bucket, Missing
-from fleetview_collector.archive.layout import READINGS, SAMPLES, Damaged, Manifest, Part, SampleFile
+from fleetview_collector.archive.layout import READINGS, Damaged, Manifest, Part, SampleFile
 from fleetview_core.model.facts import stable_id
 
 # Runs a function of a cursor in the store's thread.
@@ -31,9 +31,9 @@ class SampleUploads:
 
     async def run_all(self, update: export.Update) -> dict[str, dict[str, Part]]:
         """Returns each day's index, by table."""
-        return {table: await self.run(update, table) for table in READINGS}
+        return {table: await self._run(update, table) for table in READINGS}
 
-    async def run(self, update: export.Update, table: str = SAMPLES) -> dict[str, Part]:
+    async def _run(self, update: export.Update, table: str) -> dict[str, Part]:
         before = self._before
         days, present = before.parts(table), await self._present(table) if self._afresh else {}
         new: defaultdict[str, list[export.Waiting]] = defaultdict(list)

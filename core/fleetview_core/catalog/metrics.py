@@ -243,6 +243,3 @@ HEARTBEAT = Metric("driver_state", "driver_state", "Driver state", "fleetview.dr
 # The columns of the table that GPUs share with their hosts.
 METRICS = (*GPU_METRICS, HEARTBEAT)
 BY_KEY = {metric.key: metric for metric in METRICS}
-
-# Use `facts.NO_GPU`.
-HOST = ""

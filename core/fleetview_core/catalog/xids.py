@@ -47,7 +47,6 @@ class Override(Struct, forbid_unknown_fields=True, frozen=True):
 
 
 RECOVERY_ACTION_XID = 154
-VERDICT_XID = RECOVERY_ACTION_XID  # OLD NAME
 
 _SEVERITY_OF_ACTION = {
     Remedy.NONE: Severity.INFO,

@@ -10,9 +10,12 @@ from msgspec.structs import replace
 from fleetview_analysis.model.history import Origin, state_runs_of
 from fleetview_collector.ingest.writer import Writer
 from fleetview_collector.model import batch
+from fleetview_collector.store.db import schema
 from fleetview_collector.store.db.database import Database
 from fleetview_collector.store.state import state_runs
-from fleetview_core.model.facts import DEFAULT_INTERVAL, HostFacts, Reading
+from fleetview_core.catalog.components import KINDS, ComponentKind
+from fleetview_core.catalog.metrics import BY_KEY
+from fleetview_core.model.facts import DEFAULT_INTERVAL, ComponentReading, HostFacts, Reading
 from fleetview_core.util.times import SECOND, now
 from tests.rig.facts import START
 
@@ -29,9 +32,19 @@ def random_readings(chance, gpu):
         yield Reading(gpu, at, {**values, "energy": energy, "temperature": 50})
 
 
+@pytest.fixture
+def card(monkeypatch):
+    """Another kind of component, with some of a GPU's metrics."""
+    kind = ComponentKind("card", "card", tuple(BY_KEY[key] for key in (*CHOICES, "energy", "temperature")), "cards")
+    monkeypatch.setitem(KINDS, kind.name, kind)
+    for table, columns in schema.tables_of(kind).items():
+        monkeypatch.setitem(schema.TABLES, table, columns)
+    return kind
+
+
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.slow
-def test_runs_do_not_depend_on_the_order_of_arrival(tmp_path, seed):
+def test_runs_do_not_depend_on_the_order_of_arrival(tmp_path, card, seed):
     chance, database = random.Random(seed), Database(tmp_path)
     writer, cursor = Writer(database), database.cursor()
     whole = [reading for gpu in range(40) for reading in random_readings(chance, f"g{gpu:02}")]
@@ -46,16 +59,22 @@ def test_runs_do_not_depend_on_the_order_of_arrival(tmp_path, seed):
     whole += itertools.chain(*steady)
     for first, end in itertools.pairwise([0, 1, 2, 4, 5, 8, 9, 11, 12, 13, 16, 30]):
         rounds.append([reading for own in steady for reading in own[first:end]])
+
+    def of_cards(readings):
+        return [ComponentReading(card(one.gpu), one.at, one.values, (one.gpu,)) for one in readings]
+
     for part in rounds:
-        commit = writer.commit([batch.from_import(HostFacts("h", readings=part), None, False, now())])
-        state_runs.update(cursor, commit.arrived)
-    stored = state_runs.by_host(cursor, writer.registry, dict.fromkeys(writer.registry.devices, 0))[
-        "h", Origin.RECORDING
-    ]
+        facts = HostFacts("h", readings=part, component_readings=of_cards(part))
+        writer.commit([batch.from_import(facts, None, False, now())])
+        state_runs.update(cursor, writer.store.snapshot.position)
+    registry, recorded = writer.registry, ("h", Origin.RECORDING)
+    stored = state_runs.by_host(cursor, registry, dict.fromkeys(registry.devices, 0))[recorded]
+    stored += state_runs.others_by_host(cursor, registry, {"h": 0})[recorded]
     stored = [dataclasses.replace(run, best_before=None) for run in stored]
     database.close()
 
     def order(run):
         return run.component, run.first
 
-    assert sorted(stored, key=order) == sorted(state_runs_of(whole, DEFAULT_INTERVAL), key=order)
+    expected = state_runs_of([*whole, *of_cards(whole)], DEFAULT_INTERVAL)
+    assert sorted(stored, key=order) == sorted(expected, key=order)

@@ -125,9 +125,6 @@ def _fault(event: DriverEvent, subject: Component, said: Details, table: XidTabl
     return fault
 
 
-HAVE_THEIR_OWN_FIX = (causes.APPLICATION_BUG, causes.GPU_LOST, causes.NVLINK_FAULT, causes.DRIVER_LIBRARY_MISMATCH)
-
-
 def _cleared(fault: Fault, clearing: Clearing) -> Micros | None:
     return min(filter(None, (_cleared_by_its_rule(fault, clearing), clearing.by_operator(fault))), default=None)
 

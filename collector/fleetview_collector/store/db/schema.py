@@ -28,7 +28,7 @@ def _kept_in_state_runs(metrics: tuple[Metric, ...]) -> dict[str, str]:
     return dict.fromkeys((*keys_for(Use.SIGNAL, metrics), *keys_for(Use.EVIDENCE, metrics)), "BIGINT")
 
 
-def _tables_of(kind: ComponentKind) -> dict[str, dict[str, str]]:
+def tables_of(kind: ComponentKind) -> dict[str, dict[str, str]]:
     """Its rows name their component, so it needs no device key, and its sealed files need no inventory."""
     common = {"host": "VARCHAR", "id": "VARCHAR", "serves": "VARCHAR[]", "step": "BIGINT", "imported": "BOOLEAN"}
     reading = common | dict.fromkeys(("ts", "arrived", *(metric.key for metric in kind.metrics)), "BIGINT")
@@ -115,7 +115,7 @@ TABLES = {
     "event_owner": dict.fromkeys(("host", "id", "job", "user"), "VARCHAR"),
     # The change feed: see store/state/feed.py.
     "change": {"seq": "BIGINT", "kind": "VARCHAR", "hosts": "VARCHAR[]", "earliest": "BIGINT[]"},
-    **{name: columns for kind in other_kinds() for name, columns in _tables_of(kind).items()},
+    **{name: columns for kind in other_kinds() for name, columns in tables_of(kind).items()},
     **anomaly_tables.TABLES,
     **alert_tables.TABLES,
 }

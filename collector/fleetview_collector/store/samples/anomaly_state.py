@@ -98,9 +98,6 @@ def ended_anomalies(cursor: Cursor, hosts: list[str], imported: bool) -> default
     return found
 
 
-ended_stretches = ended_anomalies  # OLD NAME
-
-
 def _marks(minutes: Mapping[Source, int]) -> dict[str, object]:
     return as_parameter([source._asdict() | {"until": minute} for source, minute in minutes.items()])
 
