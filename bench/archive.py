@@ -13,8 +13,7 @@ from pathlib import Path
 from bench.fleet import LargeFleet
 from fleetview_collector.ingest.writer import Writer
 from fleetview_collector.store.db.database import Database
-from fleetview_collector.store.samples import sealing
-from fleetview_collector.store.state import state_runs
+from fleetview_collector.store.samples import sealing, state_runs
 from fleetview_core.util import times
 from fleetview_core.util.times import HOUR
 from tests.rig.dask_cluster import DaskCluster

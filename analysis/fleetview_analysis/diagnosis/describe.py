@@ -48,6 +48,7 @@ def describe(group: FaultGroup, history: History, expected: Callable[[Fault], li
         imported=history.origin == Origin.RECORDING,
         codes=list(dict.fromkeys(code for fault in (*group.faults, *group.symptoms) for code in fault.codes)),
         remedy_given=advice.remedy or advice.cause.remedy,
+        about=list(dict.fromkeys(fault.about for fault in present if fault.about)),
         only_logged=all(fault.repeated for fault in still_open),
     )
 

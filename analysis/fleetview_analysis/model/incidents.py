@@ -73,6 +73,8 @@ class Incident(Struct):
     bare_summary: str | None = None
     fix_template: str | None = None
     close_reason: CloseReason | None = None
+    # The containers' ids, or the environments ("PATH" or "PATH in container NAME"), that it concerns.
+    about: list[str] = []
 
     @property
     def general_summary(self) -> str:

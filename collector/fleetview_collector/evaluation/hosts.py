@@ -9,8 +9,9 @@ from fleetview_analysis.model.history import Declared, History
 from fleetview_analysis.model.periods import Period
 from fleetview_collector.model.evaluation import HostEvalState
 from fleetview_collector.model.registry import ClockNote, Host
+from fleetview_collector.store.samples import state_runs
 from fleetview_collector.store.snapshot import FleetSnapshot
-from fleetview_collector.store.state import availability, feed, histories, incidents, moves, state_runs
+from fleetview_collector.store.state import availability, feed, histories, incidents, moves
 from fleetview_collector.store.state.feed import ChangeKind
 from fleetview_collector.store.state.incidents import StoredIncident
 from fleetview_collector.store.state.uptime import Uptime

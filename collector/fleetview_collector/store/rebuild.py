@@ -14,9 +14,9 @@ from fleetview_collector.store.db import layout, migrations, schema
 from fleetview_collector.store.db.database import Database, quoted, replace_rows, scalar, transaction
 from fleetview_collector.store.db.layout import FILE_NAME, WAL_NAME
 from fleetview_collector.store.rebuild_report import UNNAMED_HOST, Outcome
-from fleetview_collector.store.samples import inventory, sealed, sealing
+from fleetview_collector.store.samples import inventory, sealed, sealing, state_runs
 from fleetview_collector.store.samples.sealed import SHARD_KEYS
-from fleetview_collector.store.state import feed, state_runs
+from fleetview_collector.store.state import feed
 from fleetview_collector.store.state.feed import ChangeKind
 from fleetview_core.model.facts import NO_GPU
 from fleetview_core.util import lockfile, times

@@ -194,7 +194,7 @@ def test_the_heartbeat_stops_while_the_collector_cannot_analyse(tmp_path, hook, 
     with collector(tmp_path, replace(AT_ONCE, heartbeat_url=hook.url, heartbeat_interval=0.1)) as served:
         hook.wait(2)
         with monkeypatch.context() as broken:
-            broken.setattr("fleetview_collector.store.state.state_runs.update", lambda *_: 1 / 0)
+            broken.setattr("fleetview_collector.store.samples.state_runs.update", lambda *_: 1 / 0)
             eventually(lambda: "The heartbeat is held back, because analysis fails" in errors(served))
             beats = len(hook.requests)
             assert errors(served)

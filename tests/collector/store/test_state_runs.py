@@ -12,7 +12,7 @@ from fleetview_collector.ingest.writer import Writer
 from fleetview_collector.model import batch
 from fleetview_collector.store.db import schema
 from fleetview_collector.store.db.database import Database
-from fleetview_collector.store.state import state_runs
+from fleetview_collector.store.samples import state_runs
 from fleetview_core.catalog.components import KINDS, ComponentKind
 from fleetview_core.catalog.metrics import BY_KEY
 from fleetview_core.model.facts import DEFAULT_INTERVAL, ComponentReading, HostFacts, Reading
@@ -67,9 +67,10 @@ def test_runs_do_not_depend_on_the_order_of_arrival(tmp_path, card, seed):
         facts = HostFacts("h", readings=part, component_readings=of_cards(part))
         writer.commit([batch.from_import(facts, None, False, now())])
         state_runs.update(cursor, writer.store.snapshot.position)
-    registry, recorded = writer.registry, ("h", Origin.RECORDING)
-    stored = state_runs.by_host(cursor, registry, dict.fromkeys(registry.devices, 0))[recorded]
-    stored += state_runs.others_by_host(cursor, registry, {"h": 0})[recorded]
+    names = {key: ("h", device.gpu.id) for key, device in writer.registry.devices.items()}
+    recorded = ("h", Origin.RECORDING)
+    stored = state_runs.by_host(cursor, dict.fromkeys(names, 0), names)[recorded]
+    stored += state_runs.others_by_host(cursor, {"h": 0})[recorded]
     stored = [dataclasses.replace(run, best_before=None) for run in stored]
     database.close()
 

@@ -9,8 +9,9 @@ from fleetview_analysis.fleet.recurring_faults import Record
 from fleetview_analysis.model.incidents import Incident
 from fleetview_collector.evaluation.hosts import HOSTS_PER_QUERY
 from fleetview_collector.model.registry import Host
+from fleetview_collector.store.samples import state_runs
 from fleetview_collector.store.snapshot import FleetSnapshot
-from fleetview_collector.store.state import feed, incidents, records, state_runs, xid_hits
+from fleetview_collector.store.state import feed, incidents, records, xid_hits
 from fleetview_collector.store.state.feed import ChangeKind, Changes
 from fleetview_collector.store.store import Store
 from fleetview_core.catalog.causes import REPEAT_OFFENDER, Owner

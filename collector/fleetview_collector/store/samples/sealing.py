@@ -13,9 +13,8 @@ from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_collector.store.db import schema
 from fleetview_collector.store.db.database import quoted, replace_rows, scalar, transaction
-from fleetview_collector.store.samples import inventory, sealed
+from fleetview_collector.store.samples import inventory, sealed, state_runs
 from fleetview_collector.store.samples.sealed import COLUMNS, ROLLED_UP, ROLLUP_STEP, SHARD_KEYS
-from fleetview_collector.store.state import state_runs
 from fleetview_core.catalog.components import GPU, ComponentKind, other_kinds
 from fleetview_core.util import times
 from fleetview_core.util.folders import sync

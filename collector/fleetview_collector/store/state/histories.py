@@ -6,7 +6,8 @@ from fleetview_analysis.diagnosis.correlation import FLAPPING
 from fleetview_analysis.model import clocks
 from fleetview_analysis.model.history import History, Origin
 from fleetview_collector.store.db.database import horizons_of
-from fleetview_collector.store.state import records, state_runs
+from fleetview_collector.store.samples import state_runs
+from fleetview_collector.store.state import records
 from fleetview_collector.store.state.registry import Host, Registry
 from fleetview_core.model.facts import IMPORTED
 from fleetview_core.util.times import DAY, FOREVER, Micros
@@ -39,9 +40,10 @@ def load(cursor: Cursor, registry: Registry, since: dict[Host, Micros]) -> dict[
     """A host's own history first. Files imported under a live host's name are judged apart from it, and whole."""
     devices = {host: list(host.devices.values()) for host in since}
     by_key = {device.key: since[host] for host, listed in devices.items() for device in listed}
-    all_runs, software = state_runs.by_host(cursor, registry, by_key), records.software_by_device(cursor, by_key)
+    names = {device.key: (host.name, device.gpu.id) for host, listed in devices.items() for device in listed}
+    all_runs, software = state_runs.by_host(cursor, by_key, names), records.software_by_device(cursor, by_key)
     all_events = records.events_by_host(cursor, {host.name: at for host, at in since.items()})
-    others = state_runs.others_by_host(cursor, registry, {host.name: at for host, at in since.items()})
+    others = state_runs.others_by_host(cursor, {host.name: at for host, at in since.items()})
     found = {}
     for host, listed in devices.items():
         gpus, events = [device.gpu for device in listed if device.gpu.id], all_events[host.name]

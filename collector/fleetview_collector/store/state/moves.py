@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from fleetview_analysis.model.clocks import CLOCK_AHEAD
 from fleetview_collector.model.registry import Device, Host, Registry
-from fleetview_collector.store.state import incidents, records, state_runs
+from fleetview_collector.store.samples import state_runs
+from fleetview_collector.store.state import incidents, records
 from fleetview_collector.store.state.audit_log import AuditLog
 from fleetview_core.catalog.causes import GPU_LOST, Owner
 from fleetview_core.catalog.events import RESTARTS

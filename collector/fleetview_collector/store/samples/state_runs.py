@@ -5,6 +5,7 @@ catalogue, and a randomised test holds them equal.
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,14 @@ from fleetview_collector.store.db import schema
 from fleetview_collector.store.db.database import get_meta, horizons_of, scalar, set_meta, transaction
 from fleetview_collector.store.samples import sealed
 from fleetview_collector.store.samples.sealed import SHARD_KEYS
-from fleetview_collector.store.state.registry import Registry
 from fleetview_core.catalog.components import GPU, ComponentKind, gpu_or_host, other_kinds
 from fleetview_core.catalog.metrics import METRICS, Use, keys_for
 from fleetview_core.catalog.nvml_codes import POWER_SAVING_STATE
 from fleetview_core.model.facts import longest_gap_sql
 from fleetview_core.util.times import Micros
 
+# By device key: its host, and its id as stored.
+Names = Mapping[int, tuple[str, str]]
 # By host and origin.
 RunsByHost = defaultdict[tuple[str, Origin], list[StateRun]]
 
@@ -150,7 +152,7 @@ class _Runs:
                 {", ".join(f"first({one} ORDER BY since, until) AS {one}" for one in (first, *self._at_first))}, {same}
             FROM numbered GROUP BY {key}, number, {same}"""
 
-    def load(self, cursor: Cursor, registry: Registry, horizons: dict[Any, Micros], found: RunsByHost) -> None:
+    def load(self, cursor: Cursor, horizons: dict[Any, Micros], names: Names, found: RunsByHost) -> None:
         """`horizons` are by the first column of the key."""
         joined, parameters = horizons_of(self._key_columns[0], horizons)
         cursor.execute(
@@ -165,11 +167,8 @@ class _Runs:
         )
         seen = set()
         for key, name, serves, since, until, step, imported, restarted, best, at_first, *values in cursor.fetchall():
-            if self._kind == GPU:
-                device = registry.devices[key]
-                host, component = device.host_name, gpu_or_host(device.gpu.id)
-            else:
-                host, component = key, self._kind(name)
+            host, name = names[key] if self._kind == GPU else (key, name)
+            component = gpu_or_host(name) if self._kind == GPU else self._kind(name)
             run = StateRun(component, since, until, step, _named(self._signals, values), bool(restarted))
             run.at_first, run.serves = _named(self._at_first, at_first), tuple(serves or ())
             if (key, name, imported) not in seen:
@@ -214,18 +213,18 @@ def add_sealed(cursor: Cursor, path: Path, kind: ComponentKind = GPU) -> None:
     _runs_of(kind).derive(cursor, sealed.parquet([path]))
 
 
-def by_host(cursor: Cursor, registry: Registry, horizons: dict[int, Micros]) -> RunsByHost:
+def by_host(cursor: Cursor, horizons: dict[int, Micros], names: Names) -> RunsByHost:
     """By device key: the runs from its horizon on, with the last one before, and all imported ones."""
     found: RunsByHost = defaultdict(list)
-    _runs_of(GPU).load(cursor, registry, horizons, found)
+    _runs_of(GPU).load(cursor, horizons, names, found)
     return found
 
 
-def others_by_host(cursor: Cursor, registry: Registry, horizons: dict[str, Micros]) -> RunsByHost:
+def others_by_host(cursor: Cursor, horizons: dict[str, Micros]) -> RunsByHost:
     """The same for the other kinds, with a horizon for each host."""
     found: RunsByHost = defaultdict(list)
     for kind in other_kinds():
-        _runs_of(kind).load(cursor, registry, horizons, found)
+        _runs_of(kind).load(cursor, horizons, {}, found)
     return found
 
 
