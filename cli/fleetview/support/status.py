@@ -12,9 +12,7 @@ from fleetview_tui.render import sites as site_rendering
 
 
 def print_status(status: schemas.Status, url: str) -> None:
-    second = common.coverage(status) if status["hosts"]["total"] or status["past"] else common.how_to_add_a_host(url)
-    parts: list[RenderableType] = [Group(common.headline(status), second)]
-    output.show(common.spaced([*parts, *_what_is_wrong(status)]))
+    output.show(common.spaced([Group(common.headline(status), common.overview(status, url)), *_what_is_wrong(status)]))
 
 
 def print_sites(status: schemas.Status, as_json: bool) -> None:

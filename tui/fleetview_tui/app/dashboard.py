@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any, ClassVar
 
-from textual import work
+from textual import on, work
 from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
@@ -21,7 +21,7 @@ from fleetview_tui.app.ordered_keys import OrderedKeys
 from fleetview_tui.app.palette import HostProvider, Palette
 from fleetview_tui.app.polling import MOST_IN_FLIGHT, Poller, in_thread
 from fleetview_tui.screens.actions import Perform
-from fleetview_tui.screens.base import BaseScreen, Open
+from fleetview_tui.screens.base import BaseScreen, Open, Reload
 from fleetview_tui.widgets import theme
 from fleetview_tui.widgets.dialogs import Answers, Help, Question
 
@@ -123,9 +123,6 @@ class Dashboard(OrderedKeys, inherit_bindings=False):
         self._draw()
         await shown
 
-    def on_reload(self) -> None:
-        self.action_reload()
-
     def on_resize(self) -> None:
         self.call_after_refresh(self.action_reload)
 
@@ -183,6 +180,7 @@ class Dashboard(OrderedKeys, inherit_bindings=False):
         await self.trail[-1].remove_children(Help)
         await self.trail[-1].mount(Help())
 
+    @on(Reload)
     def action_reload(self) -> None:
         self.poller.poll_now()
         self._draw()

@@ -31,4 +31,4 @@ class HostProvider(Provider):
             label = plain(f"{name}  {'recording' if host['imported'] else host['state']}")
             # A host's whole name outranks every command, and a part of it does not.
             score = 1000 if name.lower() == query.strip().lower() else 0.8 - rank / 100
-            yield Hit(score, label, partial(self.app.post_message, Open("host", name)), text=name)
+            yield Hit(score, label, partial(self.app.post_message, Open("host", (name,), {})), text=name)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fleetview_core import schemas
 from fleetview_core.client.collector import Client, Unreachable
@@ -15,7 +15,7 @@ from fleetview_core.util.errors import FleetviewError
 from fleetview_core.util.times import Micros
 from fleetview_tui.app.heading import Freshness
 from fleetview_tui.render.common import marked
-from fleetview_tui.screens.base import BaseScreen, Request
+from fleetview_tui.screens.base import BaseScreen, Request, Update
 
 # A large fleet is polled less often, so that dashboards leave the collector time for its agents.
 REFRESH_SECONDS, LONGEST_REFRESH_SECONDS = 1.0, 4.0
@@ -78,7 +78,7 @@ class Poller:
         if screen is None:
             return
         try:
-            status, content, error = await in_thread(partial(self._fetch, screen, at))
+            status, update = await in_thread(partial(self._fetch, screen, at))
         except FleetviewError as failure:
             state.error = state.no_answer if isinstance(failure, Unreachable) else str(failure)
             return
@@ -88,17 +88,19 @@ class Poller:
         state.status, state.shown_at, state.answered, state.error = status, at, times.now(), None
         screen.shown_at, screen.filled = at, state.answered
         notices = [marked("critical", f"Collector: {one}") for one in status["collector_errors"]]
-        screen.show_notices([*notices, *([marked("unknown", error)] if error else [])])
-        screen.set_body_visible(error is None)
-        if error is None:
-            screen.show(content)
+        if isinstance(update, FleetviewError):
+            notices.append(marked("unknown", str(update)))
+        else:
+            update()
+        screen.show_notices(notices)
+        screen.set_body_visible(callable(update))
 
-    def _fetch(self, screen: BaseScreen, at: Micros | None) -> tuple[schemas.Status, Any, str | None]:
+    def _fetch(self, screen: BaseScreen, at: Micros | None) -> tuple[schemas.Status, Update | FleetviewError]:
         """If the collector refuses the screen's own request, the status is still good for the heading."""
         status = self._status(times.to_iso(at) if at else None)
         try:
-            return status, screen.fetch(Request(self.client, status, status["time"] if at else None)), None
+            return status, screen.fetch(Request(self.client, status, status["time"] if at else None))
         except Unreachable:
             raise
         except FleetviewError as error:
-            return status, None, str(error)
+            return status, error

@@ -2,20 +2,18 @@
 
 from typing import NamedTuple
 
-from fleetview_tui.screens import (
-    availability,
-    diff,
-    drift,
-    events,
-    fleet,
-    gpu,
-    gpu_history,
-    host,
-    hosts,
-    incident,
-    incidents,
-)
+from fleetview_tui.screens.availability import AvailabilityScreen
 from fleetview_tui.screens.base import BaseScreen
+from fleetview_tui.screens.diff import DiffScreen
+from fleetview_tui.screens.drift import DriftScreen
+from fleetview_tui.screens.events import EventsScreen
+from fleetview_tui.screens.fleet import FleetScreen
+from fleetview_tui.screens.gpu import GpuScreen
+from fleetview_tui.screens.gpu_history import GpuHistoryScreen
+from fleetview_tui.screens.host import HostScreen
+from fleetview_tui.screens.hosts import HostsScreen
+from fleetview_tui.screens.incident import IncidentScreen
+from fleetview_tui.screens.incidents import IncidentsScreen
 
 
 class Entry(NamedTuple):
@@ -25,17 +23,17 @@ class Entry(NamedTuple):
 
 
 SCREENS = {
-    "fleet": Entry(fleet.FleetScreen, key="1"),
-    "hosts": Entry(hosts.HostsScreen, key="2"),
-    "incidents": Entry(incidents.IncidentsScreen, key="3"),
-    "events": Entry(events.EventsScreen, key="4"),
-    "drift": Entry(drift.DriftScreen, key="5"),
-    "availability": Entry(availability.AvailabilityScreen, key="6"),
-    "host": Entry(host.HostScreen),
-    "gpu": Entry(gpu.GpuScreen),
-    "gpu-history": Entry(gpu_history.GpuHistoryScreen),
-    "incident": Entry(incident.IncidentScreen),
-    "diff": Entry(diff.DiffScreen),
+    "fleet": Entry(FleetScreen, key="1"),
+    "hosts": Entry(HostsScreen, key="2"),
+    "incidents": Entry(IncidentsScreen, key="3"),
+    "events": Entry(EventsScreen, key="4"),
+    "drift": Entry(DriftScreen, key="5"),
+    "availability": Entry(AvailabilityScreen, key="6"),
+    "host": Entry(HostScreen),
+    "gpu": Entry(GpuScreen),
+    "gpu-history": Entry(GpuHistoryScreen),
+    "incident": Entry(IncidentScreen),
+    "diff": Entry(DiffScreen),
 }
 
 # Each one's name, key and class.

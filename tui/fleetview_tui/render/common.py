@@ -133,17 +133,16 @@ def blind_spot(source: str) -> str:
     return _SOURCES.get(source, f"Cannot see {source}")
 
 
-def coverage(status: schemas.Status) -> Text:
+def overview(status: schemas.Status, url: str) -> Text:
+    """The fleet's size and the age of its data, or else how to add the first host."""
+    if not (status["hosts"]["total"] or status["past"]):
+        return plain(f"On a GPU host, run: fleetview agent --collector {url} --token-file DATA/tokens/agent")
     parts = [counted(status["hosts"]["total"], "host")]
     if status["last_reading"]:
         parts.append(f"last reading {age(status['last_reading'], times.from_iso(status['time']))} ago")
     if status["cuda_not_checked"]:
         parts.append(f"CUDA not checked on {counted(status['cuda_not_checked'], 'GPU')}")
     return Text(" · ".join(parts), "dim")
-
-
-def how_to_add_a_host(url: str) -> Text:
-    return plain(f"On a GPU host, run: fleetview agent --collector {url} --token-file DATA/tokens/agent")
 
 
 def brief(summary: str) -> str:
@@ -206,7 +205,8 @@ def incident(
 
 def incident_detail(found: schemas.IncidentDetail, now: Micros) -> RenderableType:
     detail = incident(found, now, more=[("Verify", plain(found["verify"]))])
-    return spaced([detail, titled("Timeline", steps(found["timeline"], now))])
+    steps = ((times.format_local(times.from_iso(one["ts"]), now), plain(one["summary"])) for one in found["timeline"])
+    return spaced([detail, titled("Timeline", labelled(steps))])
 
 
 def still_open(found: schemas.Incident) -> str:
@@ -216,10 +216,6 @@ def still_open(found: schemas.Incident) -> str:
         f"Still open: {cause.id} on {hostlists.abridged(found['hosts'])}. {found['summary']}. "
         f"It closes {cause.clears[0].lower()}{cause.clears[1:]} {cause.if_still_open}"
     ).rstrip()
-
-
-def steps(found: Iterable[schemas.TimelineEntry], now: Micros) -> RenderableType:
-    return labelled((times.format_local(times.from_iso(step["ts"]), now), plain(step["summary"])) for step in found)
 
 
 def titled(title: str, content: RenderableType) -> RenderableType:

@@ -137,7 +137,7 @@ def gpu_history(found: schemas.GpuHistory, everything: bool) -> RenderableType:
 
 
 def _titled(title: str, rows: list[tuple[str, str]]) -> RenderableType:
-    return Group(plain(title, "bold"), labelled((label, plain(text)) for label, text in rows))
+    return common.titled(title, labelled((label, plain(text)) for label, text in rows))
 
 
 def _placement(place: schemas.Placement) -> Text:

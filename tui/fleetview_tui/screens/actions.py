@@ -1,6 +1,7 @@
 """What an operator can do to the selected item. Each action asks for confirmation."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from textual.binding import Binding, BindingType
@@ -18,12 +19,11 @@ from fleetview_tui.widgets.dialogs import Answers, Question
 _MAINTENANCE = "Maintenance: do not count this time in availability"
 
 
+@dataclass
 class Perform(Message):
     """Calls the collector in the background, and shows the sentence that `send` returns."""
 
-    def __init__(self, send: Callable[[Client], str]) -> None:
-        super().__init__()
-        self.send = send
+    send: Callable[[Client], str]
 
 
 class Subject(NamedTuple):
@@ -69,9 +69,7 @@ class ActionScreen(BaseScreen):
             done = client.ack(*subject.targets, cause=subject.cause, comment=str(answers["Comment"]))
             return f"Acknowledged {counted(len(done['actions']), 'incident')}."
 
-        self._ask(
-            "Acknowledge", "The incident stays open, and others see that you are handling it.", {"Comment": ""}, send
-        )
+        self._ask("Acknowledge", "It stays open, and others see that you are handling it.", {"Comment": ""}, send)
 
     def action_silence(self) -> None:
         def send(client: Client, subject: Subject, answers: Answers) -> str:

@@ -13,9 +13,8 @@ from fleetview_core.util import times
 from fleetview_core.util.times import DAY, HOUR
 from fleetview_tui.render import common, history
 from fleetview_tui.render.common import plain
-from fleetview_tui.screens.base import Cache, PageScreen, Request
+from fleetview_tui.screens.base import Cache, PageScreen, Request, Update
 from fleetview_tui.widgets import theme
-from fleetview_tui.widgets.pager import Page
 
 PERIODS = (HOUR, DAY, 7 * DAY, 30 * DAY, 90 * DAY)
 GROUPINGS: tuple[schemas.AvailabilityGrouping, ...] = ("pool", "model", "driver", "host")
@@ -34,9 +33,9 @@ class AvailabilityScreen(PageScreen):
 
     def __init__(self) -> None:
         super().__init__()
-        self._period, self._grouping, self._pages = PERIODS.index(7 * DAY), 0, Cache[Page]()
+        self._period, self._grouping, self._pages = PERIODS.index(7 * DAY), 0, Cache[Update]()
 
-    def fetch(self, request: Request) -> Page:
+    def fetch(self, request: Request) -> Update:
         key = (self._period, self._grouping, self.pager.room, request.at)
         return self._pages.get(key, CACHE_SECONDS, partial(super().fetch, request))
 

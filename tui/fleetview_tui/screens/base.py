@@ -2,9 +2,12 @@
 
 import time
 from collections.abc import Callable
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from rich.console import Group, RenderableType
+from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical
@@ -18,17 +21,20 @@ from fleetview_core.util import times
 from fleetview_core.util.times import Micros
 from fleetview_tui.widgets import theme
 from fleetview_tui.widgets.memory import FreesDrawnLines
-from fleetview_tui.widgets.pager import Page, Pager
+from fleetview_tui.widgets.pager import Pager
 
 Value = TypeVar("Value")
+# Puts fetched data on the screen. It is called on the interface thread.
+Update = Callable[[], None]
 
 
+@dataclass
 class Open(Message):
     """Opens the screen that has this name in the registry, passing it the arguments."""
 
-    def __init__(self, name: str, *arguments: object, **keywords: object) -> None:
-        super().__init__()
-        self.name, self.arguments, self.keywords = name, arguments, keywords
+    name: str
+    arguments: tuple[object, ...]
+    keywords: dict[str, object]
 
 
 class Reload(Message):
@@ -81,11 +87,8 @@ class BaseScreen(Screen[None], FreesDrawnLines, inherit_bindings=False):
     def compose_body(self) -> ComposeResult:
         raise NotImplementedError
 
-    def fetch(self, request: Request) -> Any:
-        """Runs in a background thread, so it should do all the slow work. `show` receives the result."""
-        raise NotImplementedError
-
-    def show(self, content: Any) -> None:
+    def fetch(self, request: Request) -> Update:
+        """Runs in a background thread, so it should do all the slow work and must not change any widget."""
         raise NotImplementedError
 
     def clear_filter(self) -> bool:
@@ -101,7 +104,7 @@ class BaseScreen(Screen[None], FreesDrawnLines, inherit_bindings=False):
         yield self.hints
 
     def open(self, name: str, *arguments: object, **keywords: object) -> None:
-        self.app.post_message(Open(name, *arguments, **keywords))
+        self.app.post_message(Open(name, arguments, keywords))
 
     def reload(self) -> None:
         self.app.post_message(Reload())
@@ -110,7 +113,7 @@ class BaseScreen(Screen[None], FreesDrawnLines, inherit_bindings=False):
         # Only once it is laid out does a screen know how much data it has room for.
         self.call_after_refresh(self.reload)
 
-    def show_notices(self, lines: list[RenderableType]) -> None:
+    def show_notices(self, lines: list[Text]) -> None:
         if lines:
             self._notice.update(Group(*lines))
         self._notice.display = bool(lines)
@@ -141,21 +144,17 @@ class PageScreen(BaseScreen):
     def compose_body(self) -> ComposeResult:
         yield self.pager
 
-    def fetch(self, request: Request) -> Page:
-        return self.pager.lay_out(self.page(request))
-
-    def show(self, content: Page) -> None:
-        self.pager.show(content)
+    def fetch(self, request: Request) -> Update:
+        return partial(self.pager.show, self.pager.lay_out(self.page(request)))
 
 
 class Cache(Generic[Value]):
     """Keeps one result that is too costly to fetch at every refresh."""
 
-    _entry: tuple[object, float, Value] | None = None
+    _entry: tuple[object, Value, float] | None = None
 
     def get(self, key: object, seconds: float, fetch: Callable[[], Value]) -> Value:
         entry = self._entry
-        if entry is None or entry[0] != key or time.monotonic() - entry[1] > seconds:
-            value = fetch()
-            entry = self._entry = key, time.monotonic(), value
-        return entry[2]
+        if entry is None or entry[0] != key or time.monotonic() - entry[2] > seconds:
+            entry = self._entry = key, fetch(), time.monotonic()
+        return entry[1]

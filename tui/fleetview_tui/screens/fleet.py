@@ -1,7 +1,7 @@
 """The first screen: what is broken, why, and how the whole fleet looks."""
 
 from functools import partial
-from typing import ClassVar, NamedTuple, get_args
+from typing import ClassVar, get_args
 
 from rich.console import Group
 from textual.app import ComposeResult
@@ -14,9 +14,9 @@ from fleetview_core.util.times import DAY
 from fleetview_tui.render import common, history
 from fleetview_tui.render.common import mark
 from fleetview_tui.screens.actions import ActionScreen, Subject
-from fleetview_tui.screens.base import Cache, Request
+from fleetview_tui.screens.base import Cache, Request, Update
 from fleetview_tui.widgets.fleet_map import FleetMap
-from fleetview_tui.widgets.pager import Page, Pager
+from fleetview_tui.widgets.pager import Pager
 from fleetview_tui.widgets.rows import Cell, Column, Rows, Sheet
 
 CHART_SECONDS = 10
@@ -28,14 +28,6 @@ _COLUMNS = (
     Column("Owner", optional=1),
     Column("Why"),
 )
-
-
-class _Content(NamedTuple):
-    request: Request
-    problems: dict[str, schemas.Problem]
-    sheet: Sheet
-    map: tuple[schemas.FleetMap, schemas.MapMetric]
-    chart: Page
 
 
 class FleetScreen(ActionScreen):
@@ -62,13 +54,16 @@ class FleetScreen(ActionScreen):
         self._rows, self._map = Rows(), FleetMap()
         self._why, self._chart = Pager(id="why", classes="detail", can_focus=False), Pager(id="chart", can_focus=False)
         self._metric: schemas.MapMetric = "state"
-        self._content: _Content | None = None
+        self._problems: dict[str, schemas.Problem] = {}
+        self._blind_spots: dict[str, list[str]] = {}
+        # Shown in place of a problem's details while none is selected.
+        self._summary = Group()
         self._availability = Cache[schemas.Availability]()
 
     def compose_body(self) -> ComposeResult:
         yield from (self._rows, self._why, Vertical(self._map, self._chart, id="overview"))
 
-    def fetch(self, request: Request) -> _Content:
+    def fetch(self, request: Request) -> Update:
         client, status, at = request
         now, metric, (width, height) = request.now, self._metric, self._chart.room
         problems: dict[str, schemas.Problem] = {}
@@ -77,32 +72,25 @@ class FleetScreen(ActionScreen):
         rows: dict[str, list[Cell]] = {key: _cells(problem, now) for key, problem in problems.items()}
         for source, hosts in status["blind_spots"].items():
             rows[source] = [mark("unknown", "blind spot"), hostlists.fold(hosts), "", "", common.blind_spot(source)]
-        empty = "● Nothing is wrong." if status["hosts"]["total"] else ""
-        last_day = partial(
-            client.availability, since=times.to_iso(max(0, now - DAY)), until=status["time"], points=max(2, width)
-        )
+        sheet = Sheet(_COLUMNS, rows, "● Nothing is wrong." if status["hosts"]["total"] else "")
+        summary = Group(common.overview(status, client.url), *common.caveats(status))
+        since = times.to_iso(max(0, now - DAY))
+        last_day = partial(client.availability, since=since, until=status["time"], points=max(2, width))
         availability = self._availability.get((at, width, status["gpus"]), CHART_SECONDS, last_day)
         chart = self._chart.lay_out(history.usable_chart(availability, height, status["gpus"]))
         found_map = client.fleet_map(cells=self._map.cells, metric=metric, at=at)
-        return _Content(request, problems, Sheet(_COLUMNS, rows, empty), (found_map, metric), chart)
 
-    def show(self, content: _Content) -> None:
-        self._content = content
-        self._rows.show(content.sheet)
-        self._map.show(*content.map)
-        self._chart.show(content.chart)
-        self.on_rows_moved()
+        def update() -> None:
+            self._problems, self._blind_spots, self._summary = problems, status["blind_spots"], summary
+            self._rows.show(sheet)
+            self._map.show(found_map, metric)
+            self._chart.show(chart)
+            self.on_rows_moved()
+
+        return update
 
     def on_rows_moved(self) -> None:
-        if self._content is None:
-            return
-        client, status, _ = self._content.request
-        if problem := self._problem():
-            self._why.show(common.why_and_fix(problem, indent=0))
-        elif status["hosts"]["total"] or status["past"]:
-            self._why.show(Group(*common.caveats(status), common.coverage(status)))
-        else:
-            self._why.show(Group(common.how_to_add_a_host(client.url), *common.caveats(status)))
+        self._why.show(common.why_and_fix(problem, indent=0) if (problem := self._problem()) else self._summary)
 
     def subject(self) -> Subject | None:
         if self._map.has_focus or (problem := self._problem()) is None:
@@ -112,15 +100,15 @@ class FleetScreen(ActionScreen):
         return Subject(title, problem["hosts"], targets, problem["fix"], problem["cause"])
 
     def action_open(self) -> None:
-        problem, blind = self._problem(), self._content.request.status["blind_spots"] if self._content else {}
+        problem = self._problem()
         if self._map.has_focus and self._map.selected:
             self.open("host", self._map.selected)
         elif problem and problem["incidents"] == 1:
             self.open("incident", problem["ids"][0], problem["cause"])
         elif problem:
             self.open("incidents", cause=problem["cause"])
-        elif self._rows.selected in blind:
-            self.open("host", blind[self._rows.selected or ""][0])
+        elif hosts := self._blind_spots.get(self._rows.selected or ""):
+            self.open("host", hosts[0])
 
     def action_next_metric(self) -> None:
         metrics = get_args(schemas.MapMetric)
@@ -128,7 +116,7 @@ class FleetScreen(ActionScreen):
         self.reload()
 
     def _problem(self) -> schemas.Problem | None:
-        return self._content.problems.get(self._rows.selected or "") if self._content else None
+        return self._problems.get(self._rows.selected or "")
 
 
 def _key(problem: schemas.Problem) -> str:

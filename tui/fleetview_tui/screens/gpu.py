@@ -17,7 +17,6 @@ from fleetview_tui.render.chart import Chart, Line
 from fleetview_tui.render.common import mark, marked, plain
 from fleetview_tui.screens.base import Cache, PageScreen, Request
 from fleetview_tui.widgets import theme
-from fleetview_tui.widgets.pager import Page
 
 PERIODS = (15 * MINUTE, HOUR, 6 * HOUR, DAY, 7 * DAY, 30 * DAY)
 
@@ -72,11 +71,8 @@ class GpuScreen(PageScreen):
 
     def action_next_gpu(self, steps: int) -> None:
         self._position = (self._position + steps) % len(self._gpus)
-        self.reload()
-
-    def show(self, content: Page) -> None:
         self.title = f"GPU {hosts.gpu_label(self._gpus[self._position])}"
-        super().show(content)
+        self.reload()
 
     def action_history(self) -> None:
         gpu = self._gpus[self._position]

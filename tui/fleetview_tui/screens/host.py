@@ -1,7 +1,7 @@
 """One host: its GPUs, what is wrong, what runs on it, and how it is set up."""
 
 import contextlib
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from rich.console import Group
 from textual.app import ComposeResult
@@ -14,8 +14,8 @@ from fleetview_core.schemas.drift import Drift
 from fleetview_core.util.text import counted
 from fleetview_tui.render import common, hosts
 from fleetview_tui.screens.actions import ActionScreen, Subject
-from fleetview_tui.screens.base import Request
-from fleetview_tui.widgets.pager import Page, Pager
+from fleetview_tui.screens.base import Request, Update
+from fleetview_tui.widgets.pager import Pager
 from fleetview_tui.widgets.rows import Cell, Column, Rows, Sheet
 
 _COLUMNS = (
@@ -27,12 +27,6 @@ _COLUMNS = (
     Column("Clock", right=True, optional=4),
     Column("Problems or jobs"),
 )
-
-
-class _Content(NamedTuple):
-    host: schemas.HostDetail
-    sheet: Sheet
-    pages: tuple[Page, Page]
 
 
 class HostScreen(ActionScreen):
@@ -58,7 +52,7 @@ class HostScreen(ActionScreen):
     def compose_body(self) -> ComposeResult:
         yield from (self._caption, self._rows, Horizontal(self._main, self._setup))
 
-    def fetch(self, request: Request) -> _Content:
+    def fetch(self, request: Request) -> Update:
         client, at = request.client, request.at
         host, drift = client.host(self._host_name, at=at), list[Drift]()
         # A broken baseline is reported under the heading, and must not hide the host.
@@ -67,29 +61,27 @@ class HostScreen(ActionScreen):
         main, setup = [*hosts.problems(host), *hosts.software(host)], [*hosts.configuration(host, drift)]
         if not self._setup.display:
             main, setup = main + setup, []
+        main_page, setup_page = self._main.lay_out(common.spaced(main)), self._setup.lay_out(common.spaced(setup))
         rows = {gpu["gpu"]: _cells(gpu, host["imported"]) for gpu in host["gpus"]}
-        pages = self._main.lay_out(common.spaced(main)), self._setup.lay_out(common.spaced(setup))
-        return _Content(host, Sheet(_COLUMNS, rows, "This host has reported no GPU."), pages)
-
-    def show(self, content: _Content) -> None:
-        self._host = content.host
-        title = hosts.title(content.host)
+        sheet, title = Sheet(_COLUMNS, rows, "This host has reported no GPU."), hosts.title(host)
         title.no_wrap, title.overflow = True, "ellipsis"
-        self._caption.show(Group(title))
-        self._rows.styles.height = len(content.host["gpus"]) + 1
-        self._rows.show(content.sheet)
-        self._main.show(content.pages[0])
-        self._setup.show(content.pages[1])
+
+        def update() -> None:
+            self._host, self._rows.styles.height = host, len(rows) + 1
+            self._caption.show(Group(title))
+            self._rows.show(sheet)
+            self._main.show(main_page)
+            self._setup.show(setup_page)
+
+        return update
 
     def subject(self) -> Subject | None:
         if self._host is None:
             return None
-        own = [one for one in self._host["incidents"] if len(one["hosts"]) == 1]
-        title = (
-            Subject.of(own[0]).title if len(own) == 1 else f"the {counted(len(own), 'incident')} on {self._host_name}"
-        )
-        fix = (own or self._host["incidents"])[0]["fix"] if self._host["incidents"] else ""
-        return Subject(title, [self._host_name], [one["id"] for one in own], fix)
+        name, incidents = self._host_name, self._host["incidents"]
+        own = [one for one in incidents if len(one["hosts"]) == 1]
+        title = Subject.of(own[0]).title if len(own) == 1 else f"the {counted(len(own), 'incident')} on {name}"
+        return Subject(title, [name], [one["id"] for one in own], (own or incidents)[0]["fix"] if incidents else "")
 
     def action_open(self) -> None:
         if self._host and self._rows.selected:

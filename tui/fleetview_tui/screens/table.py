@@ -1,6 +1,7 @@
 """The base of the screens that list things in a table."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from rich.console import RenderableType
@@ -11,7 +12,7 @@ from textual.widgets import Input
 
 from fleetview_core.util.times import Micros
 from fleetview_tui.render.common import plain
-from fleetview_tui.screens.base import BaseScreen, Request
+from fleetview_tui.screens.base import BaseScreen, Request, Update
 from fleetview_tui.widgets.pager import Pager
 from fleetview_tui.widgets.rows import Cell, Column, Rows, Sheet
 
@@ -74,13 +75,13 @@ class TableScreen(BaseScreen, Generic[Item]):
         if self.DETAIL_HEIGHT:
             yield self._detail
 
-    def fetch(self, request: Request) -> tuple[Items[Item], Sheet, Micros]:
+    def fetch(self, request: Request) -> Update:
         items, now = self.items(request), request.now
         rows = {key: self.cells(item, now) for key, item in items.by_key.items()}
-        return items, Sheet(self.COLUMNS, rows, items.if_empty), now
+        return partial(self._show, items, Sheet(self.COLUMNS, rows, items.if_empty), now)
 
-    def show(self, content: tuple[Items[Item], Sheet, Micros]) -> None:
-        self._items, sheet, self._now = content
+    def _show(self, items: Items[Item], sheet: Sheet, now: Micros) -> None:
+        self._items, self._now = items, now
         self.rows.show(sheet)
         query = plain(f"/{self.filter}  " if self.filter else "", "bold")
         self._caption.show(Text.assemble(query, plain(self._items.caption, "dim")))

@@ -79,12 +79,6 @@ class FleetMap(Widget, can_focus=True):
         self.cells = max(1, (self.size.width - self._gutter + 1) // 9 * 9 * rows)
         self.action_move(0, 0)
 
-    def on_focus(self) -> None:
-        self.refresh()
-
-    def on_blur(self) -> None:
-        self.refresh()
-
     def action_move(self, across: int, down: int) -> None:
         if self._lines:
             self._cursor = max(0, min(self._cursor + across, self._lines[-1][-1]))

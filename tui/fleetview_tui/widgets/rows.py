@@ -4,6 +4,7 @@ Textual's DataTable takes several times as long to redraw, which would delay key
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from rich.cells import cell_len, set_cell_size
@@ -53,12 +54,11 @@ class Rows(LineWidget):
     Rows:focus > .rows--cursor { background: $primary 30%; }
     """
 
+    @dataclass
     class Moved(Message):
         """The operator has moved the cursor."""
 
-        def __init__(self, rows_left: int) -> None:
-            super().__init__()
-            self.rows_left = rows_left
+        rows_left: int
 
     def __init__(self, follows_top: bool = False) -> None:
         """With `follows_top`, a cursor on the first row stays there while new rows arrive above it."""
