@@ -135,6 +135,9 @@ class _Files:
     def _list(self, name: str, arrived: int | None) -> str | None:
         """The name under which its readings are now listed."""
         cursor, spelled = self._cursor, _SEALED_NAME.fullmatch(name.partition("/")[2])
+        kind = sealing.other_kind_of(name)
+        if kind and self._readable(sealed.path_of(self._data, name, rollup=False), key="host"):
+            sealing.recover_other(cursor, self._data, name, kind, arrived)
         if not spelled:
             return None
         raw, rollup = (self._readable(sealed.path_of(self._data, name, rollup)) for rollup in (False, True))
@@ -155,11 +158,11 @@ class _Files:
         sealing.list_files(cursor, [entry | {"arrived": arrived}])
         return entry["name"] if entry["readings"] else None
 
-    def _readable(self, path: Path) -> Path | None:
+    def _readable(self, path: Path, key: str = "gpu_key") -> Path | None:
         if not path.exists():
             return None
         try:
-            self._cursor.execute(f"SELECT max(gpu_key), max(ts), max(hash(one)) FROM {sealed.parquet([path])} one")
+            self._cursor.execute(f"SELECT max({key}), max(ts), max(hash(one)) FROM {sealed.parquet([path])} one")
         except (duckdb.Error, UnicodeDecodeError):
             self._outcome.unreadable.append(path.name)
             layout.move(path, self._aside / path.name)
