@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+from pathlib import Path
 
 import pytest
 
@@ -202,3 +203,10 @@ def test_an_incident_of_several_hosts_is_printed_once(served, tmp_path):
 def test_the_help_lists_every_format(served):
     output = served.command("import", "--help").stdout
     assert [name for name in documents.FORMATS if name not in output] == []
+
+
+def test_a_boot_whose_time_is_assumed_gives_no_exact_lead_time(served):
+    load(served, Path(__file__).parents[1] / "misread/bugreport-no-driver-quiet-dmesg.log")
+    assert [change["summary"] for change in served.incidents()[0]["changes"]] == [
+        "Rebooted, at least 14 seconds earlier"
+    ]

@@ -77,10 +77,8 @@ class MultiSiteClient:
         at: str | None = None,
         wait: float | None = None,
         fresh_for: float = 0,
-        patience: float | None = None,
     ) -> schemas.Status:
         """A site that takes longer than `wait` is given as it last answered, until it is overdue."""
-        wait = patience if wait is None else wait
         began, request = time.monotonic(), (hosts, cause, at)
         # The past takes longer to look up.
         allowed = ANSWER_SECONDS * (4 if at else 1)

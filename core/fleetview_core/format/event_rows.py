@@ -21,6 +21,3 @@ def grouped(events: list[schemas.Event]) -> list[list[schemas.Event]]:
             rows.append(row)
         row.append(event)
     return rows
-
-
-folded = grouped

@@ -24,7 +24,6 @@ _OTHER_CONTAINERS = {
     b"%PDF": "a PDF: save its text",
 }
 _TERMINAL_CODES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\([A-Z])")
-read_exactly = text_files.read_text
 
 
 def read_text(path: Path, limit: int) -> str:

@@ -147,3 +147,8 @@ def test_a_trailing_separator_and_an_exponent_shift_nothing(text):
     (facts,) = documents.read(text, Hints(times.now())).hosts.values()
     assert [one.values for one in facts.readings] == [{"temperature": 50, "power": 61_500}] * 2
     assert facts.readings[1].at - facts.readings[0].at == times.SECOND
+
+
+def test_doctor_says_that_the_host_has_rebooted_since_a_fault():
+    result = judged(f"Mar 12 09:00:00 n kernel: {XID}\nMar 12 09:10:00 n kernel: {BOOT}\n")
+    assert "The host has rebooted since" in " ".join(result["notes"])

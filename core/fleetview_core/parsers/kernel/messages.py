@@ -119,6 +119,3 @@ def parse_kmsg(record: str) -> KmsgRecord | None:
         return None
     lines = [line.strip() for line in found[4].split("\\x0a")]
     return KmsgRecord(int(found[1]) >> 3, int(found[2]), int(found[3]), lines)
-
-
-MessageReader = MessageParser

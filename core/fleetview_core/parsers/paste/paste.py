@@ -56,10 +56,6 @@ class Paste:
     # The other lines that are not known to be harmless.
     unrecognised: list[str] = field(default_factory=list)
 
-    @property
-    def scenes(self) -> list[CudaEvidence]:
-        return self.attempts
-
 
 def read(text: str, now: Micros) -> Paste:
     before, is_report, report = text.partition("Start of NVIDIA bug report")
@@ -187,6 +183,3 @@ def _made_whole(text: str) -> str:
     # An Xid's address may have been blanked, and its code wrapped onto the next line.
     text = re.sub(rf"Xid \((?!(?:PCI:)?{pci.PATTERN})[^)\n]*\)", "Xid (PCI:0000:00:00)", text)
     return re.sub(r"(Xid \([^)\n]*\):?)\s*\n\s*(\d)", r"\1 \2", text)
-
-
-scene_of = evidence_of

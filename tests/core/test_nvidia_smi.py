@@ -1,1 +1,0 @@
-from tests.rig.samples import CSV, read  # noqa: F401
