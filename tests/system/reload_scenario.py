@@ -51,6 +51,13 @@ def is_denied(container):
     return "not permitted" in opened.stderr
 
 
+def is_settled(host):
+    """In a slow guest the agent can fall behind, and report a container before it has checked its access."""
+    checked = [container for container in host["containers"] if "access" in container]
+    is_reporting = "host-silent" not in host["causes"] and all(gpu["state"] != "unknown" for gpu in host["gpus"])
+    return len(checked) == len(host["containers"]) == len(host["gpus"]) == 2 and is_reporting
+
+
 def main():
     for name, minor in NODES.items():
         os.mknod(f"/dev/{name}", stat.S_IFCHR | 0o666, os.makedev(195, minor))
@@ -68,9 +75,9 @@ def main():
         def record(step, is_reached):
             def probe():
                 host = site.client.hosts() and site.client.host(machine.name)
-                return host and len(host["containers"]) == 2 and is_reached(host) and host
+                return host and is_settled(host) and is_reached(host) and host
 
-            host = eventually(probe, timeout=120, step=1)
+            host = eventually(probe, timeout=300, step=1)
             steps[step] = {
                 "causes": host["causes"],
                 "access": [container["access"] for container in host["containers"]],
@@ -80,11 +87,11 @@ def main():
             }
             return host
 
-        record("before", lambda host: host["causes"])
+        record("before", lambda host: "container-gpu-at-risk" in host["causes"])
         asked = time.time()
         subprocess.run(["systemctl", "daemon-reload"], check=True)
         done = time.time()
-        (incident,) = record("reloaded", lambda host: "container-gpu-at-risk" not in host["causes"])["incidents"]
+        (incident,) = record("reloaded", lambda host: host["causes"] == ["container-gpu-revoked"])["incidents"]
         steps["dated_by_the_reload"] = asked - 1 <= from_iso(incident["opened"]) / 1e6 <= done
         subprocess.run([*RUNC, "delete", "--force", FRAGILE], check=True)
         start(FRAGILE)

@@ -62,7 +62,9 @@ def host_once(is_reached):
             seen[0] = client.host("monitor")
         except FleetviewError:
             return False
-        return seen[0]["last_seen"] and from_iso(seen[0]["last_seen"]) > asked and is_reached(seen[0])
+        host = seen[0]
+        is_reporting = host["last_seen"] and "host-silent" not in host["causes"]
+        return is_reporting and from_iso(host["last_seen"]) > asked and is_reached(host)
 
     try:
         eventually(probe, timeout=120, step=2)
