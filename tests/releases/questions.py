@@ -186,11 +186,7 @@ def spooled(site):
 def assert_as_released(site):
     # Until the waiting alerts have gone, `status` names their destination.
     eventually(lambda: not site.client.status()["collector_errors"])
-    released = recorded("history")
-    # The release listed the symptoms of an outage with no common cause beside it. Now only `incidents` lists them.
-    problems = released["GET status"]["problems"]
-    problems[:] = [one for one in problems if one["hosts"] not in (["gpu005"], ["gpu006"], ["gpu007"])]
-    assert_same(released, history(site))
+    assert_same(recorded("history"), history(site))
 
 
 def missing_keys(site, which):
