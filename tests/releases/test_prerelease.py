@@ -23,7 +23,7 @@ def step(cursor):
     cursor.execute("UPDATE driver_event SET count = count + 10")
     if os.environ.get("DIE"):
         os.kill(os.getpid(), 9)
-    cursor.execute("ALTER TABLE reading ADD COLUMN added BIGINT; CREATE TABLE added AS FROM reading")
+    cursor.execute("CREATE TABLE added AS FROM reading; ALTER TABLE added ADD COLUMN more BIGINT")
 migrations.STEPS.append(step)
 """
 
