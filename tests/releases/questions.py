@@ -5,9 +5,12 @@ import shlex
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from fleetview_core.catalog.metrics import GPU_METRICS
+from fleetview_core.model.facts import Reading
 from fleetview_core.util.times import to_iso
 from tests.releases.comparison import assert_same, keys
 from tests.releases.sites import AGENT_HOST, OPENED, extract, recorded
+from tests.rig.facts import gpus, uuid
 from tests.rig.fleets import card
 from tests.rig.programs import eventually
 
@@ -157,7 +160,11 @@ def columns(site):
 
 
 def metrics(site):
-    """Each Prometheus series' type and label names."""
+    """Each Prometheus series' type and label names. A GPU's series need a fresh value, so one host sends them all."""
+    known = columns(site)["samples"]
+    values = {metric.key: 1 for metric in GPU_METRICS if metric.column in known}
+    site.send("every-metric", gpus=gpus(1), readings=[Reading(uuid(0), OPENED, values)])
+    site.client.analyze()
     text = site.request("GET", "/metrics", role="viewer").body.decode()
     found = {}
     for family in text_string_to_metric_families(text):
