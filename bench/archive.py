@@ -28,9 +28,9 @@ def fill(data, hosts, hours):
     writer.commit(fleet.described(start))
     for hour in range(start, end, HOUR):
         writer.commit(fleet.hour(hour, hosts))
-        state_runs.update(cursor := database.cursor(), writer.store.snapshot.position)
+        state_runs.update(database, cursor := database.cursor(), writer.store.snapshot.position)
         sealing.freeze(cursor)
-        sealing.seal(cursor, data, threading.Event())
+        sealing.seal(database, cursor, threading.Event())
     database.close()
     return start
 

@@ -50,7 +50,7 @@ class DeliveryWorker:
         return time.monotonic() - self._failing_since if self.failure else 0
 
     @property
-    def complaint(self) -> str | None:
+    def problem(self) -> str | None:
         name = self.destination.name
         if self.failure:
             waiting = counted(len(self.outbox.waiting), "message")

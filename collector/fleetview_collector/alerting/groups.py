@@ -132,7 +132,7 @@ class AlertGroups:
             for key in gone
             if self._timers.elapsed("gone", key) >= calm_needed(self._resolve_wait, group.members[key].flapping)
         ]
-        status = "flapping" if returned else self._news(group, present, ended, now)
+        status = "flapping" if returned else self._next_status(group, present, ended, now)
         if status is None:
             return None
         if status in ("firing", "worse"):
@@ -144,7 +144,7 @@ class AlertGroups:
             return None
         return Notice(status, group.id, group.severity, list(group.keys), [one.id for one in present], ended)
 
-    def _news(self, group: AlertGroup, present: list[Alert], ended: list[str], now: Micros) -> Status | None:
+    def _next_status(self, group: AlertGroup, present: list[Alert], ended: list[str], now: Micros) -> Status | None:
         if not group.sent:
             return "firing"
         if not present:

@@ -96,7 +96,7 @@ class Notifier:
             self._health.report(ALERTING, None)
         for worker in self._workers:
             worker.wake()
-            self._health.report(f"notify.{worker.destination.name}", worker.complaint, quiet=True)
+            self._health.report(f"notify.{worker.destination.name}", worker.problem, quiet=True)
 
     def _plan(self) -> None:
         now, fleet, failures = self._store.clock(), self._store.snapshot, []

@@ -18,13 +18,13 @@ from fleetview_core.util.times import DAY, HOUR, MINUTE, Micros
 
 # A host whose newest reading was this old when it arrived is replaying history.
 REPLAYED_AFTER = HOUR
-# How long a paused host may be away before its silence is news.
+# How long a paused host may be away before it is alerted on.
 LONGEST_REBOOT = 20 * MINUTE
 
 
 def current(fleet: FleetSnapshot, now: Micros) -> Alerts:
     """From memory alone."""
-    live = {one.id: one.incident for one in fleet.open_incidents.values() if not one.incident.imported}
+    live = fleet.live_incidents
     inhibitors = grouping.inhibitors(live)
     found = {}
     for key, incident in live.items():
@@ -53,8 +53,8 @@ def _is_replayed(host: Host, incident: Incident, now: Micros) -> bool:
     age = now - incident.opened
     if host.newest:
         # Where a replay ends, silence begins. Any other fresh incident comes from a fresh event.
-        is_news = age <= REPLAYED_AFTER and causes.HOST_SILENT.id not in (incident.cause, incident.common_cause)
-        return host.arrived - host.lag - host.newest > REPLAYED_AFTER and not is_news
+        is_fresh = age <= REPLAYED_AFTER and causes.HOST_SILENT.id not in (incident.cause, incident.common_cause)
+        return host.arrived - host.lag - host.newest > REPLAYED_AFTER and not is_fresh
     # It has sent only events, or nothing although it is expected.
     return host.declared is None and age > DAY
 

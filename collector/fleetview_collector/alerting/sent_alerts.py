@@ -43,7 +43,7 @@ class SentAlerts:
         ]
         kept = [key for key in self.firing if refresh and key in wanted and key not in over]
         described = {one["id"]: one for one in describe([*due, *kept])}
-        news = [_ended(self.firing.pop(key), reason, now) for key, reason in over.items()]
+        updates = [_ended(self.firing.pop(key), reason, now) for key, reason in over.items()]
         self._ended = {key: at for key, at in self._ended.items() if now - at <= REMEMBERED}
         self._flapping = (self._flapping - over.keys()) | (self._ended.keys() & due)
         self._ended |= {key: now for key in over if key not in alerts}
@@ -51,8 +51,8 @@ class SentAlerts:
             self.firing[key] = replace(self.firing[key], annotations=_annotations(described[key]))
         for key in (key for key in due if key in described):
             self.firing[key] = alert_of(wanted[key], described[key], now)
-            news.append(self.firing[key])
-        return news
+            updates.append(self.firing[key])
+        return updates
 
     def _why_over(self, key: str, alert: Alert | None, wanted: bool) -> str | None:
         if alert is None:

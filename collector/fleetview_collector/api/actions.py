@@ -65,7 +65,9 @@ class ActionService:
             if one.incident.children and closing.issuperset(still_open.intersection(one.incident.children))
         }
         actions = [
-            self._on("resolve", one, Detail(mended=self._mended(one))) for one in chosen.values() if one.id in closing
+            self._on("resolve", one, Detail(resolution=self._resolution(one)))
+            for one in chosen.values()
+            if one.id in closing
         ]
         return self._recorded(actions), list(chosen.values())
 
@@ -133,12 +135,12 @@ class ActionService:
         return replace(action, incident=incident.id, cause=incident.incident.cause, detail=detail)
 
     def _can_be_resolved(self, incident: Incident) -> bool:
-        """Nothing is recorded of one that would stay open, or its history would say that it had been mended."""
+        """Nothing is recorded of one that would stay open, or its history would say that it had been fixed."""
         if incident.imported or incident.last_evidence is not None:
             return incident.imported or (incident.last_evidence or 0) <= self._now
         return incident.only_logged
 
-    def _mended(self, stored: StoredIncident) -> ManualResolution | None:
+    def _resolution(self, stored: StoredIncident) -> ManualResolution | None:
         incident = stored.incident
         began = incident.opened, max(hit.since for hit in incident.impacts)
         own = incident.host != FLEET and not incident.imported

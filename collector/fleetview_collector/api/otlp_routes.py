@@ -42,7 +42,7 @@ class OtlpRoutes(Routes):
         super().__init__(store)
         self._queue, self._refusals, self._headers = queue, refusals, {wire.STORE_HEADER: store.database.store_id}
         self._layouts, self._large_bytes = LayoutCache(), 0
-        self._batcher = Batcher(self._layouts)
+        self._batcher = Batcher(self._layouts, self._clock)
 
     def table(self) -> list[Route]:
         return [post(wire.METRICS_PATH, self._metrics, Role.AGENT), post(wire.LOGS_PATH, self._logs, Role.AGENT)]

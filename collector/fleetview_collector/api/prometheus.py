@@ -31,7 +31,7 @@ class CollectorState(NamedTuple):
 
 
 def exposition(state: FleetState, own: CollectorState, per_gpu: bool) -> bytes:
-    """Of live hosts. Written by hand, because prometheus-client formats a GPU's labels again for each of its series."""
+    """Of live hosts. prometheus-client takes ten times as long, since it formats a GPU's labels for each series."""
     families = [*_fleet(state), *_incidents(state), *_health(state, own)]
     return b"".join([*families, *(_gpus(state) if per_gpu else ())])
 
@@ -90,23 +90,21 @@ def _fleet(state: FleetState) -> Iterator[bytes]:
 
 def _incidents(state: FleetState) -> Iterator[bytes]:
     audit_log, at = state.fleet.audit_log, state.at
-    live = [one for one in state.incidents if not one.incident.imported]
-    by_id = {one.id: one.incident for one in live}
-    parents, inhibitors = grouping.parents(by_id), grouping.inhibitors(by_id)
+    live = state.fleet.live_incidents
+    parents, inhibitors = grouping.parents(live), grouping.inhibitors(live)
     kinds = Counter[str]()
-    for one in live:
-        incident = one.incident
-        acknowledged = audit_log.acknowledgement((one.id, inhibitors.get(one.id)), incident, at)
+    for key, incident in live.items():
+        acknowledged = audit_log.acknowledgement((key, inhibitors.get(key)), incident, at)
         handling = "silenced" if audit_log.silence_of(incident, at) else "acknowledged" if acknowledged else "none"
-        child = "true" if one.id in parents else "false"
+        child = "true" if key in parents else "false"
         kinds[
             _labels(
                 cause=incident.cause, severity=incident.severity, owner=incident.owner, handling=handling, child=child
             )
         ] += 1
     yield _family("incidents", "Open incidents. A child is one that belongs to a parent.", kinds.items())
-    summarised = grouping.summarised(by_id)
-    totals = Counter(one.incident.severity for one in live if one.id not in summarised)
+    summarised = grouping.summarised(live)
+    totals = Counter(one.severity for key, one in live.items() if key not in summarised)
     yield _family(
         "open_incidents",
         "Open incidents, with a parent in place of the children that share its cause.",

@@ -13,10 +13,10 @@ from pathlib import Path
 from fleetview_collector.evaluation.loops import Evaluation
 from fleetview_collector.model.health import ARCHIVE, SEALING, Health
 from fleetview_collector.store import upkeep
-from fleetview_collector.store.db import layout
+from fleetview_collector.store.db import feed, layout
 from fleetview_collector.store.db.database import get_meta, set_meta
 from fleetview_collector.store.samples import inventory, retention, sealed, sealing
-from fleetview_collector.store.state import archive_progress, feed
+from fleetview_collector.store.state import archive_progress
 from fleetview_collector.store.store import Store
 from fleetview_core.config.settings import Settings
 from fleetview_core.util.errors import FleetviewError
@@ -42,6 +42,7 @@ class Housekeeper:
             store.database.folder.resolve(),
             store.database.write,
         )
+        self._database = store.database
         self._clock, self._settings, self._health, self._evaluation = store.clock, settings, health, evaluation
         self._thread, self._stop, self._lock = ThreadPoolExecutor(1, "housekeeper"), threading.Event(), asyncio.Lock()
         # When each file was found to be no longer wanted. At a start nobody is reading.
@@ -70,7 +71,7 @@ class Housekeeper:
                         await run(self._write, sealing.freeze)
                     if not await run(upkeep.is_frozen_analysed, self._cursor):
                         await self._evaluation.catch_up()
-                    await run(sealing.seal, self._cursor, self._data, self._stop)
+                    await run(sealing.seal, self._database, self._cursor, self._stop)
             except Exception as error:
                 raise FleetviewError(self._health.failed(SEALING, "Sealing fails:", error)) from None
             self._health.report(SEALING, None)

@@ -26,7 +26,7 @@ from fleetview_collector.app.collector import Collector
 from fleetview_collector.model.clock import Clock
 from fleetview_collector.model.health import Health, Level, loop_key
 from fleetview_collector.store.db import layout, migrations
-from fleetview_collector.store.db.database import Database, how_to_mend
+from fleetview_collector.store.db.database import Database, how_to_repair
 from fleetview_core.client import discovery
 from fleetview_core.config.settings import CollectorSettings, Settings
 from fleetview_core.util import lockfile, times
@@ -80,7 +80,7 @@ async def _until_signalled(settings: Settings) -> None:
         except (FleetviewError, duckdb.Error, OSError) as error:
             problem = str(error) if isinstance(error, FleetviewError) else first_line(error)
             if isinstance(error, duckdb.Error):
-                problem += f" {how_to_mend(Path(settings.collector.data))}"
+                problem += f" {how_to_repair(Path(settings.collector.data))}"
             if not has_served:
                 raise FleetviewError(problem) from None
             direct.tell(problem)

@@ -1,4 +1,4 @@
-"""Where several collectors of one site know a host, one of them speaks for it at each time."""
+"""Where several collectors of one site know a host, one of them is responsible for it at each time."""
 
 import itertools
 from collections.abc import Mapping

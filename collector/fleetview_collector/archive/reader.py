@@ -163,7 +163,7 @@ class Archive:
         by_source = [
             (
                 source,
-                [one for (of, _, _), own in zip(shards, scanned, strict=True) if of is source for one in own.episodes],
+                [one for (of, _, _), own in zip(shards, scanned, strict=True) if of is source for one in own.anomalies],
             )
             for source in self._sources
         ]
@@ -219,7 +219,7 @@ class Archive:
             (source, [hit for (of, _, _), own in zip(parts, found, strict=True) if of is source for hit, _ in own])
             for source in (self._sources if asked.hosts is None else ())
         ]
-        contrasts = self._contrasts([(source, xid_rates.onsets(own, since, table)) for source, own in by_source])
+        attributions = self._attributions([(source, xid_rates.onsets(own, since, table)) for source, own in by_source])
         return [
             xid_rates.rates(
                 ((hit, groups[place]) for own in found for hit, groups in own),
@@ -227,18 +227,18 @@ class Archive:
                 since,
                 by,
                 table,
-                contrasts,
+                attributions,
             )
             for place, by in enumerate(groupings)
         ]
 
-    def _contrasts(
+    def _attributions(
         self, onsets: list[tuple[Source, dict[xid_rates.Code, dict[str, Micros]]]]
     ) -> dict[xid_rates.Code, str]:
         """Hosts are compared within their own site."""
         asked = [(source, own) for source, own in onsets if own]
         said: dict[xid_rates.Code, list[str]] = {}
-        answers = self._run("Contrasts", [partial(tasks.contrasts, *pair) for pair in asked])
+        answers = self._run("Comparisons", [partial(tasks.attributions, *pair) for pair in asked])
         for (source, _), answer in zip(asked, answers, strict=True):
             for code, sentence in answer.items():
                 said.setdefault(code, []).append(f"at {source.manifest.site}, {sentence}")
@@ -258,14 +258,16 @@ class Archive:
         """Each site's hosts are held against each other. A host that has changed collectors counts at its latest."""
         ends = {source.manifest.site: source.manifest.as_of for source in self._sources}
 
-        def speaks(source: Source, at: Micros | None) -> bool:
+        def is_responsible(source: Source, at: Micros | None) -> bool:
             """A collector that its site has long since replaced has no say."""
             end = min(at or FOREVER, ends[source.manifest.site])
             return source.manifest.begins <= end and (
                 not source.is_replaced or source.manifest.as_of + GONE_AFTER >= end
             )
 
-        current = [(one, own) for one, own in self._each(asked) if any(speaks(one, at) for at in [*moments, None])]
+        current = [
+            (one, own) for one, own in self._each(asked) if any(is_responsible(one, at) for at in [*moments, None])
+        ]
         work = [partial(tasks.drift, one, own.hosts, moments, since, baseline) for one, own in current]
         judged = self._run("Drift", work)
         if baseline is not None:
@@ -275,7 +277,7 @@ class Archive:
         for (source, _), one in reversed(list(zip(current, judged, strict=True))):
             name = partial(sites.full_name, source.manifest.site)
             for at, whole, own in zip(moments, rows, one.rows, strict=True):
-                whole += [row for row in own if speaks(source, at) and name(row["host"]) not in seen]
+                whole += [row for row in own if is_responsible(source, at) and name(row["host"]) not in seen]
             alone |= set(map(name, one.coverage["alone"])) - seen
             seen |= set(map(name, one.coverage["judged"]))
             unseen |= set(map(name, one.coverage["unseen"]))

@@ -30,7 +30,7 @@ _COLUMNS = ("ts", "host", "gpu", "imported", *(metric.column for metric in METRI
 class Scanned(NamedTuple):
     hosts: set[str]
     readings: int
-    episodes: list[Incident]
+    anomalies: list[Incident]
 
 
 def scan(source: Source, shard: int, selection: Selection) -> Scanned:
@@ -56,10 +56,10 @@ def scan(source: Source, shard: int, selection: Selection) -> Scanned:
     return Scanned(readings.hosts, readings.count, found)
 
 
-def incidents(source: Source, episodes: list[Incident]) -> list[schemas.Incident]:
+def incidents(source: Source, anomalies: list[Incident]) -> list[schemas.Incident]:
     """With the ids that the collector gives them, and what changed before each."""
     by_host: dict[str, list[Incident]] = {}
-    for incident in episodes:
+    for incident in anomalies:
         by_host.setdefault(incident.host, []).append(incident)
     found = [stored for own in by_host.values() for stored in reconcile([], own)]
     with replica.opened(source, ["config", "restarts", "actions"]) as cursor:

@@ -75,16 +75,15 @@ def hits(
     parts = source.manifest.parts("events", *near).values()
     next_month = min((other.since for other in parts if other.since > part.since), default=FOREVER)
     with replica.opened(source, ["config"] * ("driver" in groupings), events=parts) as cursor:
-        found = xid_hits.read(cursor, hosts, max(since, near[0]), until)
         fleet = replica.snapshot(cursor, source.manifest)
-        recordings = fleet.registry.counts_recordings(hosts)
-        found = [hit for hit in found if part.since <= hit.at < next_month and (recordings or not hit.imported)]
+        found = xid_hits.read(cursor, hosts, max(since, near[0]), until, fleet.registry.counts_recordings(hosts))
+        found = [hit for hit in found if part.since <= hit.at < next_month]
         configs = figures.configs_of(cursor, fleet, found)
     named = ((hit, hit._replace(host=sites.full_name(site, hit.host))) for hit in found)
     return [(hit, [xid_rates.group_of(hit, configs[own.host], site, by) for by in groupings]) for own, hit in named]
 
 
-def contrasts(source: Source, onsets: dict[Code, dict[str, Micros]]) -> dict[Code, str]:
+def attributions(source: Source, onsets: dict[Code, dict[str, Micros]]) -> dict[Code, str]:
     """`onsets` has hosts by their full names."""
     own = {code: {name.partition("/")[2]: at for name, at in began.items()} for code, began in onsets.items()}
     with replica.opened(source, ["config", "restarts"]) as cursor:

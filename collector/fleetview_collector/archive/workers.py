@@ -113,7 +113,7 @@ class Workers:
         if self._client is None:
             if not re.fullmatch(r"((tcp|tls|wss?)://)?[^/]+:[0-9]{1,5}/?", self._scheduler or ""):
                 raise FleetviewError(f"{self._scheduler!r} is not a Dask scheduler's address, such as tcp://head:8786.")
-            # Its own complaints come with tracebacks, and are told here in a sentence.
+            # Its own errors come with tracebacks, and are told here in a sentence.
             self._cleanup.callback(logging.disable, logging.root.manager.disable)
             logging.disable()
 

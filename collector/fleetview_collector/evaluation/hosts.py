@@ -9,10 +9,11 @@ from fleetview_analysis.model.history import Declared, History
 from fleetview_analysis.model.periods import Period
 from fleetview_collector.model.evaluation import HostEvalState
 from fleetview_collector.model.registry import ClockNote, Host
+from fleetview_collector.store.db import feed
+from fleetview_collector.store.db.feed import ChangeKind
 from fleetview_collector.store.samples import state_runs
 from fleetview_collector.store.snapshot import FleetSnapshot
-from fleetview_collector.store.state import availability, feed, histories, incidents, moves
-from fleetview_collector.store.state.feed import ChangeKind
+from fleetview_collector.store.state import availability, histories, incidents, moves
 from fleetview_collector.store.state.incidents import StoredIncident
 from fleetview_collector.store.state.uptime import Uptime
 from fleetview_collector.store.store import Store
@@ -52,7 +53,7 @@ class HostEvaluator:
         now, fleet = self._store.clock(), self._store.snapshot
         self._uptime.tick(now)
         changes = feed.read(self._cursor, self.offset.position, fleet.position, (*_READINGS, *_ALWAYS_DUE))
-        started, reported = state_runs.update(self._cursor, fleet.position)
+        started, reported = state_runs.update(self._store.database, self._cursor, fleet.position)
         hosts, earliest = fleet.registry.hosts, changes.of(*_READINGS, *_ALWAYS_DUE)
         changed = set(changes.of(*_ALWAYS_DUE) if fleet.is_evaluated else hosts) & hosts.keys()
         changed |= {fleet.registry.devices[key].host_name for key in started} | self._left_over.keys()
@@ -135,7 +136,7 @@ class HostEvaluator:
     def _diagnose(self, fleet: FleetSnapshot, horizons: dict[Host, Micros], now: Micros) -> list[Host]:
         """Returns the hosts with a fault that reaches back past their horizon, which it leaves as they were."""
         cursor, registry = self._cursor, fleet.registry
-        configs, loaded = fleet.configs(cursor, horizons), histories.load(cursor, registry, horizons)
+        configs, loaded = fleet.configs(cursor, horizons), histories.load(cursor, horizons)
         carried = moves.carried(cursor, registry, fleet.audit_log, horizons, now)
         states, found, intervals, cut_short = {}, [], {}, []
         for (host, horizon), config in zip(horizons.items(), configs, strict=True):
@@ -192,7 +193,7 @@ class HostEvaluator:
             host.declared,
             round(pool.expire_after * SECOND) if pool.autoscaled else None,
             said.maintenance(host.name),
-            tuple(one.detail.mended for one in said.on_host(host.name, "resolve") if one.detail.mended),
+            tuple(one.detail.resolution for one in said.on_host(host.name, "resolve") if one.detail.resolution),
             tuple((one.ts, one.gpu) for one in said.on_host(host.name, "forget")),
         )
         if not host.was_prompt:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fleetview_collector.evaluation.detectors.detector import Detector
 from fleetview_collector.model.health import Health, Level
-from fleetview_collector.store.state import feed
+from fleetview_collector.store.db import feed
 from fleetview_collector.store.store import Store
 from fleetview_core.util.times import SECOND
 

@@ -14,11 +14,12 @@ from fleetview_collector.model.batch import IngestBatch
 from fleetview_collector.model.clock import Clock
 from fleetview_collector.model.registry import Device, Host, Registry, source_health
 from fleetview_collector.model.registry_draft import RegistryDraft
+from fleetview_collector.store.db import feed
 from fleetview_collector.store.db.database import Database, transaction
+from fleetview_collector.store.db.feed import ChangeKind
 from fleetview_collector.store.samples import component_readings, readings
 from fleetview_collector.store.samples.readings import KEY, TIME, Table
-from fleetview_collector.store.state import declarations, feed, records, registry
-from fleetview_collector.store.state.feed import ChangeKind
+from fleetview_collector.store.state import declarations, records, registry
 from fleetview_collector.store.store import Store
 from fleetview_core import schemas
 from fleetview_core.catalog.events import MILESTONES

@@ -18,13 +18,13 @@ class SentAlert(Struct):
 
 
 class Message(Struct):
-    # A thread's status, or `report`, `test` or `alerts`.
+    # An alert group's status, or `report`, `test` or `alerts`.
     status: str
     created: Micros
     title: str = ""
     text: str = ""
     severity: str = "info"
-    thread: str | None = None
+    group: str | None = field(default=None, name="thread")
     # A pager's dedup keys; the last is the current one.
     keys: list[str] = []
     # The rest of a webhook's body.

@@ -16,7 +16,7 @@ from fleetview_collector.store.state import records
 from fleetview_core import schemas
 from fleetview_core.catalog.metrics import BY_KEY, GPU_METRICS
 from fleetview_core.model.facts import Gpu, Topic
-from fleetview_core.model.software import CudaReport, report_of
+from fleetview_core.model.software import CudaReport, Environment, report_of
 from fleetview_core.util.times import FOREVER, to_iso
 
 
@@ -43,7 +43,7 @@ class HostPage:
             "notes": [note.detail for note in [sources.get("identity")] if note and not note.is_blind_spot],
             "containers": self._own(Topic.CONTAINERS).get("containers", []),
             "container_toolkit": {k: v for k, v in self._own(Topic.CONTAINERS).items() if k != "containers"},
-            "environments": self._own(Topic.ENVIRONMENTS).get("environments", []),
+            "environments": [self._with_cause(one) for one in self._own(Topic.ENVIRONMENTS).get("environments", [])],
             "incidents": listings.incident_views(self._cursor, fleet, incidents, state.at),
             "silences": [one.view() for one in fleet.audit_log.on_host(host.name, "silence") if one.holds(state.at)],
         }
@@ -56,6 +56,13 @@ class HostPage:
 
     def removed_gpu(self, device: Device) -> schemas.GpuDetail:
         return self._gpu(device.gpu, device.key, False, "unknown")
+
+    def _with_cause(self, environment: dict[str, Any]) -> dict[str, Any]:
+        where = Environment(environment.get("path", ""), environment.get("container")).location
+        return {
+            **environment,
+            "cause": next((one.incident.cause for one in self._status.incidents if where in one.incident.about), None),
+        }
 
     def _own(self, topic: Topic) -> dict[str, Any]:
         itself = self._host.itself

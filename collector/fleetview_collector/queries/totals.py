@@ -28,8 +28,8 @@ def xid_rates_of(
     cursor: Cursor, fleet: FleetSnapshot, site: str | None, selection: Selection, by: schemas.XidGrouping, now: Micros
 ) -> list[schemas.XidRate]:
     since, until = selection.since, min(selection.until, now)
-    hits = xid_hits.read(cursor, selection.hosts, since - (until - since), selection.until)
-    hits = hits if fleet.registry.counts_recordings(selection.hosts) else [hit for hit in hits if not hit.imported]
+    recordings = fleet.registry.counts_recordings(selection.hosts)
+    hits = xid_hits.read(cursor, selection.hosts, since - (until - since), selection.until, recordings)
     configs = configs_of(cursor, fleet, hits)
     intervals = stored.frame(cursor, selection.hosts, since - (until - since), until, site)
     # Among some hosts only, the others' Xids are not at hand to compare with.
@@ -51,4 +51,4 @@ def configs_of(cursor: Cursor, fleet: FleetSnapshot, hits: list[Hit]) -> dict[st
 
 def attributions_of(cursor: Cursor, fleet: FleetSnapshot, onsets: dict[Code, dict[str, Micros]]) -> dict[Code, str]:
     found = {code: explain(cursor, fleet, began) for code, began in onsets.items()}
-    return {code: contrast.sentence("logged it") for code, contrast in found.items() if contrast}
+    return {code: attribution.sentence("logged it") for code, attribution in found.items() if attribution}

@@ -14,8 +14,8 @@ from fleetview_collector.queries import listings, totals
 from fleetview_collector.reports import content, formats
 from fleetview_collector.reports.report_store import ReportStore
 from fleetview_collector.store.db.database import get_meta, set_meta
+from fleetview_collector.store.db.feed import Changes
 from fleetview_collector.store.snapshot import FleetSnapshot
-from fleetview_collector.store.state.feed import Changes
 from fleetview_collector.store.store import Store
 from fleetview_core import schemas
 from fleetview_core.catalog import causes

@@ -10,14 +10,13 @@ from typing import Any
 import duckdb
 from duckdb import DuckDBPyConnection as Cursor
 
-from fleetview_collector.store.db import layout, migrations, schema
+from fleetview_collector.store.db import feed, layout, migrations, schema
 from fleetview_collector.store.db.database import Database, quoted, replace_rows, scalar, transaction
+from fleetview_collector.store.db.feed import ChangeKind
 from fleetview_collector.store.db.layout import FILE_NAME, WAL_NAME
 from fleetview_collector.store.rebuild_report import UNNAMED_HOST, Outcome
 from fleetview_collector.store.samples import inventory, sealed, sealing, state_runs
 from fleetview_collector.store.samples.sealed import SHARD_KEYS
-from fleetview_collector.store.state import feed
-from fleetview_collector.store.state.feed import ChangeKind
 from fleetview_core.model.facts import NO_GPU
 from fleetview_core.util import lockfile, times
 from fleetview_core.util.errors import FleetviewError, first_line
@@ -128,7 +127,8 @@ class _Files:
         for name in sorted(fresh):
             if (path := sealed.path_of(data, name, rollup=False)).exists():
                 state_runs.add_sealed(cursor, path)
-                sealing.keep_last_readings(cursor, f"(SELECT *, ts AS arrived FROM {sealed.parquet([path])})")
+                sealing.find_last_readings(cursor, f"(SELECT *, ts AS arrived FROM {sealed.parquet([path])})")
+                sealing.keep_last_readings(cursor)
         oldest = "SELECT min(since) FROM sealed_file WHERE name IN (SELECT unnest(?::VARCHAR[]))"
         return scalar(cursor, oldest, [fresh]) or times.FOREVER
 
@@ -152,7 +152,7 @@ class _Files:
         new = f"FROM {rows} ANTI JOIN {sealed.parquet(one.path for one in others)} USING (gpu_key, ts)"
         cursor.execute(f"INSERT INTO seen SELECT DISTINCT gpu_key FROM {rows} ANTI JOIN seen USING (gpu_key)")
         if others and scalar(cursor, f"SELECT count(*) {new}") < count:
-            entry = sealing.write(cursor, self._data, new, shard, since)
+            entry = sealing.write(cursor, self._data, new, shard, sealing.new_name(cursor, self._data, since, shard))
             for repeated in filter(None, (raw, rollup)):
                 layout.move(repeated, self._aside / repeated.name)
         sealing.list_files(cursor, [entry | {"arrived": arrived}])

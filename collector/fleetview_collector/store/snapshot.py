@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.model.configuration import HostConfig
+from fleetview_analysis.model.incidents import Incident
 from fleetview_collector.model.evaluation import NOT_DIAGNOSED, HostEvalState
 from fleetview_collector.model.registry import Host, Registry
 from fleetview_collector.store.state.audit_log import AuditLog
@@ -34,6 +36,11 @@ class FleetSnapshot:
     # False until every host has been diagnosed since the start. The rules or the settings may have changed.
     is_evaluated: bool = False
     _configs: ConfigCache = field(default_factory=ConfigCache)
+
+    @cached_property
+    def live_incidents(self) -> Mapping[str, Incident]:
+        """The open incidents, less those found in recordings."""
+        return {key: one.incident for key, one in self.open_incidents.items() if not one.incident.imported}
 
     def evaluation(self, host: Host) -> HostEvalState:
         return self.evaluations.get(host.name, NOT_DIAGNOSED)

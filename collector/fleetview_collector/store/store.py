@@ -13,12 +13,13 @@ from duckdb import DuckDBPyConnection as Cursor
 from fleetview_analysis.model.incidents import Incident
 from fleetview_collector.model.clock import Clock
 from fleetview_collector.model.evaluation import HostEvalState
+from fleetview_collector.store.db import feed
 from fleetview_collector.store.db.database import Database, transaction
+from fleetview_collector.store.db.feed import ChangeKind
 from fleetview_collector.store.samples import inventory
 from fleetview_collector.store.snapshot import FleetSnapshot
-from fleetview_collector.store.state import audit_log, availability, declarations, feed, incidents, registry
+from fleetview_collector.store.state import audit_log, availability, declarations, incidents, registry
 from fleetview_collector.store.state.audit_log import OperatorAction
-from fleetview_collector.store.state.feed import ChangeKind
 from fleetview_collector.store.state.incidents import StoredIncident
 from fleetview_core.catalog.causes import HOST_SILENT
 from fleetview_core.catalog.xids import XidTable

@@ -2,9 +2,9 @@
 
 from duckdb import DuckDBPyConnection as Cursor
 
+from fleetview_collector.store.db import feed
 from fleetview_collector.store.db.database import scalar
-from fleetview_collector.store.samples import sealed
-from fleetview_collector.store.state import feed
+from fleetview_collector.store.samples import sealed, state_runs
 from fleetview_core.util.times import HOUR, MINUTE, Micros
 
 LONGEST_UNSEALED, MOST_UNSEALED_ROWS = 65 * MINUTE, 30_000_000
@@ -25,7 +25,7 @@ def is_seal_due(cursor: Cursor, now: Micros, quiet: Micros) -> bool:
 def is_frozen_analysed(cursor: Cursor) -> bool:
     """Analysis finds new readings by their arrival, which sealed ones do not keep."""
     arrived = scalar(cursor, "SELECT max(arrived) FROM frozen_reading") or 0
-    return all(feed.offset(cursor, consumer) >= arrived for consumer in ("spans", "anomalies"))
+    return all(feed.offset(cursor, consumer) >= arrived for consumer in (state_runs.CONSUMER, "anomalies"))
 
 
 def sealed_totals(cursor: Cursor) -> dict[str, int]:

@@ -133,6 +133,10 @@ class Environment(Struct, omit_defaults=True):
     # Why it could not be read.
     problem: str | None = None
 
+    @property
+    def location(self) -> str:
+        return self.path + (f" in container {self.container}" if self.container else "")
+
 
 class EnvironmentReport(Struct, omit_defaults=True):
     environments: list[Environment] = []

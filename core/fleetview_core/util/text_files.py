@@ -35,6 +35,6 @@ def read_text(path: Path, limit: int) -> str:
         content = read_bounded(file, limit)
     try:
         return content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise FleetviewError(f"line {line} is not Unicode text. Save the file as UTF-8.") from None
+    except UnicodeDecodeError:
+        # Saved by an older Windows editor. Such files have always been accepted.
+        return content.decode("cp1252", "replace")

@@ -4,7 +4,7 @@ from fleetview_collector.evaluation.detectors.identities import IdentityDetector
 from fleetview_collector.ingest.otlp import metrics
 from fleetview_collector.ingest.otlp.layouts import LayoutCache
 from fleetview_collector.store.db.database import Database
-from fleetview_collector.store.state.feed import Changes
+from fleetview_collector.store.db.feed import Changes
 from fleetview_core.config.settings import PoolSettings, Settings
 from fleetview_core.model.facts import Gpu, HostFacts, Reading
 from fleetview_core.util.times import MINUTE, now

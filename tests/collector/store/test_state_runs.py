@@ -66,7 +66,7 @@ def test_runs_do_not_depend_on_the_order_of_arrival(tmp_path, card, seed):
     for part in rounds:
         facts = HostFacts("h", readings=part, component_readings=of_cards(part))
         writer.commit([batch.from_import(facts, None, False, now())])
-        state_runs.update(cursor, writer.store.snapshot.position)
+        state_runs.update(database, cursor, writer.store.snapshot.position)
     names = {key: ("h", device.gpu.id) for key, device in writer.registry.devices.items()}
     recorded = ("h", Origin.RECORDING)
     stored = state_runs.by_host(cursor, dict.fromkeys(names, 0), names)[recorded]

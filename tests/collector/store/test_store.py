@@ -2,21 +2,29 @@
 
 import contextlib
 import random
+import re
+import threading
+from collections import defaultdict
 
+import duckdb
 import numpy as np
 import pytest
 
 from fleetview_collector.ingest.writer import Writer
 from fleetview_collector.model import batch
 from fleetview_collector.model.latest import LatestReadings
+from fleetview_collector.store.db import feed
 from fleetview_collector.store.db.database import Database
-from fleetview_collector.store.state import feed, records
-from fleetview_collector.store.state.feed import ChangeKind
+from fleetview_collector.store.db.feed import ChangeKind
+from fleetview_collector.store.state import records
+from fleetview_core.config.alert_settings import AlertSettings, NotifySettings
+from fleetview_core.config.settings import ArchiveSettings
 from fleetview_core.model.facts import HostFacts
 from fleetview_core.util.times import FOREVER, MINUTE, SECOND, now
 from tests.rig.facts import START, gpus, readings, xid
-from tests.rig.fleets import send_host
+from tests.rig.fleets import send_host, xid_at
 from tests.rig.programs import eventually
+from tests.rig.receivers import Hook
 from tests.rig.served import Served
 
 
@@ -108,3 +116,33 @@ def test_a_lost_database_is_named_in_status(tmp_path):
     with served:
         (error,) = eventually(lambda: served.client.status()["collector_errors"])
     assert "fleetview.duckdb was missing" in error
+
+
+def test_one_thread_makes_every_change_to_the_database(tmp_path, monkeypatch):
+    writers, execute = defaultdict(set), duckdb.DuckDBPyConnection.execute
+
+    def watched(cursor, sql, *rest):
+        for table in re.findall(r"(?:INSERT INTO|MERGE INTO|DELETE FROM|UPDATE|(?:DROP|ALTER) TABLE) (\w+)", sql):
+            writers[table].add(threading.current_thread().name)
+        return execute(cursor, sql, *rest)
+
+    archive, start = ArchiveSettings(url=str(tmp_path / "archive"), site="east"), now() - 30 * MINUTE
+    with (
+        Hook() as hook,
+        Served(
+            tmp_path / "data",
+            archive=archive,
+            alerts=AlertSettings(group_wait=0),
+            notify={"ops": NotifySettings(url=hook.url)},
+        ) as served,
+    ):
+        monkeypatch.setattr(duckdb.DuckDBPyConnection, "execute", watched)
+        send_host(served, "a", 30, start=start, fails=[(20, 30)], events=[xid_at(29, 0, 119, start=start)])
+        hook.wait(1)
+        served.client.ack("a")
+        assert served.command("report").exit_code == 0
+        assert served.command("archive", "sync").exit_code == 0
+    assert {"reading", "span", "incident", "action", "change", "alert_outbox", "sealed_file", "archived_file"} <= set(
+        writers
+    )
+    assert set().union(*writers.values()) == {"writer_0"}, writers

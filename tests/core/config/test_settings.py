@@ -81,9 +81,9 @@ def test_a_short_secret_is_never_taken_for_another_encoding(tmp_path, secret, en
     assert read_text(tmp_path / "secret", 100) == f"a{secret}z"
 
 
-def test_a_file_that_is_not_unicode_is_refused_with_its_line(tmp_path):
-    with pytest.raises(FleetviewError, match=r"line 2 is not Unicode text\. Save the file as UTF-8"):
-        load(tmp_path, '[agent]\npool = "Köln"\n', encoding="cp1252")
+def test_a_file_from_an_older_windows_editor_is_read(tmp_path):
+    loaded = load(tmp_path, '[agent]\npool = "Köln"\n', encoding="cp1252")
+    assert loaded.agent.pool == "Köln"
 
 
 def test_each_type_of_setting_is_converted(tmp_path, monkeypatch):

@@ -72,7 +72,7 @@ def problems(found: schemas.HostDetail, evidence: bool = True) -> Iterator[Rende
 def software(found: schemas.HostDetail) -> Iterator[RenderableType]:
     """CUDA wherever a job might ask for it, and the processes."""
     rows = [*_cuda_on_the_host(found), *map(_in_container, found["containers"])]
-    rows += [_in_environment(one, found["incidents"]) for one in found["environments"]]
+    rows += [_in_environment(one) for one in found["environments"]]
     if rows:
         yield table(("CUDA in", "GPUs", "Result"), rows)
     current = (gpu for gpu in found["gpus"] if not gpu["stale"] or found["imported"])
@@ -153,10 +153,9 @@ def _in_container(container: dict[str, Any]) -> Cells:
     ]
 
 
-def _in_environment(environment: dict[str, Any], incidents: list[schemas.Incident]) -> Cells:
+def _in_environment(environment: dict[str, Any]) -> Cells:
     where = environment["path"] + (f" in container {environment['container']}" if environment.get("container") else "")
-    about_it = (one for one in incidents if not one["closed"] and any(f"{where}: " in line for line in one["evidence"]))
-    cause = next((one["cause"] for one in about_it), None)
+    cause = environment.get("cause")
     outcome = marked("warning", cause) if cause else marked("ok", "no problem found")
     if environment.get("problem"):
         outcome = marked("unknown", environment["problem"])

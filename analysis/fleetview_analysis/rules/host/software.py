@@ -216,7 +216,7 @@ def _container_faults(body: dict[str, Any], at: Micros, history: History) -> Ite
 def _environment_faults(body: dict[str, Any], at: Micros, history: History) -> Iterator[Fault]:
     report = report_of(body, EnvironmentReport)
     for environment in report.environments:
-        where = environment.path + (f" in container {environment.container}" if environment.container else "")
+        where = environment.location
         # A CPU build of one framework beside a CUDA build of another is ordinary.
         builds = [build for build in environment.builds if not build.cpu_only] or environment.builds
         for build in builds:

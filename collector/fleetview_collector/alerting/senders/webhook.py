@@ -31,12 +31,12 @@ class WebhookSender(Sender):
             "id": message.id,
             "time": to_iso(message.created),
             "status": message.status,
-            "thread": message.thread,
+            "thread": message.group,
             "severity": message.severity,
             # Chat services' own webhooks show these two.
             "title": wording.inert(message.title),
             "text": wording.inert(f"{message.title}\n{message.text}"),
-            # A test or a report has the same fields as news.
+            # A test or a report has the same fields as an alert.
             **{"keys": message.keys, "hosts": [], "incidents": [], "incidents_left_out": 0} | message.details,
             "hosts_left_out": 0,
             "shortened": False,

@@ -9,11 +9,11 @@ from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.anomalies import minutes, wording
 from fleetview_analysis.anomalies.state import AnomalyState, advance
+from fleetview_collector.store.db.feed import ChangeKind, Changes
 from fleetview_collector.store.samples import anomaly_readings, anomaly_state
 from fleetview_collector.store.samples.anomaly_readings import Source, Wanted
 from fleetview_collector.store.snapshot import FleetSnapshot
 from fleetview_collector.store.state import incidents
-from fleetview_collector.store.state.feed import ChangeKind, Changes
 from fleetview_collector.store.store import Store
 from fleetview_core.util.times import MINUTE, SECOND, Micros
 

@@ -7,9 +7,9 @@ from fleetview_analysis.fleet.attribution import Attribution
 from fleetview_analysis.fleet.capacity_loss import USUAL_OVER, FleetHost, FleetSizes
 from fleetview_collector.evaluation.attribution import explain
 from fleetview_collector.model.registry import Host
+from fleetview_collector.store.db.feed import ChangeKind, Changes
 from fleetview_collector.store.snapshot import FleetSnapshot
 from fleetview_collector.store.state import incidents
-from fleetview_collector.store.state.feed import ChangeKind, Changes
 from fleetview_collector.store.store import Store
 from fleetview_core.util.times import FOREVER, SECOND, Micros
 
@@ -44,11 +44,7 @@ class OutageDetector:
         self, cursor: Cursor, fleet: FleetSnapshot, members: dict[str, FleetHost], since: Micros, latest: Micros
     ) -> None:
         since, start, stored = incidents.replay_window(cursor, self.name, since)
-        children = {
-            one.id: one.incident
-            for one in incidents.of_detector(cursor, incidents.HOST_DIAGNOSIS, since=start - USUAL_OVER)
-            if not one.retracted and not one.incident.imported
-        }
+        children = incidents.found_by(cursor, incidents.HOST_DIAGNOSIS, start - USUAL_OVER)
         sizes = FleetSizes(members, children)
         found, attributions = [], {}
         self._closes_at = FOREVER

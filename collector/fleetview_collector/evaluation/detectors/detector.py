@@ -4,8 +4,8 @@ from typing import Protocol
 
 from duckdb import DuckDBPyConnection as Cursor
 
+from fleetview_collector.store.db.feed import ChangeKind, Changes
 from fleetview_collector.store.snapshot import FleetSnapshot
-from fleetview_collector.store.state.feed import ChangeKind, Changes
 from fleetview_core.util.times import Micros
 
 

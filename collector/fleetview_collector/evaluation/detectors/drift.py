@@ -6,9 +6,9 @@ from msgspec.structs import replace
 from fleetview_analysis.drift.detector import KEY_OF_CAUSE, DriftTracker, RelatedIncidents
 from fleetview_analysis.model.incidents import CloseReason, Incident
 from fleetview_collector.evaluation.comparison import ConfigComparison
+from fleetview_collector.store.db.feed import ChangeKind, Changes
 from fleetview_collector.store.snapshot import FleetSnapshot
 from fleetview_collector.store.state import incidents
-from fleetview_collector.store.state.feed import ChangeKind, Changes
 from fleetview_collector.store.state.incidents import StoredIncident
 from fleetview_collector.store.store import Store
 from fleetview_core.config.baseline import Baseline
@@ -70,7 +70,7 @@ class DriftDetector:
 
 
 def _excused(still_open: list[StoredIncident], found: list[Incident], now: Micros) -> list[Incident]:
-    """Drift that is mended by declaring it, or by moving the host, was real while it lasted. So it closes."""
+    """Drift that is fixed by declaring it, or by moving the host, was real while it lasted. So it closes."""
     ends: dict[tuple[str, str], Micros] = {}
     for incident in found:
         for host in incident.hosts:

@@ -5,9 +5,9 @@ from collections import defaultdict
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_collector.model.registry import Host
+from fleetview_collector.store.db.feed import Changes
 from fleetview_collector.store.snapshot import FleetSnapshot
 from fleetview_collector.store.state.audit_log import Detail, OperatorAction
-from fleetview_collector.store.state.feed import Changes
 from fleetview_collector.store.store import Store
 from fleetview_core.model.facts import is_real_uuid, longest_gap
 from fleetview_core.model.source_health import SourceHealth, SourceState

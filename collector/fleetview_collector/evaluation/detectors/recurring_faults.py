@@ -9,10 +9,11 @@ from fleetview_analysis.fleet.recurring_faults import Record
 from fleetview_analysis.model.incidents import Incident
 from fleetview_collector.evaluation.hosts import HOSTS_PER_QUERY
 from fleetview_collector.model.registry import Host
+from fleetview_collector.store.db import feed
+from fleetview_collector.store.db.feed import ChangeKind, Changes
 from fleetview_collector.store.samples import state_runs
 from fleetview_collector.store.snapshot import FleetSnapshot
-from fleetview_collector.store.state import feed, incidents, records, xid_hits
-from fleetview_collector.store.state.feed import ChangeKind, Changes
+from fleetview_collector.store.state import incidents, records, xid_hits
 from fleetview_collector.store.store import Store
 from fleetview_core.catalog.causes import REPEAT_OFFENDER, Owner
 from fleetview_core.catalog.events import RESTARTS, EventKind
@@ -46,12 +47,10 @@ class RecurringFaultDetector:
         earliest = feed.earliest(
             pair for some in (logged, found, stored) for pair in some.items() if pair[0] in fleet.registry.hosts
         )
-        for incident in (
-            one.incident for one in fleet.open_incidents.values() if one.incident.cause == REPEAT_OFFENDER.id
-        ):
+        for incident in (one for one in fleet.live_incidents.values() if one.cause == REPEAT_OFFENDER.id):
             host = fleet.registry.hosts[incident.host]
             looked, retired = self._watched.get(host.name, (0, frozenset()))
-            if not incident.imported and (host.newest - looked >= HOUR or retired != fleet.evaluation(host).retired):
+            if host.newest - looked >= HOUR or retired != fleet.evaluation(host).retired:
                 earliest.setdefault(host.name, host.newest)
         # Recordings and late data reach further back than the rest, and are read apart from it.
         recent = {name for name, at in earliest.items() if at >= now - recurring_faults.QUIET}
@@ -79,16 +78,12 @@ class RecurringFaultDetector:
 
     def _records(self, cursor: Cursor, fleet: FleetSnapshot, hosts: list[Host], since: Micros) -> list[Record]:
         names = [host.name for host in hosts]
-        in_outages = {
-            child for one in incidents.of_detector(cursor, incidents.OUTAGES, since=since) for child in _children(one)
-        }
-        own: defaultdict[tuple[str, bool], list[Incident]] = defaultdict(list)
-        for one in incidents.of_detector(cursor, incidents.HOST_DIAGNOSIS, names, since):
-            planned = any(
-                start <= one.incident.opened < end for start, end in fleet.audit_log.maintenance(one.incident.host)
-            )
-            if not (one.retracted or planned or one.id in in_outages):
-                own[one.incident.host, one.incident.imported].append(one.incident)
+        in_outages, own = incidents.in_outages(cursor, since), defaultdict[tuple[str, bool], list[Incident]](list)
+        for imported in (False, True):
+            for name, one in incidents.found_by(cursor, incidents.HOST_DIAGNOSIS, since, names, imported).items():
+                planned = any(start <= one.opened < end for start, end in fleet.audit_log.maintenance(one.host))
+                if not (planned or name in in_outages):
+                    own[one.host, imported].append(one)
         hits = [
             hit
             for hit in xid_hits.read(cursor, names, since)
@@ -119,7 +114,3 @@ class RecurringFaultDetector:
                     )
                 )
         return found
-
-
-def _children(incident: incidents.StoredIncident) -> list[str]:
-    return [] if incident.retracted else incident.incident.children

@@ -8,9 +8,9 @@ from fleetview_analysis.fleet import xid_spread
 from fleetview_analysis.model.incidents import FLEET, Incident
 from fleetview_analysis.rules.gpu.driver_events import APPLICATION_QUIET
 from fleetview_collector.evaluation.attribution import explain
+from fleetview_collector.store.db.feed import ChangeKind, Changes
 from fleetview_collector.store.snapshot import FleetSnapshot
 from fleetview_collector.store.state import incidents, xid_hits
-from fleetview_collector.store.state.feed import ChangeKind, Changes
 from fleetview_collector.store.store import Store
 from fleetview_core.catalog.causes import APPLICATION_BUG, XID_RISE
 from fleetview_core.util.times import FOREVER, SECOND, Micros
@@ -43,7 +43,7 @@ class XidDetector:
         first_seen = {host.name: fleet.evaluation(host).first_seen for host in fleet.registry.live_hosts}
         if self._first_seen is not None:
             since += [at for _, at in first_seen.items() - self._first_seen.items() if at != FOREVER]
-        shared = (one.incident for one in fleet.open_incidents.values() if one.incident.host == FLEET)
+        shared = (one for one in fleet.live_incidents.values() if one.host == FLEET)
         if since or (latest > self._looked and any(one.cause in (APPLICATION_BUG.id, XID_RISE.id) for one in shared)):
             self._find(cursor, fleet, min([*since, latest]) - APPLICATION_QUIET, latest)
         self._looked, self._first_seen = latest, first_seen
@@ -52,15 +52,11 @@ class XidDetector:
         since, start, stored = incidents.replay_window(cursor, self.name, since)
         start -= xid_spread.RISE
         # An outage already covers its hosts.
-        outages = [
-            one.incident for one in incidents.of_detector(cursor, incidents.OUTAGES, since=start) if not one.retracted
-        ]
-        taken = {child for outage in outages for child in outage.children}
-        by_host: defaultdict[str, dict[str, Incident]] = defaultdict(dict)
-        for one in incidents.of_detector(cursor, incidents.HOST_DIAGNOSIS, since=start):
-            if not (one.retracted or one.incident.imported or one.id in taken):
-                by_host[one.incident.host][one.id] = one.incident
-        hits = [hit for hit in xid_hits.read(cursor, None, start) if not hit.imported]
+        taken, by_host = incidents.in_outages(cursor, start), defaultdict[str, dict[str, Incident]](dict)
+        for key, incident in incidents.found_by(cursor, incidents.HOST_DIAGNOSIS, start).items():
+            if key not in taken:
+                by_host[incident.host][key] = incident
+        hits = xid_hits.read(cursor, None, start, recordings=False)
         found = xid_spread.find(hits, fleet.xids, lambda began: explain(cursor, fleet, began), by_host, latest)
         current = [one for one in found if one.children and (one.closed or FOREVER) >= since]
         self._store.replace_incidents(self.name, stored, current)

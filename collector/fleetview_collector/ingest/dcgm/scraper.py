@@ -140,7 +140,7 @@ class Scraper:
             if others := {host for _, hosts in worst[3:] for host in hosts}:
                 parts.append(f"{hostlists.abridged(others, 60)}: other reasons")
             self._health.report("scrape", f"Cannot scrape dcgm-exporter on {'; '.join(parts)}" if parts else None)
-            # A rack that goes dark is one line in the log.
+            # A rack that stops answering is one line in the log.
             await asyncio.sleep(min(self._settings.interval, 5))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from fleetview_collector.ingest.otlp import plans, protobuf
 from fleetview_collector.ingest.otlp.layouts import LayoutCache
 from fleetview_collector.model.batch import IngestBatch
-from fleetview_core.util import times
+from fleetview_collector.model.clock import Clock
 from fleetview_core.util.times import Micros
 
 # Small enough to stay in the processor's cache.
@@ -39,7 +39,8 @@ def decode(bodies: list[bytes], cache: LayoutCache, now: Micros) -> list[IngestB
 class Batcher:
     """Gathers the requests of one turn of the event loop."""
 
-    def __init__(self, cache: LayoutCache) -> None:
+    def __init__(self, cache: LayoutCache, clock: Clock) -> None:
+        self._clock = clock
         self._cache = cache
         self._waiting: list[tuple[bytes, asyncio.Future[IngestBatch | None]]] = []
 
@@ -57,7 +58,7 @@ class Batcher:
         waiting, self._waiting = self._waiting, []
         found: list[IngestBatch | None] = [None] * len(waiting)
         try:
-            found = decode([body for body, _ in waiting], self._cache, times.now())
+            found = decode([body for body, _ in waiting], self._cache, self._clock())
         finally:
             for (_, done), batch in zip(waiting, found, strict=True):
                 if not done.cancelled():

@@ -90,7 +90,7 @@ class Queries:
             cwd=folder,
         )
         try:
-            result, complaint = await asyncio.wait_for(child.communicate(request), self._deadline)
+            result, problem = await asyncio.wait_for(child.communicate(request), self._deadline)
         except TimeoutError:
             raise FleetviewError(
                 f"The query ran past its limit of {self._deadline:g} s. Narrow it with WHERE."
@@ -101,7 +101,7 @@ class Queries:
                 await child.wait()
         if child.returncode == 0:
             return result
-        explained = complaint.decode(errors="replace").strip() if child.returncode == 2 else ""
+        explained = problem.decode(errors="replace").strip() if child.returncode == 2 else ""
         raise FleetviewError(explained or "The query ran out of memory, or crashed. Narrow it with WHERE.")
 
 

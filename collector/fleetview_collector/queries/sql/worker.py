@@ -1,4 +1,4 @@
-"""The confined process that runs one query: a request on standard input, JSON or a complaint out."""
+"""The confined process that runs one query: a request on standard input, JSON or a problem out."""
 
 import re
 import resource

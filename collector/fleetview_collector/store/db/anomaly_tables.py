@@ -1,4 +1,4 @@
-"""The tables that the anomaly job derives from readings. Minutes are counted from the Unix epoch."""
+"""The tables that the anomaly detector derives from readings. Minutes are counted from the Unix epoch."""
 
 # A host's recordings are judged apart from its live readings.
 _SOURCE = {"host": "VARCHAR", "imported": "BOOLEAN"}

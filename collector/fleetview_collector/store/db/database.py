@@ -76,6 +76,18 @@ class Database:
         """Like `submit`, and waits for the result. It is not for the event loop, nor for the writer itself."""
         return self.submit(work, *arguments).result()
 
+    def write_prepared(self, cursor: Cursor, work: Callable[[], object]) -> None:
+        """Runs `work` as one transaction of the caller's cursor, whose temporary tables no other cursor can see.
+
+        That lets slow preparation stay off the writer's thread, where it would delay every acknowledgement.
+        """
+
+        def commit(_: Cursor) -> None:
+            with transaction(cursor):
+                work()
+
+        self.write(commit)
+
     def cursor(self) -> Cursor:
         return self._connection.cursor()
 
@@ -86,10 +98,10 @@ class Database:
 
 
 def _damaged(path: Path, why: str) -> FleetviewError:
-    return FleetviewError(f"Cannot open {path}: {why[:150].rstrip('.!')}. {how_to_mend(path.parent)}")
+    return FleetviewError(f"Cannot open {path}: {why[:150].rstrip('.!')}. {how_to_repair(path.parent)}")
 
 
-def how_to_mend(data: Path) -> str:
+def how_to_repair(data: Path) -> str:
     return (
         f"Nothing was deleted. `fleetview collector --rebuild --data {data}` makes a working store from the sealed "
         "files and whatever else can be read; `fleetview restore` brings back a backup."
@@ -126,7 +138,7 @@ def fetch_floats(cursor: Cursor) -> Floats:
 
 
 def rows_of(table: str) -> str:
-    """SQL for rows shaped like `table`, taken from the parameter $rows. Binding row by row is far slower."""
+    """SQL for rows shaped like `table`, taken from the parameter $rows. For the usual few rows, no way is faster."""
     shape = msgspec.json.encode([schema.TABLES[table]]).decode()
     return f"(SELECT unnest(from_json($rows, '{shape}'), recursive := true))"
 

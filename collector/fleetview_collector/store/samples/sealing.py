@@ -11,8 +11,8 @@ from typing import Any
 
 from duckdb import DuckDBPyConnection as Cursor
 
-from fleetview_collector.store.db import schema
-from fleetview_collector.store.db.database import quoted, replace_rows, scalar, transaction
+from fleetview_collector.store.db import feed, schema
+from fleetview_collector.store.db.database import Database, quoted, replace_rows, scalar, transaction
 from fleetview_collector.store.samples import inventory, sealed, state_runs
 from fleetview_collector.store.samples.sealed import COLUMNS, ROLLED_UP, ROLLUP_STEP, SHARD_KEYS
 from fleetview_core.catalog.components import GPU, ComponentKind, other_kinds
@@ -40,32 +40,35 @@ def freeze(cursor: Cursor) -> None:
                 schema.create_table(cursor, table)
 
 
-def seal(cursor: Cursor, data: Path, stop: threading.Event) -> None:
-    _seal_gpus(cursor, data, stop)
+def seal(database: Database, cursor: Cursor, stop: threading.Event) -> None:
+    _seal_gpus(database, cursor, database.folder.resolve(), stop)
     for kind in other_kinds():
-        _seal_other(cursor, data, kind, stop)
+        _seal_other(database, cursor, database.folder.resolve(), kind, stop)
 
 
-def _seal_other(cursor: Cursor, data: Path, kind: ComponentKind, stop: threading.Event) -> None:
+def _seal_other(database: Database, cursor: Cursor, data: Path, kind: ComponentKind, stop: threading.Event) -> None:
     _, frozen = schema.reading_tables(kind)
     arrived = scalar(cursor, f"SELECT max(arrived) FROM {frozen}")
     # State runs find new readings by their arrival, which sealed ones do not keep.
-    if arrived is None or arrived > state_runs.derived_upto(cursor):
+    if arrived is None or arrived > feed.offset(cursor, state_runs.CONSUMER):
         return
     names = []
     for day, since in cursor.execute(f"SELECT ts // {DAY} AS day, min(ts) FROM {frozen} GROUP BY day").fetchall():
         _check(stop)
-        names.append(name := _new_name(cursor, data, since, f"{kind.name}-0"))
+        names.append(name := database.write(new_name, data, since, f"{kind.name}-0"))
         path = sealed.path_of(data, name, rollup=False)
         rows = f"SELECT * EXCLUDE (arrived) FROM {frozen} WHERE ts // {DAY} = {day} ORDER BY host, id, ts"
         cursor.execute(f"COPY ({rows}) TO {quoted(path)} ({_LASTING})")
         for written in (path, path.parent, path.parents[1], data):
             sync(written)
     entries = [_entry_of_other(cursor, data, name, kind) | {"arrived": arrived} for name in names]
-    with transaction(cursor):
-        list_files(cursor, entries)
-        cursor.execute(f"DROP TABLE {frozen}")
-        schema.create_table(cursor, frozen)
+    database.write_prepared(cursor, lambda: _list_in_place_of(cursor, entries, frozen))
+
+
+def _list_in_place_of(cursor: Cursor, files: list[dict[str, Any]], frozen: str) -> None:
+    list_files(cursor, files)
+    cursor.execute(f"DROP TABLE {frozen}")
+    schema.create_table(cursor, frozen)
 
 
 def other_kind_of(name: str) -> ComponentKind | None:
@@ -90,7 +93,7 @@ def _entry_of_other(cursor: Cursor, data: Path, name: str, kind: ComponentKind) 
     return _entry(cursor, name, 0, sealed.path_of(data, name, rollup=False), None) | {"kind": kind.name}
 
 
-def _seal_gpus(cursor: Cursor, data: Path, stop: threading.Event) -> None:
+def _seal_gpus(database: Database, cursor: Cursor, data: Path, stop: threading.Event) -> None:
     count, arrived = cursor.execute("SELECT count(*), max(arrived) FROM frozen_reading").fetchall()[0]
     if not count:
         return
@@ -106,16 +109,19 @@ def _seal_gpus(cursor: Cursor, data: Path, stop: threading.Event) -> None:
             source = sealed.parquet(spilled[shard], alike=True) if spilled else "frozen_reading"
             of_shard = f"gpu_key BETWEEN {shard * SHARD_KEYS} AND {(shard + 1) * SHARD_KEYS - 1}"
             rows = f"SELECT {COLUMNS} FROM {source} WHERE {of_shard} AND ts BETWEEN {since} AND {until}"
-            written.append(write(cursor, data, rows, shard, since) | {"arrived": arrived})
-        rewritten, replaced = _without_replaced_rows(cursor, data)
-        with transaction(cursor):
+            name = database.write(new_name, data, since, shard)
+            written.append(write(cursor, data, rows, shard, name) | {"arrived": arrived})
+        rewritten, replaced = _without_replaced_rows(database, cursor, data)
+        find_last_readings(cursor, "frozen_reading")
+
+        def commit() -> None:
             cursor.execute("DELETE FROM sealed_file WHERE list_contains(?::VARCHAR[], name)", [replaced])
             cursor.execute("INSERT INTO replaced_file SELECT unnest(?::VARCHAR[])", [replaced])
             sealed.discard(cursor, replaced)
-            list_files(cursor, written + rewritten)
-            keep_last_readings(cursor, "frozen_reading")
-            cursor.execute("DROP TABLE frozen_reading")
-            schema.create_table(cursor, "frozen_reading")
+            keep_last_readings(cursor)
+            _list_in_place_of(cursor, written + rewritten, "frozen_reading")
+
+        database.write_prepared(cursor, commit)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -152,7 +158,7 @@ def _pieces(cursor: Cursor) -> Iterator[tuple[int, Micros, Micros]]:
     return ((shard, since, until) for shard, since, until, _ in pieces)
 
 
-def _without_replaced_rows(cursor: Cursor, data: Path) -> tuple[list[dict[str, Any]], list[str]]:
+def _without_replaced_rows(database: Database, cursor: Cursor, data: Path) -> tuple[list[dict[str, Any]], list[str]]:
     """New copies of the files whose rows have since gained values, and those files' names."""
     cursor.execute(
         f"""SELECT name, shard, since, arrived, bytes, crc FROM sealed_file file
@@ -167,7 +173,9 @@ def _without_replaced_rows(cursor: Cursor, data: Path) -> tuple[list[dict[str, A
             file.set_aside()
             continue
         rows = f"FROM {sealed.parquet([file.path])} ANTI JOIN (FROM frozen_reading WHERE replaces) USING (gpu_key, ts)"
-        copies.append(write(cursor, data, rows, shard, since) | {"arrived": arrived})
+        copies.append(
+            write(cursor, data, rows, shard, database.write(new_name, data, since, shard)) | {"arrived": arrived}
+        )
         names.append(name)
     return copies, names
 
@@ -179,7 +187,7 @@ def list_files(cursor: Cursor, files: list[dict[str, Any]]) -> None:
     sealed.keep(cursor, [one["name"] for one in filled])
 
 
-def _new_name(cursor: Cursor, data: Path, start: Micros, shard: object) -> str:
+def new_name(cursor: Cursor, data: Path, start: Micros, shard: object) -> str:
     name = f"{times.to_datetime(start):%Y-%m-%d/%Y-%m-%dT%H%M}-{shard}-{secrets.token_hex(4)}"
     # First, so that what a crash leaves behind is known to be litter.
     sealed.discard(cursor, [name])
@@ -187,8 +195,7 @@ def _new_name(cursor: Cursor, data: Path, start: Micros, shard: object) -> str:
     return name
 
 
-def write(cursor: Cursor, data: Path, rows: str, shard: int, start: Micros) -> dict[str, Any]:
-    name = _new_name(cursor, data, start, shard)
+def write(cursor: Cursor, data: Path, rows: str, shard: int, name: str) -> dict[str, Any]:
     raw, rollup = (sealed.path_of(data, name, rollup) for rollup in (False, True))
     cursor.execute(f"COPY (FROM ({rows}) ORDER BY gpu_key, ts) TO {quoted(raw)} ({_LASTING})")
     totals = ", ".join(f"sum({key})::BIGINT AS {key}, count({key}) AS {key}_count" for key in ROLLED_UP)
@@ -219,13 +226,20 @@ def sizes(raw: Path | None, rollup: Path | None) -> dict[str, int]:
     return figures
 
 
-def keep_last_readings(cursor: Cursor, readings: str) -> None:
+def find_last_readings(cursor: Cursor, readings: str) -> None:
     cursor.execute(
-        f"""CREATE OR REPLACE TEMP TABLE newest AS
-        FROM (SELECT gpu_key, max(ts) AS ts FROM {readings} GROUP BY ALL) new
-        WHERE NOT EXISTS (FROM last_reading old WHERE old.gpu_key = new.gpu_key AND old.ts > new.ts);
-        DELETE FROM last_reading WHERE gpu_key IN (SELECT gpu_key FROM newest);
-        INSERT INTO last_reading BY NAME FROM {readings} SEMI JOIN newest USING (gpu_key, ts)"""
+        f"""CREATE OR REPLACE TEMP TABLE newest AS FROM {readings} SEMI JOIN (
+            FROM (SELECT gpu_key, max(ts) AS ts FROM {readings} GROUP BY ALL) new
+            WHERE NOT EXISTS (FROM last_reading old WHERE old.gpu_key = new.gpu_key AND old.ts > new.ts)
+        ) USING (gpu_key, ts)"""
+    )
+
+
+def keep_last_readings(cursor: Cursor) -> None:
+    """Those that `find_last_readings` found."""
+    cursor.execute(
+        """DELETE FROM last_reading WHERE gpu_key IN (SELECT gpu_key FROM newest);
+        INSERT INTO last_reading BY NAME FROM newest; DROP TABLE newest"""
     )
 
 

@@ -15,8 +15,8 @@ from duckdb import DuckDBPyConnection as Cursor
 from fleetview_analysis.model import periods
 from fleetview_analysis.model.history import Origin, StateRun
 from fleetview_analysis.model.periods import Period
-from fleetview_collector.store.db import schema
-from fleetview_collector.store.db.database import get_meta, horizons_of, scalar, set_meta, transaction
+from fleetview_collector.store.db import feed, schema
+from fleetview_collector.store.db.database import Database, horizons_of, scalar, transaction
 from fleetview_collector.store.samples import sealed
 from fleetview_collector.store.samples.sealed import SHARD_KEYS
 from fleetview_core.catalog.components import GPU, ComponentKind, gpu_or_host, other_kinds
@@ -29,6 +29,9 @@ from fleetview_core.util.times import Micros
 Names = Mapping[int, tuple[str, str]]
 # By host and origin.
 RunsByHost = defaultdict[tuple[str, Origin], list[StateRun]]
+
+# Its name as a consumer of the change feed.
+CONSUMER = "spans"
 
 _GAP = longest_gap_sql("step")
 _PCIE_WIDTH = f"""CASE WHEN performance_state >= {POWER_SAVING_STATE} AND pcie_width < coalesce(pcie_max_width, 16)
@@ -46,6 +49,8 @@ class _Runs:
         metrics = METRICS if is_gpu else kind.metrics
         self._kind, self._table = kind, schema.run_table(kind)
         self._unsealed = "(FROM {} UNION ALL BY NAME FROM {})".format(*schema.reading_tables(kind))
+        # Temporary tables: the runs that only grow, the periods to derive again, and the runs that replace those.
+        self.carried, self._dirty, self.rebuilt = (f"{name}_{self._table}" for name in ("carried", "dirty", "rebuilt"))
         self._key_columns = ("gpu_key",) if is_gpu else ("host", "id")
         self._key = ", ".join(self._key_columns)
         # The counter that shows a reset, and the columns for its value at each end of a run.
@@ -59,12 +64,12 @@ class _Runs:
         same = ("step", "imported", *(() if is_gpu else ("serves",)), *self._signals)
         self._same, self._of_reading = ", ".join(same), ", ".join(f"{derived.get(key, key)} AS {key}" for key in same)
 
-    def carry_on(self, cursor: Cursor, arrivals: dict[str, Micros]) -> None:
-        """Nearly always, new readings only lengthen their component's last run. Leaves those in `carried`."""
+    def carry_on(self, cursor: Cursor, arrivals: dict[str, Micros]) -> list[str]:
+        """Nearly always, new readings only lengthen their component's last run. Returns the SQL that does so."""
         key, same, last = self._key, self._same, self._last
         low = scalar(cursor, f"SELECT min(ts - {_GAP}) FROM {self._unsealed} WHERE {_NEW}", arrivals) or 0
         cursor.execute(
-            f"""CREATE OR REPLACE TEMP TABLE carried AS
+            f"""CREATE OR REPLACE TEMP TABLE {self.carried} AS
             WITH new AS (
                 SELECT {key}, ts, step, imported, counted, hash({same}) AS alike FROM (
                     SELECT {key}, ts, {self._count} AS counted, {self._of_reading} FROM {self._unsealed} WHERE {_NEW}
@@ -85,58 +90,61 @@ class _Runs:
             ORDER BY place""",
             arrivals | {"low": low},
         )
-        cursor.execute(
-            f"""UPDATE {self._table} run SET until = carried.until, {last} = carried.counted FROM carried
-            WHERE run.rowid = carried.place AND run.until >= ?""",
-            [low],
-        )
+        return [
+            f"""UPDATE {self._table} run SET until = carried.until, {last} = carried.counted FROM {self.carried} carried
+            WHERE {self._same_key("carried")} AND run.until = carried.since AND run.until >= {low:d}"""
+        ]
 
-    def derive_the_rest(self, cursor: Cursor, arrivals: dict[str, Micros]) -> list[int] | None:
-        return self.derive(cursor, f"{self._unsealed} ANTI JOIN carried USING ({self._key}) WHERE {_NEW}", arrivals)
+    def the_rest(self) -> str:
+        return f"{self._unsealed} ANTI JOIN {self.carried} USING ({self._key}) WHERE {_NEW}"
 
-    def derive(self, cursor: Cursor, readings: str, parameters: object = None) -> list[int] | None:
+    def _same_key(self, other: str) -> str:
+        return " AND ".join(f"run.{column} = {other}.{column}" for column in self._key_columns)
+
+    def derive(self, cursor: Cursor, readings: str, parameters: object = None) -> tuple[list[int], list[str]]:
         """Derives the runs again around these readings, far enough to reach a neighbour on either side.
 
-        Leaves them in `rebuilt`. Returns a device key for each host with a new run, or None if there were no readings.
+        Returns a device key for each host with a new run, and the SQL that stores the runs, if there are any.
         """
         key, table, gap = self._key, self._table, longest_gap_sql("max(step)")
         cursor.execute(
-            f"""CREATE OR REPLACE TEMP TABLE dirty AS
+            f"""CREATE OR REPLACE TEMP TABLE {self._dirty} AS
             SELECT {key}, min(ts) - {gap} - 1 AS low, max(ts) + {gap} + 1 AS high FROM {readings} GROUP BY ALL""",
             parameters,
         )
-        low, high = cursor.execute("SELECT min(low), max(high) FROM dirty").fetchall()[0]
+        low, high = cursor.execute(f"SELECT min(low), max(high) FROM {self._dirty}").fetchall()[0]
         if low is None:
-            return None
-        shards = f"SELECT list(DISTINCT gpu_key // {SHARD_KEYS} * {SHARD_KEYS}) FROM dirty"
+            return [], []
+        shards = f"SELECT list(DISTINCT gpu_key // {SHARD_KEYS} * {SHARD_KEYS}) FROM {self._dirty}"
         keys = scalar(cursor, shards) if self._kind == GPU else None
         with sealed.between(cursor, low, high, keys, self._kind) as source:
-            cursor.execute(self._rebuilt(source), {"low": low, "high": high})
+            cursor.execute(self._rebuilding(source), {"low": low, "high": high})
         started = scalar(
             cursor,
             f"""SELECT list(gpu_key) FROM device SEMI JOIN (
-                FROM rebuilt ANTI JOIN (FROM {table} JOIN dirty USING ({key}) WHERE {_NEAR}) USING ({key}, since)
+                FROM {self.rebuilt}
+                ANTI JOIN (FROM {table} JOIN {self._dirty} USING ({key}) WHERE {_NEAR}) USING ({key}, since)
             ) USING ({self._key_columns[0]})""",
             {"low": low},
         )
-        own = " AND ".join(f"run.{column} = dirty.{column}" for column in self._key_columns)
-        cursor.execute(f"DELETE FROM {table} run USING dirty WHERE {own} AND {_NEAR}", {"low": low})
-        cursor.execute(f"INSERT INTO {table} BY NAME FROM rebuilt")
-        return started or []
+        near = _NEAR.replace("$low", f"{low:d}")
+        stale = f"DELETE FROM {table} run USING {self._dirty} d WHERE {self._same_key('d')} AND {near}"
+        return started or [], [stale, f"INSERT INTO {table} BY NAME FROM {self.rebuilt}"]
 
-    def _rebuilt(self, readings: str) -> str:
+    def _rebuilding(self, readings: str) -> str:
         """Each reading as a run of its own, plus the parts of old runs that stick out; then equal neighbours join."""
         key, same, first, last = self._key, self._same, self._first, self._last
         at_first = "".join(f", {column}" for column in self._at_first)
-        return f"""CREATE OR REPLACE TEMP TABLE rebuilt AS
+        return f"""CREATE OR REPLACE TEMP TABLE {self.rebuilt} AS
             WITH single AS MATERIALIZED (
                 SELECT {key}, ts AS since, ts AS until, {self._count} AS {first}, {self._count} AS {last},
                     {self._of_reading}{at_first}
-                FROM {readings} JOIN dirty USING ({key}) WHERE ts BETWEEN low AND high AND ts BETWEEN $low AND $high
+                FROM {readings} JOIN {self._dirty} USING ({key})
+                WHERE ts BETWEEN low AND high AND ts BETWEEN $low AND $high
             ), edge AS (
                 SELECT {key}, min(since) AS first_read, max(since) AS last_read FROM single GROUP BY ALL
             ), old AS (
-                FROM {self._table} JOIN dirty USING ({key}) JOIN edge USING ({key}) WHERE {_NEAR}
+                FROM {self._table} JOIN {self._dirty} USING ({key}) JOIN edge USING ({key}) WHERE {_NEAR}
             ), piece AS (
                 FROM single
                 UNION ALL SELECT {key}, since, first_read, {first}, NULL, {same}{at_first} FROM old WHERE since < low
@@ -184,33 +192,36 @@ def _named(keys: tuple[str, ...], values: list[int | None]) -> dict[str, int]:
     return {key: value for key, value in zip(keys, values, strict=True) if value is not None}
 
 
-def derived_upto(cursor: Cursor) -> Micros:
-    return int(get_meta(cursor, "spans_upto") or 0)
-
-
-def update(cursor: Cursor, upto: Micros) -> tuple[list[int], list[Period]]:
+def update(database: Database, cursor: Cursor, upto: Micros) -> tuple[list[int], list[Period]]:
     """Takes in the readings that arrived by `upto`.
 
     Returns device keys of the hosts that have a new run, and times at which live hosts are now known to have reported.
     """
-    arrivals = {"after": derived_upto(cursor), "upto": upto}
+    arrivals = {"after": feed.offset(cursor, CONSUMER), "upto": upto}
     if upto <= arrivals["after"]:
         return [], []
+    started, reported, statements = list[int](), list[Period](), list[str]()
     with transaction(cursor):
-        _runs_of(GPU).carry_on(cursor, arrivals)
-        reported = times_with_readings(cursor, "carried")
-        if (started := _runs_of(GPU).derive_the_rest(cursor, arrivals)) is not None:
-            reported = periods.union(reported + times_with_readings(cursor, "rebuilt"))
-        for runs in map(_runs_of, other_kinds()):
-            runs.carry_on(cursor, arrivals)
-            started = (started or []) + (runs.derive_the_rest(cursor, arrivals) or [])
-        set_meta(cursor, "spans_upto", upto)
-    return started or [], reported
+        for kind in (GPU, *other_kinds()):
+            runs = _runs_of(kind)
+            growing = runs.carry_on(cursor, arrivals)
+            keys, replacing = runs.derive(cursor, runs.the_rest(), arrivals)
+            started, statements = started + keys, statements + growing + replacing
+            for table in (runs.carried, *[runs.rebuilt] * bool(replacing)) if kind == GPU else ():
+                reported += times_with_readings(cursor, table)
+
+    def store() -> None:
+        cursor.execute(";".join(statements))
+        feed.set_offset(cursor, CONSUMER, upto)
+
+    database.write_prepared(cursor, store)
+    return started, periods.union(reported)
 
 
 def add_sealed(cursor: Cursor, path: Path, kind: ComponentKind = GPU) -> None:
-    """Takes in a listed file's readings, which have no time of arrival."""
-    _runs_of(kind).derive(cursor, sealed.parquet([path]))
+    """For a rebuild: takes in a listed file's readings, which have no time of arrival."""
+    for statement in _runs_of(kind).derive(cursor, sealed.parquet([path]))[1]:
+        cursor.execute(statement)
 
 
 def by_host(cursor: Cursor, horizons: dict[int, Micros], names: Names) -> RunsByHost:

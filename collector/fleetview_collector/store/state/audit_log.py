@@ -25,7 +25,7 @@ class Detail(Struct, frozen=True, omit_defaults=True):
     severity: Severity | None = None
     # Of an incident on one host. The action's own hosts are the scope of any other.
     gpus: frozenset[str | None] | None = None
-    mended: ManualResolution | None = None
+    resolution: ManualResolution | None = field(default=None, name="mended")
     # Closed whatever the evidence says, because its host or GPU was forgotten.
     outright: bool = False
     # Of a host that was forgotten because its GPUs now report under this name.

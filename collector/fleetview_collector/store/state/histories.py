@@ -8,7 +8,7 @@ from fleetview_analysis.model.history import History, Origin
 from fleetview_collector.store.db.database import horizons_of
 from fleetview_collector.store.samples import state_runs
 from fleetview_collector.store.state import records
-from fleetview_collector.store.state.registry import Host, Registry
+from fleetview_collector.store.state.registry import Host
 from fleetview_core.model.facts import IMPORTED
 from fleetview_core.util.times import DAY, FOREVER, Micros
 
@@ -36,7 +36,7 @@ def horizons(cursor: Cursor, changed_from: dict[str, Micros]) -> dict[str, Micro
     return found
 
 
-def load(cursor: Cursor, registry: Registry, since: dict[Host, Micros]) -> dict[Host, list[History]]:
+def load(cursor: Cursor, since: dict[Host, Micros]) -> dict[Host, list[History]]:
     """A host's own history first. Files imported under a live host's name are judged apart from it, and whole."""
     devices = {host: list(host.devices.values()) for host in since}
     by_key = {device.key: since[host] for host, listed in devices.items() for device in listed}

@@ -118,6 +118,19 @@ def of_detector(
     )
 
 
+def found_by(
+    cursor: Cursor, detector: str, since: Micros, hosts: list[str] | None = None, imported: bool = False
+) -> dict[str, Incident]:
+    """By id: those that stand, in live data or else in recordings, and had not closed before `since`."""
+    stored = of_detector(cursor, detector, hosts, since)
+    return {one.id: one.incident for one in stored if not one.retracted and one.incident.imported == imported}
+
+
+def in_outages(cursor: Cursor, since: Micros) -> set[str]:
+    """The ids of the incidents that are part of a correlated outage."""
+    return {child for outage in found_by(cursor, OUTAGES, since).values() for child in outage.children}
+
+
 def from_horizons(cursor: Cursor, detector: str, horizons: dict[str, Micros]) -> list[StoredIncident]:
     """By host: those opened from its horizon on, and all imported ones."""
     joined, parameters = horizons_of("host", horizons)
@@ -192,10 +205,10 @@ class ReplayWindow(NamedTuple):
     stored: list[StoredIncident]
 
 
-def replay_window(cursor: Cursor, detector: str, news_from: Micros, hosts: list[str] | None = None) -> ReplayWindow:
-    """An open incident may turn out to have ended before the news."""
+def replay_window(cursor: Cursor, detector: str, changed_from: Micros, hosts: list[str] | None = None) -> ReplayWindow:
+    """An open incident may turn out to have ended before the change."""
     earliest = f"SELECT min(opened) FROM incident WHERE job = $job AND state = 'open' AND {OF_HOSTS}"
-    since = min(news_from, scalar(cursor, earliest, {"job": detector, "hosts": hosts}) or FOREVER)
+    since = min(changed_from, scalar(cursor, earliest, {"job": detector, "hosts": hosts}) or FOREVER)
     stored = of_detector(cursor, detector, hosts, since)
     return ReplayWindow(since, min([since, *(one.incident.opened for one in stored if not one.retracted)]), stored)
 

@@ -82,10 +82,10 @@ def _follows(registry: Registry, later: Device, earlier: Device, now: Micros) ->
 
 def _open_codes(cursor: Cursor, audit_log: AuditLog, device: Device, left: Micros) -> Iterator[int]:
     """Of its faults that nothing but its leaving has ended. A card that answers is no longer lost."""
-    for one in incidents.of_detector(cursor, incidents.HOST_DIAGNOSIS, [device.host_name], since=left):
-        incident, resolution = one.incident, audit_log.resolution(one.id)
-        if one.retracted or incident.imported or incident.owner != Owner.HARDWARE or incident.cause == GPU_LOST.id:
+    for key, incident in incidents.found_by(cursor, incidents.HOST_DIAGNOSIS, left, [device.host_name]).items():
+        resolution = audit_log.resolution(key)
+        if incident.owner != Owner.HARDWARE or incident.cause == GPU_LOST.id:
             continue
         was_open = any(hit.gpu == device.gpu.id and (hit.until or FOREVER) >= left for hit in incident.impacts)
-        if was_open and not (resolution and resolution.detail.mended):
+        if was_open and not (resolution and resolution.detail.resolution):
             yield from incident.codes

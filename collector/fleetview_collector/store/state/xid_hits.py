@@ -69,14 +69,16 @@ def save_owners(cursor: Cursor, rows: list[dict[str, str | None]]) -> None:
         cursor.execute(f"INSERT INTO event_owner BY NAME FROM {new}", as_parameter(rows))
 
 
-def read(cursor: Cursor, hosts: list[str] | None, since: Micros, until: Micros = FOREVER) -> list[Hit]:
+def read(
+    cursor: Cursor, hosts: list[str] | None, since: Micros, until: Micros = FOREVER, recordings: bool = True
+) -> list[Hit]:
     """Oldest first."""
     cursor.execute(
         f"""WITH line AS (
             SELECT host, gpu, pci, kind, code, source = '{IMPORTED}' AS imported, job, "user", ts, last_ts, count,
                 nullif(nullif(regexp_extract(message, 'name=([^,]*)', 1), ''), '<unknown>') AS process
             FROM ({RESOLVED_EVENTS}) LEFT JOIN event_owner USING (host, id)
-            WHERE {_CODED} AND {OF_HOSTS} AND last_ts >= $since AND ts <= $until
+            WHERE {_CODED} AND {OF_HOSTS} AND last_ts >= $since AND ts <= $until AND ($recordings OR NOT imported)
         ), marked AS (
             SELECT *, hash(host, gpu, pci, kind, code, imported, job) AS alike,
                 ts - lag(last_ts) OVER by_time > {ONE_OCCURRENCE}
@@ -87,7 +89,7 @@ def read(cursor: Cursor, hosts: list[str] | None, since: Micros, until: Micros =
         )
         SELECT host, gpu, pci, kind, code, min(ts), max(last_ts), sum(count), imported, job, min("user"), min(process)
         FROM numbered GROUP BY host, gpu, pci, kind, code, imported, job, number ORDER BY min(ts), host, gpu, code""",
-        {"hosts": hosts, "since": since, "until": until},
+        {"hosts": hosts, "since": since, "until": until, "recordings": recordings},
     )
     return [Hit(*row) for row in cursor.fetchall()]
 
