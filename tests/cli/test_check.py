@@ -9,7 +9,10 @@ import pytest
 from click.testing import CliRunner
 
 from fleetview.main import main
+from fleetview_agent.sources.containers.source import ContainerSource
+from fleetview_agent.sources.cuda.source import CudaSource
 from fleetview_agent.sources.environments import tensor_test
+from fleetview_agent.sources.environments.source import EnvironmentSource
 from fleetview_core.model.facts import Snapshot, Topic
 from tests.rig.facts import START, gpus, readings
 from tests.rig.machine import DRIVER
@@ -199,3 +202,13 @@ def test_compat_of_an_environment_a_wheel_and_a_paste_against_the_fleet(served, 
     for source in (machine.root / "env", tmp_path / "torch.whl", tmp_path / "paste.txt"):
         expected = [("NVIDIA H100 80GB HBM3", "runs", None), ("Tesla P100", "fails", "torch 2.8+cu126")]
         assert results(served.command("compat", source, "--json")) == expected
+
+
+@pytest.mark.parametrize("source", [ContainerSource, EnvironmentSource, CudaSource])
+def test_a_source_that_fails_leaves_the_answer_unknown_and_says_why(check, monkeypatch, source):
+    def fails(_):
+        raise OSError("Input/output error")
+
+    monkeypatch.setattr(source, "read", fails)
+    assert (check(), check.result["verdict"]) == ((3, []), "unknown")
+    assert any("Input/output error" in line for line in check.result["not_checked"])

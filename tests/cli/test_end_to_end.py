@@ -24,7 +24,8 @@ async def test_xid_79_reaches_the_api_the_commands_and_the_dashboard(site, machi
         await shown(pilot, "fallen off the bus", "power-cycle")
     (incident,) = site.json("incidents")
     assert (incident["cause"], incident["severity"], incident["owner"]) == ("gpu-lost", "critical", "hardware")
-    assert incident["subjects"] == [{"host": "gpu001", "gpu": machine.uuid(2), "pci": machine.pci(2)}]
+    card = machine.uuid(2)
+    assert incident["subjects"] == [{"host": "gpu001", "gpu": card, "pci": machine.pci(2), "kind": "gpu", "id": card}]
     assert site.json("query", "SELECT sum(count) AS n FROM events WHERE code = 79") == [{"n": 1}]
     status = site.run("status").stdout
     assert "gpu-lost" in status and max(map(len, status.splitlines())) <= 80

@@ -132,8 +132,10 @@ class PeriodicSource(Source, Generic[Result]):
     def finish_once(self, limits: CheckLimits, result: HostCheck) -> None:
         if not self.await_read(limits):
             result.not_checked.append(f"{self.name.capitalize()}: the read did not finish in time")
+            result.is_incomplete = True
         elif self._health.is_blind_spot:
             result.not_checked.append(f"{self.name.capitalize()}: {self._health.detail}")
+            result.is_incomplete |= self._health.state == SourceState.FAILED
 
     def await_read(self, limits: CheckLimits) -> bool:
         """False if the time ran out first."""

@@ -58,7 +58,8 @@ def judge(
         result["notes"].append(f"{'; '.join(parts)}.")
     result["notes"] += [f"{incident.summary}." for incident in others]
     unsure = (
-        observed.driver_state != DriverState.OK
+        observed.is_incomplete
+        or observed.driver_state != DriverState.OK
         or answering < max(1, len(observed.facts.gpus))
         or set(outcomes) - {"ok"}
     )

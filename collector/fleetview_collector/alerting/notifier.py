@@ -1,7 +1,6 @@
 """Runs alerting: plans each destination's messages once a second, and keeps its delivery and the heartbeat going."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -16,8 +15,6 @@ from fleetview_collector.store.store import Store
 from fleetview_core import schemas
 from fleetview_core.config.settings import Settings
 from fleetview_core.util.errors import suggestion
-
-log = logging.getLogger(__name__)
 
 ROUND_SECONDS = (0.05, 1.0)
 # After a slow round, planning rests this many times as long, up to so many seconds.

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import random
 import threading
 import time
@@ -22,8 +21,6 @@ from fleetview_core.config.settings import Settings
 from fleetview_core.util.errors import FleetviewError
 from fleetview_core.util.text import counted
 from fleetview_core.util.times import DAY, SECOND, Micros
-
-log = logging.getLogger(__name__)
 
 ROUND_SECONDS = 20
 # An hour is sealed once its stragglers have stopped coming.

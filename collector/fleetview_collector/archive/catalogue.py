@@ -39,9 +39,9 @@ async def _of_site(bucket: Bucket, manifests: list[Manifest]) -> list[Source]:
     known = {one.collector: await _witnessed(bucket, one) for one in manifests}
     by_host: dict[str, dict[str, Coverage]] = {}
     for collector, hosts in known.items():
-        for host, witness in hosts.items():
-            by_host.setdefault(host, {})[collector] = witness
-    shared = {host: overlaps.owned_periods(witnesses) for host, witnesses in by_host.items() if len(witnesses) > 1}
+        for host, coverage in hosts.items():
+            by_host.setdefault(host, {})[collector] = coverage
+    shared = {host: overlaps.owned_periods(coverages) for host, coverages in by_host.items() if len(coverages) > 1}
     found = []
     for place, manifest in enumerate(manifests, 1):
         hosts = known[manifest.collector]

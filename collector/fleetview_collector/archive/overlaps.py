@@ -18,19 +18,19 @@ class Coverage(NamedTuple):
     last_seen: Micros | None
 
 
-def owned_periods(witnesses: Mapping[str, Coverage]) -> dict[str, list[Period]]:
+def owned_periods(coverages: Mapping[str, Coverage]) -> dict[str, list[Period]]:
     """By collector. A host's silence counts only at the collector that it reported to last."""
-    edges = sorted({time for witness in witnesses.values() for time in witness if time is not None})
-    found: dict[str, list[Period]] = {name: [] for name in witnesses}
+    edges = sorted({time for coverage in coverages.values() for time in coverage if time is not None})
+    found: dict[str, list[Period]] = {name: [] for name in coverages}
     for since, until in itertools.pairwise(edges):
-        if covering := [name for name, one in witnesses.items() if one.begins <= since < one.as_of]:
-            found[max(covering, key=lambda name: (_claim(witnesses[name], since), name))].append((since, until))
+        if covering := [name for name, one in coverages.items() if one.begins <= since < one.as_of]:
+            found[max(covering, key=lambda name: (_claim(coverages[name], since), name))].append((since, until))
     return {name: periods.union(own) for name, own in found.items()}
 
 
-def _claim(witness: Coverage, at: Micros) -> tuple[int, Micros]:
-    first, last = witness.first_seen or FOREVER, witness.last_seen or 0
+def _claim(coverage: Coverage, at: Micros) -> tuple[int, Micros]:
+    first, last = coverage.first_seen or FOREVER, coverage.last_seen or 0
     if first <= at < last:
         # A collector that had the host before and after, such as over a move and back, did not have it in between.
         return 2, -last
-    return (1, last) if first <= at else (0, witness.as_of)
+    return (1, last) if first <= at else (0, coverage.as_of)

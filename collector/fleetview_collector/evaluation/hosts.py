@@ -33,6 +33,7 @@ HOSTS_PER_QUERY = 256
 CONSUMER = "diagnosis"
 _READINGS = (ChangeKind.READINGS, ChangeKind.RECORDED_READINGS)
 _ALWAYS_DUE = (ChangeKind.EVENTS, ChangeKind.CONFIG, ChangeKind.HISTORY)
+READS = (*_READINGS, *_ALWAYS_DUE)
 
 
 class HostEvaluator:
@@ -52,11 +53,11 @@ class HostEvaluator:
         # In this order, or a reading that came in between would look overdue.
         now, fleet = self._store.clock(), self._store.snapshot
         self._uptime.tick(now)
-        changes = feed.read(self._cursor, self.offset.position, fleet.position, (*_READINGS, *_ALWAYS_DUE))
+        changes = feed.read(self._cursor, self.offset.position, fleet.position, READS)
         started, reported = state_runs.update(self._store.database, self._cursor, fleet.position)
-        hosts, earliest = fleet.registry.hosts, changes.of(*_READINGS, *_ALWAYS_DUE)
+        hosts, earliest = fleet.registry.hosts, changes.of(*READS)
         changed = set(changes.of(*_ALWAYS_DUE) if fleet.is_evaluated else hosts) & hosts.keys()
-        changed |= {fleet.registry.devices[key].host_name for key in started} | self._left_over.keys()
+        changed |= {self._store.snapshot.registry.devices[key].host_name for key in started} | self._left_over.keys()
         due = changed | {
             name for name in earliest.keys() - changed if name in hosts and _has_moved_on(fleet, hosts[name])
         }
@@ -74,8 +75,9 @@ class HostEvaluator:
         # What is urgent first: after a start, every host has changed.
         ordered = sorted(self._left_over, key=lambda name: (name not in changed, -earliest.get(name, 0)))
         for start in range(0, len(ordered), HOSTS_PER_QUERY):
+            # The state runs may already hold readings that came after `fleet`.
+            latest = self._store.snapshot
             # A round over a whole large fleet takes many seconds, and an Xid must not wait for its end.
-            latest = self._store.snapshot if start else fleet
             urgent = list(
                 feed.read(self._cursor, seen, latest.position, [ChangeKind.EVENTS]).of(ChangeKind.EVENTS).items()
             )
@@ -166,7 +168,8 @@ class HostEvaluator:
 
         def successors(changed: list[StoredIncident]) -> set[str]:
             """A card's logged faults follow it to its next host."""
-            names = {one.incident.host for one in changed if one.incident.codes}
+            with_codes = {one.host for one in (*found, *(one.incident for one in changed)) if one.codes}
+            names = with_codes & {one.incident.host for one in changed}
             return moves.successors(registry, [registry.hosts[name] for name in names], now)
 
         stored = incidents.from_horizons(cursor, incidents.HOST_DIAGNOSIS, since)

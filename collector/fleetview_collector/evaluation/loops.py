@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 
 import duckdb
@@ -11,6 +12,7 @@ from fleetview_collector.evaluation import hosts
 from fleetview_collector.evaluation.hosts import HostEvaluator
 from fleetview_collector.evaluation.schedule import Schedule
 from fleetview_collector.model.health import Health, Level
+from fleetview_collector.store.db.feed import ChangeKind
 from fleetview_collector.store.snapshot import FleetSnapshot
 from fleetview_collector.store.store import Store
 
@@ -31,9 +33,9 @@ class Evaluation:
         self._has_events = asyncio.Event()
 
     @property
-    def consumers(self) -> list[str]:
-        """Of the change feed."""
-        return [hosts.CONSUMER, *self.schedule.offsets]
+    def consumers(self) -> dict[str, Collection[ChangeKind]]:
+        """Of the change feed, each with the changes that it reads."""
+        return {hosts.CONSUMER: hosts.READS, **{one.name: one.reads for one in self.schedule.detectors}}
 
     def hurry(self) -> None:
         """Cuts the pause before the next diagnosis short."""

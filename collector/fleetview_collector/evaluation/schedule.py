@@ -25,19 +25,19 @@ class Schedule:
     """One thread runs the detectors, in their order."""
 
     def __init__(self, store: Store, health: Health, detectors: list[Detector]) -> None:
-        self._store, self._health, self._cursor, self._detectors = store, health, store.database.cursor(), detectors
+        self._store, self._health, self._cursor, self.detectors = store, health, store.database.cursor(), detectors
         self._due = {one.name: 0.0 for one in detectors}
-        self.offsets = {one.name: feed.Offset(store.database, one.name) for one in detectors}
+        self._offsets = {one.name: feed.Offset(store.database, one.name) for one in detectors}
         # By detector. It is replaced, never changed, so any thread may read it.
         self.last_runs: Mapping[str, LastRun] = {}
 
     def run(self, everything: bool) -> None:
-        for detector in self._detectors:
+        for detector in self.detectors:
             started, name, failed = time.monotonic(), detector.name, False
             if not everything and started < self._due[name]:
                 continue
             try:
-                now, fleet, offset = self._store.clock(), self._store.snapshot, self.offsets[name]
+                now, fleet, offset = self._store.clock(), self._store.snapshot, self._offsets[name]
                 changes = feed.read(self._cursor, offset.position, fleet.position, detector.reads)
                 detector.run(self._cursor, fleet, changes, now)
                 offset.advance(changes.upto, save=bool(changes))

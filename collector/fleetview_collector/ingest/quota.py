@@ -3,7 +3,7 @@
 import numpy as np
 
 from fleetview_collector.model.batch import IngestBatch, Rejections
-from fleetview_collector.store.state.registry import Host, Registry
+from fleetview_collector.model.registry import Host, Registry
 from fleetview_core.model.facts import MAX_GPUS_PER_HOST, NO_GPU
 from fleetview_core.util import times
 from fleetview_core.util.errors import FleetviewError

@@ -18,7 +18,7 @@ from fleetview_collector.store.db import feed
 from fleetview_collector.store.db.database import Database, transaction
 from fleetview_collector.store.db.feed import ChangeKind
 from fleetview_collector.store.samples import component_readings, readings
-from fleetview_collector.store.samples.readings import KEY, TIME, Table
+from fleetview_collector.store.samples.readings import IMPORTED, KEY, TIME, Table
 from fleetview_collector.store.state import declarations, records, registry
 from fleetview_collector.store.store import Store
 from fleetview_core import schemas
@@ -77,7 +77,15 @@ class Writer:
             events = _write_events(cursor, draft, admitted, arrived)
             keyed = [(devices[one.gpu].key, one) for batch, devices in admitted for one in batch.facts.snapshots]
             snapshots = records.write_snapshots(cursor, keyed, arrived)
-            changes = _changes_of(batches)
+            # From what was stored, since an agent sends its boot again at every start, and that changes nothing.
+            changes = _changes_of(
+                draft,
+                written.rows if written else None,
+                records.events_of_commit(cursor, arrived) if events else [],
+                records.snapshots_of_commit(cursor, arrived) if snapshots else [],
+            )
+            # Stored copies move to the new times, from wherever they were.
+            retimed += [(batch.facts.host, 0) for batch in batches if batch.retime and events]
             changes[ChangeKind.EVENTS] += retimed
             changes[ChangeKind.HISTORY] += component_readings.write(cursor, batches, arrived).items()
             # A GPU that has gained its UUID has a new name in all of its past.
@@ -139,23 +147,26 @@ def _write_events(cursor: Cursor, draft: RegistryDraft, admitted: list[_Admitted
     return sum(records.write_events(cursor, events, arrived, retime) for retime, events in sorted(by_retime.items()))
 
 
-def _changes_of(batches: list[IngestBatch]) -> defaultdict[ChangeKind, list[tuple[str, Micros]]]:
+def _changes_of(
+    draft: RegistryDraft,
+    rows: Table | None,
+    events: list[tuple[str, str, Micros]],
+    snapshots: list[tuple[int, Topic, Micros]],
+) -> defaultdict[ChangeKind, list[tuple[str, Micros]]]:
     changes = defaultdict(list)
-    for batch in batches:
-        facts = batch.facts
-        if batch.rows:
-            changes[ChangeKind.RECORDED_READINGS if batch.imported else ChangeKind.READINGS].append(
-                (facts.host, min(batch.rows.times.tolist()))
-            )
-        for event in facts.events:
-            # Stored copies move to the new times, from wherever they were.
-            for kind in (
-                (ChangeKind.EVENTS, ChangeKind.MILESTONES) if event.kind in MILESTONES else (ChangeKind.EVENTS,)
-            ):
-                changes[kind].append((facts.host, 0 if batch.retime else event.at))
-        for snapshot in facts.snapshots:
-            if snapshot.topic in _KIND_OF_TOPIC:
-                changes[_KIND_OF_TOPIC[snapshot.topic]].append((facts.host, snapshot.at))
+    if rows:
+        # The rows are in order, so each device's first is its earliest.
+        firsts = np.unique(rows.head[:, KEY] * 2 + rows.head[:, IMPORTED], return_index=True)[1]
+        for key, at, imported in rows.head[firsts][:, [KEY, TIME, IMPORTED]].tolist():
+            kind = ChangeKind.RECORDED_READINGS if imported else ChangeKind.READINGS
+            changes[kind].append((draft.device(key).host_name, at))
+    for host, event_kind, at in events:
+        changes[ChangeKind.EVENTS].append((host, at))
+        if event_kind in MILESTONES:
+            changes[ChangeKind.MILESTONES].append((host, at))
+    for key, topic, at in snapshots:
+        if topic in _KIND_OF_TOPIC:
+            changes[_KIND_OF_TOPIC[topic]].append((draft.device(key).host_name, at))
     return changes
 
 

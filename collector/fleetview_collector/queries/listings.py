@@ -86,7 +86,7 @@ def incident_detail(
             if (one.until or 0) > incident.opened and one.cause in (None, incident.cause)
         }
     done = [one.view() for one in actions.values() if one.ts <= min(at, incident.closed or FOREVER)]
-    devices = fleet.registry.hosts[incident.host].devices if incident.host else {}
+    devices = fleet.registry.hosts[incident.host].devices if incident.host in fleet.registry.hosts else {}
     steps = timelines.of(
         incident, view["changes"], done, lambda gpu: (devices[gpu].gpu if gpu in devices else Gpu(gpu)).name
     )

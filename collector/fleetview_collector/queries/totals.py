@@ -30,6 +30,8 @@ def xid_rates_of(
     since, until = selection.since, min(selection.until, now)
     recordings = fleet.registry.counts_recordings(selection.hosts)
     hits = xid_hits.read(cursor, selection.hosts, since - (until - since), selection.until, recordings)
+    # The database may be ahead of the snapshot.
+    hits = [hit for hit in hits if hit.host in fleet.registry.hosts]
     configs = configs_of(cursor, fleet, hits)
     intervals = stored.frame(cursor, selection.hosts, since - (until - since), until, site)
     # Among some hosts only, the others' Xids are not at hand to compare with.

@@ -4,7 +4,7 @@ from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_collector.store.db import feed
 from fleetview_collector.store.db.database import scalar
-from fleetview_collector.store.samples import sealed, state_runs
+from fleetview_collector.store.samples import anomaly_state, sealed, state_runs
 from fleetview_core.util.times import HOUR, MINUTE, Micros
 
 LONGEST_UNSEALED, MOST_UNSEALED_ROWS = 65 * MINUTE, 30_000_000
@@ -25,7 +25,7 @@ def is_seal_due(cursor: Cursor, now: Micros, quiet: Micros) -> bool:
 def is_frozen_analysed(cursor: Cursor) -> bool:
     """Analysis finds new readings by their arrival, which sealed ones do not keep."""
     arrived = scalar(cursor, "SELECT max(arrived) FROM frozen_reading") or 0
-    return all(feed.offset(cursor, consumer) >= arrived for consumer in (state_runs.CONSUMER, "anomalies"))
+    return all(feed.offset(cursor, consumer) >= arrived for consumer in (state_runs.CONSUMER, anomaly_state.CONSUMER))
 
 
 def sealed_totals(cursor: Cursor) -> dict[str, int]:

@@ -168,6 +168,8 @@ class HostCheck(Struct):
     capabilities: dict[str, str] = {}
     cuda: CudaReport = msgspec.field(default_factory=CudaReport)
     not_checked: list[str] = []
+    # A source failed or ran out of time, so it may have hidden a fault.
+    is_incomplete: bool = False
 
 
 Report = TypeVar("Report", CudaReport, ContainerReport, EnvironmentReport)

@@ -192,23 +192,23 @@ def test_a_host_that_moves_between_a_sites_collectors_counts_once(tmp_path):
     assert (found["sites"], len(ask("events", *archive))) == (ends, 1)
 
 
-def test_each_moment_of_a_shared_host_has_exactly_one_voice():
+def test_each_moment_of_a_shared_host_has_exactly_one_owner():
     chance = random.Random(1)
     for _ in range(500):
-        witnesses = {}
+        coverages = {}
         for name in "abc":
             first, last, as_of = sorted(chance.sample(range(1, 40), 3))
-            witnesses[name] = Coverage(
+            coverages[name] = Coverage(
                 chance.choice([0, as_of // 2]), as_of, *chance.choice([(first, last), (None, None)])
             )
-        voices = overlaps.voices(witnesses)
+        owned = overlaps.owned_periods(coverages)
         for at in range(40):
-            covering = {name: one for name, one in witnesses.items() if one.begins <= at < one.as_of}
+            covering = {name: one for name, one in coverages.items() if one.begins <= at < one.as_of}
             hearing = [
                 name for name, one in covering.items() if one.first_seen and one.first_seen <= at < one.last_seen
             ]
-            speaking = [name for name, own in voices.items() for since, until in own if since <= at < until]
-            assert len(speaking) == bool(covering) and set(speaking) <= set(hearing or covering)
+            owners = [name for name, own in owned.items() for since, until in own if since <= at < until]
+            assert len(owners) == bool(covering) and set(owners) <= set(hearing or covering)
 
 
 def test_an_old_archive_is_no_all_clear(tmp_path):

@@ -19,9 +19,9 @@ from fleetview_collector.store.db.feed import ChangeKind
 from fleetview_collector.store.state import records
 from fleetview_core.config.alert_settings import AlertSettings, NotifySettings
 from fleetview_core.config.settings import ArchiveSettings
-from fleetview_core.model.facts import HostFacts
+from fleetview_core.model.facts import HostFacts, Snapshot, Topic
 from fleetview_core.util.times import FOREVER, MINUTE, SECOND, now
-from tests.rig.facts import START, gpus, readings, xid
+from tests.rig.facts import START, boot, gpus, readings, xid
 from tests.rig.fleets import send_host, xid_at
 from tests.rig.programs import eventually
 from tests.rig.receivers import Hook
@@ -75,12 +75,26 @@ def test_the_feed_gives_each_hosts_earliest_change_after_an_offset(writer):
     writer.commit(live("a", readings=readings(0, 200, 210)) + live("b", events=[xid(30, 0, 79)]))
     writer.commit(live("a", readings=readings(0, 150, 160)))
     feed.Offset(database, "quick").advance(writer.store.snapshot.position, save=True)
-    database.write(feed.trim, ["slow", "quick"])
+    database.write(feed.trim, {"slow": list(ChangeKind), "quick": list(ChangeKind)})
     assert feed.Offset(database, "slow").position == first
     changes = feed.read(database.cursor(), first, FOREVER, [ChangeKind.READINGS, ChangeKind.EVENTS])
     assert changes.by_kind == {"readings": {"a": START + 150 * SECOND}, "events": {"b": START + 30 * SECOND}}
-    database.write(feed.trim, ["quick"])
-    assert feed.read(database.cursor(), 0, FOREVER, [ChangeKind.EVENTS]).by_kind == {}
+    # One that is stuck keeps only what it reads.
+    database.write(feed.trim, {"slow": [ChangeKind.READINGS], "quick": list(ChangeKind)})
+    assert list(feed.read(database.cursor(), 0, FOREVER, [ChangeKind.READINGS, ChangeKind.EVENTS]).by_kind) == [
+        "readings"
+    ]
+
+
+def test_what_is_sent_again_is_no_change(writer):
+    def send():
+        config = Snapshot(Topic.CONFIG, "", START, {"driver.version": "580.95"})
+        writer.commit(live("a", gpus=gpus(1), readings=readings(0, 0, 30), events=[boot(0)], snapshots=[config]))
+        position = writer.store.snapshot.position
+        return set(feed.read(writer.store.database.cursor(), position - 1, position, list(ChangeKind)).by_kind)
+
+    assert send() == {"readings", "events", "milestones", "config", "history"}
+    assert send() == set()
 
 
 def test_positions_rise_across_a_restart_with_the_clock_set_back(writer):

@@ -73,7 +73,8 @@ class CudaSource(PeriodicSource[CudaReport]):
         # Until the probe has answered, no GPU may pass.
         unanswered = CudaResult("inconclusive", "timeout", detail="the probe gave no result in time")
         self._latest = CudaReport({target.id: unanswered for target in self._targets})
-        self.await_read(limits)
+        if self.await_read(limits) and self._health.state == SourceState.FAILED:
+            super().finish_once(limits, result)
         self._add_results(self.context.listing)
         result.cuda = self._latest
         result.selectors = [name for target in self._targets for name in (target.id, *target.mig_instances)]

@@ -18,12 +18,13 @@ from fleetview_collector.store.store import Store
 from fleetview_core.util.times import MINUTE, SECOND, Micros
 
 DEVICES_AT_ONCE = 5000
+REWOUND_AT_ONCE = 512
 # In minutes.
 CHECKPOINT_EVERY, LASTING_CHECKPOINT_EVERY = 15, 24 * 60
 
 
 class AnomalyDetector:
-    name = "anomalies"
+    name = anomaly_state.CONSUMER
     every = 60 * SECOND
     reads = (ChangeKind.READINGS, ChangeKind.RECORDED_READINGS)
 
@@ -44,7 +45,12 @@ class AnomalyDetector:
         held = self._states
         behind = {one: minute for one, minute in earliest.items() if one not in held or minute < held[one].until}
         try:
-            held.update(self._store.database.write(anomaly_state.rewind, behind))
+            # A few at a time, since ingest waits for the writer meanwhile.
+            pairs = list(behind.items())
+            for start in range(0, len(pairs), REWOUND_AT_ONCE):
+                held.update(
+                    self._store.database.write(anomaly_state.rewind, dict(pairs[start : start + REWOUND_AT_ONCE]))
+                )
             for batch in self._batches(fleet, sorted(earliest)):
                 changed = self._catch_up(cursor, fleet, batch)
                 # Only now, so that a replay does not reopen old incidents on its way.

@@ -56,7 +56,8 @@ class XidDetector:
         for key, incident in incidents.found_by(cursor, incidents.HOST_DIAGNOSIS, start).items():
             if key not in taken:
                 by_host[incident.host][key] = incident
-        hits = xid_hits.read(cursor, None, start, recordings=False)
+        # A host that is newer than the snapshot comes with the next changes.
+        hits = [hit for hit in xid_hits.read(cursor, None, start, recordings=False) if hit.host in fleet.registry.hosts]
         found = xid_spread.find(hits, fleet.xids, lambda began: explain(cursor, fleet, began), by_host, latest)
         current = [one for one in found if one.children and (one.closed or FOREVER) >= since]
         self._store.replace_incidents(self.name, stored, current)

@@ -112,6 +112,14 @@ class Offset:
             self._saved = position
 
 
-def trim(cursor: Cursor, consumers: Iterable[str]) -> None:
-    """Deletes what all these consumers have dealt with, but for its last commit, from which `head` goes on."""
-    cursor.execute("DELETE FROM change WHERE seq < ?", [min(offset(cursor, one) for one in consumers)])
+def trim(cursor: Cursor, consumers: Mapping[str, Collection[ChangeKind]]) -> None:
+    """Deletes what its readers have dealt with, but for their last commit, from which `head` goes on.
+
+    Each kind goes by its own readers, so that one failing detector does not keep everything.
+    """
+    offsets = {name: offset(cursor, name) for name in consumers}
+    unread = {
+        kind: min((offsets[name] for name in consumers if kind in consumers[name]), default=0) for kind in ChangeKind
+    }
+    conditions = " OR ".join(f"(kind = {quoted(kind)} AND seq < {position:d})" for kind, position in unread.items())
+    cursor.execute(f"DELETE FROM change WHERE {conditions}")

@@ -95,6 +95,7 @@ TABLES = {
     },
     "snapshot": {"gpu_key": "INTEGER", "topic": "VARCHAR", "ts": "BIGINT", "body": "VARCHAR", "arrived": "BIGINT"},
     "import_fingerprint": {"host": "VARCHAR", "fingerprint": "VARCHAR", "first_reading": "BIGINT"},
+    # `revision` is unused, but a rebuild from format 1 copies every column.
     "incident": {
         **dict.fromkeys(("id", "job", "host", "cause", "severity", "state", "episode"), "VARCHAR"),
         **dict.fromkeys(("opened", "closed"), TIME),

@@ -9,10 +9,13 @@ from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.anomalies.state import LAYOUT, AnomalyState
 from fleetview_analysis.anomalies.tracking import AnomalousPeriod
+from fleetview_collector.store.db import feed
 from fleetview_collector.store.db.database import as_parameter, get_meta, rows_of, set_meta, transaction
 from fleetview_collector.store.samples.anomaly_readings import Source
 from fleetview_core.util.times import Micros
 
+# The anomaly detector's name in the change feed.
+CONSUMER = "anomalies"
 # In minutes.
 _KEPT_FOR = 60
 _DECODER = msgspec.json.Decoder(AnomalousPeriod)
@@ -32,12 +35,8 @@ def watermark(cursor: Cursor) -> Micros:
         with transaction(cursor):
             cursor.execute("DELETE FROM anomaly_checkpoint")
             set_meta(cursor, "anomalies_layout", LAYOUT)
-            set_watermark(cursor, 0)
-    return int(get_meta(cursor, "anomalies_upto") or 0)
-
-
-def set_watermark(cursor: Cursor, upto: Micros) -> None:
-    set_meta(cursor, "anomalies_upto", upto)
+            feed.set_offset(cursor, CONSUMER, 0)
+    return feed.offset(cursor, CONSUMER)
 
 
 def rewind(cursor: Cursor, minutes: Mapping[Source, int]) -> dict[Source, AnomalyState]:

@@ -5,10 +5,10 @@ from duckdb import DuckDBPyConnection as Cursor
 from fleetview_analysis.diagnosis.correlation import FLAPPING
 from fleetview_analysis.model import clocks
 from fleetview_analysis.model.history import History, Origin
+from fleetview_collector.model.registry import Host
 from fleetview_collector.store.db.database import horizons_of
 from fleetview_collector.store.samples import state_runs
 from fleetview_collector.store.state import records
-from fleetview_collector.store.state.registry import Host
 from fleetview_core.model.facts import IMPORTED
 from fleetview_core.util.times import DAY, FOREVER, Micros
 

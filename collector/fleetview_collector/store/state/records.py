@@ -178,6 +178,20 @@ def milestones(cursor: Cursor, hosts: list[str] | None, since: Micros, until: Mi
     return dict(found)
 
 
+def events_of_commit(cursor: Cursor, arrived: Micros) -> list[tuple[str, str, Micros]]:
+    """By host and kind: the earliest event that the commit stored or changed."""
+    return cursor.execute(
+        f"SELECT host, kind, min(ts) FROM driver_event WHERE arrived = {arrived:d} GROUP BY ALL"
+    ).fetchall()
+
+
+def snapshots_of_commit(cursor: Cursor, arrived: Micros) -> list[tuple[int, Topic, Micros]]:
+    """By device key and topic: the earliest snapshot that the commit stored."""
+    return cursor.execute(
+        f"SELECT gpu_key, topic, min(ts) FROM snapshot WHERE arrived = {arrived:d} GROUP BY ALL"
+    ).fetchall()
+
+
 def shift_events(cursor: Cursor, host: str, by: Micros, since: Micros, near: Micros, now: Micros) -> Micros | None:
     """Moves the live events that came `since` then from a clock that was `by` behind. Returns the earliest."""
     cursor.execute(

@@ -8,10 +8,7 @@ from duckdb import DuckDBPyConnection as Cursor
 from msgspec.structs import replace
 
 from fleetview_collector.model.batch import COLUMN
-from fleetview_collector.model.registry import Device as Device
-from fleetview_collector.model.registry import Host as Host
-from fleetview_collector.model.registry import Registry as Registry
-from fleetview_collector.model.registry import source_health
+from fleetview_collector.model.registry import Device, Host, Registry, source_health
 from fleetview_collector.model.registry_draft import RegistryDraft
 from fleetview_collector.store.db.database import fetch_floats, replace_rows
 from fleetview_collector.store.db.schema import UNSEALED

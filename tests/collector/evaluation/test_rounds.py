@@ -1,0 +1,85 @@
+"""Rounds of evaluation, with each commit placed exactly."""
+
+import contextlib
+
+import pytest
+
+from fleetview_collector.app.collector import Collector
+from fleetview_collector.model import batch
+from fleetview_collector.model.selection import Selection
+from fleetview_collector.queries import totals
+from fleetview_collector.store.db.database import Database
+from fleetview_collector.store.samples import state_runs
+from fleetview_core.config.settings import Settings
+from fleetview_core.model.facts import HostFacts
+from fleetview_core.util.times import SECOND
+from tests.rig.facts import START, gpus, heartbeats, readings, xid
+
+
+class Stepped:
+    """A collector whose loops do not run, and whose clock is at its newest reading."""
+
+    def __init__(self, database):
+        self.now = START
+        self.collector = Collector(database, Settings(), lambda: self.now)
+
+    def send(self, host, cards, first, last, events=(), **values):
+        self.now = START + (last - 10) * SECOND
+        read = readings(cards, first, last, nvml_error=0, **values) + heartbeats(first, last)
+        made = batch.from_import(
+            HostFacts(host, gpus=[gpus(8)[one] for one in cards], readings=read), None, False, self.now
+        )
+        made.imported, made.facts.events = False, list(events)
+        self.collector.writer.commit([made])
+
+    async def open_incidents(self):
+        await self.collector.evaluation.catch_up()
+        return {(one.host, one.cause) for one in self.collector.store.snapshot.live_incidents.values()}
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    with contextlib.closing(Database(tmp_path)) as database:
+        made = Stepped(database)
+        yield made
+        made.collector.close()
+
+
+@pytest.mark.parametrize("old_host_goes_on", [False, True])
+async def test_a_fault_follows_a_card_that_reports_elsewhere_before_it_is_missed(fleet, old_host_goes_on):
+    fleet.send("a", [0, 1], 0, 110, events=[xid(50, 0, 119)])
+    assert await fleet.open_incidents() == {("a", "gsp-timeout")}
+    for at in range(110, 200, 10):
+        fleet.send("b", [0], at, at + 10)
+        await fleet.open_incidents()
+        if old_host_goes_on:
+            fleet.send("a", [1], at, at + 10)
+    assert ("b", "gsp-timeout") in await fleet.open_incidents()
+
+
+async def test_a_fault_that_is_committed_as_a_round_begins_is_found(fleet, monkeypatch):
+    fleet.send("a", [0], 0, 110)
+    assert await fleet.open_incidents() == set()
+    fleet.send("a", [0], 110, 120, clock_reasons=4)
+    update = state_runs.update
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(state_runs, "update", update)
+        fleet.send("a", [0], 120, 130, remap_failed=1)
+        return update(*arguments)
+
+    monkeypatch.setattr(state_runs, "update", overtaken)
+    await fleet.open_incidents()
+    fleet.send("a", [0], 130, 300, remap_failed=1)
+    assert await fleet.open_incidents() == {("a", "gpu-memory-fault")}
+
+
+def test_xids_of_a_host_that_is_newer_than_the_snapshot_wait_for_the_next(fleet):
+    store = fleet.collector.store
+    earlier, cursor = store.snapshot, store.database.cursor()
+    fleet.send("a", [0], 0, 110, events=[xid(50, 0, 13)])
+    rates = [
+        totals.xid_rates_of(cursor, one, None, Selection(since=START), "code", fleet.now)
+        for one in (earlier, store.snapshot)
+    ]
+    assert [[row["code"] for row in found] for found in rates] == [[], [13]]
