@@ -212,3 +212,9 @@ def test_a_source_that_fails_leaves_the_answer_unknown_and_says_why(check, monke
     monkeypatch.setattr(source, "read", fails)
     assert (check(), check.result["verdict"]) == ((3, []), "unknown")
     assert any("Input/output error" in line for line in check.result["not_checked"])
+
+
+def test_a_bug_in_the_nvml_worker_is_named(check, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import pynvml\npynvml.nvmlDeviceGetCount = lambda: 1 / 0\n")
+    assert check(PYTHONPATH=str(tmp_path)) == (3, [])
+    assert "the NVML worker crashed (ZeroDivisionError" in check.result["not_checked"][0]

@@ -1,1 +1,1 @@
-"""Configuration drift: against like hosts, a declared baseline, and the host's own past."""
+"""Configuration drift: against peers, a declared baseline, and the host's own past."""

@@ -1,4 +1,4 @@
-"""One key across like hosts at one time: which value is expected, and who departs from it."""
+"""One key across peers at one time: which value is expected, and who departs from it."""
 
 import math
 from collections import Counter

@@ -29,8 +29,8 @@ class Key:
 
 
 _DRIVER_FIX = "Drain the host, install the expected driver and reboot. Hold its packages against unattended upgrades."
-_BOOT_FIX = "Correct the boot loader's arguments, then drain and reboot."
-_MODULE_FIX = "Correct `options nvidia` in /etc/modprobe.d, rebuild the initramfs, then drain and reboot."
+_BOOT_FIX = "Drain the host, correct the boot loader's arguments, and reboot."
+_MODULE_FIX = "Drain the host, correct `options nvidia` in /etc/modprobe.d, rebuild the initramfs, and reboot."
 _ENGINE_FIX = "Correct the engine's settings, then drain the host and restart the engine."
 _RESET = "on the drained host, then reset the GPUs or reboot."
 _MODULE_PARAMETERS = (
@@ -70,7 +70,7 @@ KEYS = {
         f"module.{name}": Key(f"Module parameter {name}", "medium", "driver", _MODULE_FIX)
         for name in _MODULE_PARAMETERS.split()
     },
-    "kernel.release": Key("Kernel", "medium", "kernel", "Install the expected kernel, then drain and reboot."),
+    "kernel.release": Key("Kernel", "medium", "kernel", "Drain the host, install the expected kernel, and reboot."),
     "kernel.cmdline": Key("Kernel command line", "medium", "boot", _BOOT_FIX),
     "cgroup.version": Key("Cgroup version", "medium", "boot", _BOOT_FIX),
     "container.toolkit": Key(

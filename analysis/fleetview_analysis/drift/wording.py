@@ -13,7 +13,7 @@ def summary(key: str, found: Deviation, share: str = "", agreeing: int = 0, comp
     """`share` says on how many GPUs. The counts are left out where they are not known."""
     label, actual, expected = keys.label_of(key), ", ".join(found.actual), found.expected
     if expected is None:
-        return f"{label} differs between {'its GPUs' if compared == 1 else 'like hosts'}, with no majority"
+        return f"{label} differs between {'its GPUs' if compared == 1 else 'peers'}, with no majority"
     words = _word_by_word(key, actual, expected)
     if found.kind == "rollout":
         what = f"{label} change" if key in WORD_LISTS else f"{label} {expected}"
@@ -26,9 +26,9 @@ def summary(key: str, found: Deviation, share: str = "", agreeing: int = 0, comp
             if words
             else f"{label} is {actual}{share}; the baseline says {expected}"
         )
-        return what + (f" (met by {agreeing:,} of {compared:,} like hosts)" if agreeing else "")
+        return what + (f" (met by {agreeing:,} of {compared:,} peers)" if agreeing else "")
     peers = (
-        f"{agreeing:,} of {compared:,} like hosts" if agreeing > 1 else "most like GPUs" if share else "most like hosts"
+        f"{agreeing:,} of {compared:,} peers" if agreeing > 1 else "most GPUs of its model" if share else "most peers"
     )
     return f"{label}: {words}, unlike {peers}" if words else f"{label} is {actual}{share}; {peers} have {expected}"
 

@@ -93,7 +93,7 @@ def _explain(
     traits = {one.host: _traits(one, began.get(one.host, last), milestones.get(one.host, [])) for one in hosts}
     kinds = {(one.pool, one.model) for one in hosts if one.host in began}
     like = {one.host: traits[one.host] for one in hosts if (one.pool, one.model) in kinds}
-    # Like hosts first: a pool's own driver is no suspect merely because another pool runs another.
+    # Peers first: a pool's own driver is no suspect merely because another pool runs another.
     return _best(began, like) or (_best(began, traits, across_kinds=True) if len(like) < len(traits) else None)
 
 

@@ -81,10 +81,10 @@ _ACTION_FIXES = {
     Remedy.INSPECT_LATER: "Nothing to drain yet. Have the hardware looked at during the next maintenance.",
     Remedy.REPAIR_HOST: "Drain the host, and repair its driver or its set-up.",
     Remedy.RESET_LATER: f"Restart any job that was hit. When the GPU is next idle, {_RESET}.",
-    Remedy.RESET: f"Drain the GPU, {_RESET}. Reboot the host if the reset fails.",
+    Remedy.RESET: f"Drain the host, {_RESET}. Reboot the host if the reset fails.",
     Remedy.REBOOT: "Drain the host, save nvidia-bug-report.sh's output, and reboot it.",
     Remedy.INSPECT: "Drain the host, power it off, and check the GPU's seating and power cables.",
-    Remedy.REPLACE: "Drain the GPU and have it replaced. Send the vendor nvidia-bug-report.sh's output.",
+    Remedy.REPLACE: "Drain the host and have the GPU replaced. Send the vendor nvidia-bug-report.sh's output.",
 }
 
 
@@ -495,7 +495,7 @@ HOST_SILENT = Cause(
     Severity.WARNING,
     Remedy.INVESTIGATE,
     "Its GPUs' state is unknown. Check that the host is up, that its agent runs, and that it can reach the collector.",
-    "At its next reading. If the missing readings arrive later, the incident is withdrawn.",
+    "At its next reading. If the missing readings arrive later, the incident is retracted.",
     job_effect=JobEffect.ENDS,
     if_still_open="If the host is retired, use `fleetview forget`.",
 )
@@ -585,8 +585,8 @@ REPEAT_OFFENDER = Cause(
     Owner.HARDWARE,
     Severity.CRITICAL,
     Remedy.REPLACE,
-    "Resets have not fixed it. Drain the GPU and have it replaced; `fleetview gpu {gpus}` prints its history for the "
-    "vendor.",
+    "Resets have not fixed it. Drain the host and have the GPU replaced; `fleetview gpu {gpus}` prints its history "
+    "for the vendor.",
     "When the card is replaced, or after a week without a repeat.",
 )
 XID_RISE = Cause(

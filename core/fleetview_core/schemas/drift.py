@@ -33,7 +33,7 @@ class Drift(TypedDict):
     pool: str | None
     model: str | None
     imported: bool
-    # Of `compared` like hosts, `agreeing` have the expected value. Both are 0 where the host is its own measure.
+    # Of `compared` peers, `agreeing` have the expected value. Both are 0 where the host is its own measure.
     agreeing: int
     compared: int
     summary: str
@@ -57,7 +57,7 @@ class DriftCoverage(TypedDict):
     """Which of the hosts asked about have been looked at."""
 
     judged: list[str]
-    # Those of them that have no like host.
+    # Those of them that have no peer.
     alone: list[str]
     # Not known, long gone, or with no configuration.
     unseen: list[str]
@@ -66,7 +66,7 @@ class DriftCoverage(TypedDict):
 
 @dataclass(frozen=True)
 class DriftGroup:
-    """One difference that like hosts share, or one rollout."""
+    """One difference that peers share, or one rollout."""
 
     # The row that gives the group its kind, risk, summary and fix.
     lead: Drift

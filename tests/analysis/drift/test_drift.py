@@ -81,7 +81,7 @@ def test_an_upgraded_host_is_one_line_and_one_incident_that_closes_when_mended()
     assert fleet.rows(HOUR - 1) == fleet.rows(3 * HOUR) == []
     (line,) = fleet.lines(2 * HOUR)
     assert (line.hosts, line.also, line.since) == (["h02"], ["CUDA", "GSP firmware"], to_iso(START + HOUR))
-    assert (line.lead["summary"], line.lead["previous"]) == (f"Driver is {NEW}; 3 of 4 like hosts have {OLD}", OLD)
+    assert (line.lead["summary"], line.lead["previous"]) == (f"Driver is {NEW}; 3 of 4 peers have {OLD}", OLD)
     (incident,) = fleet.incidents(DAY)
     assert (incident.host, incident.opened, incident.closed) == ("h02", START + HOUR, START + 3 * HOUR)
     assert incident.severity == "warning" and not any(impact.critical for impact in incident.impacts)
@@ -208,7 +208,7 @@ def test_a_baseline_outranks_the_majority_and_speaks_for_what_follows_the_driver
 def test_a_command_line_is_told_by_the_arguments_that_differ():
     fleet = Fleet(3)
     fleet.set("h00", HOUR, {"kernel.cmdline": "pci=realloc"})
-    assert fleet.rows(DAY)[0]["summary"] == "Kernel command line: lacks iommu=pt, unlike 2 of 3 like hosts"
+    assert fleet.rows(DAY)[0]["summary"] == "Kernel command line: lacks iommu=pt, unlike 2 of 3 peers"
 
 
 def test_the_first_hosts_to_report_are_no_majority():

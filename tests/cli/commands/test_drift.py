@@ -50,7 +50,7 @@ def test_drift_is_found_shown_and_closed_and_keeps_its_id(served):
     report(served, "gpu2", START + HOUR, NEW, **{"os.name": "[red]Evil\x1b[2J"})
     shown = served.command("drift", "--check", "--group-by", "pool")
     assert shown.exit_code == 1 and max(map(len, shown.output.splitlines())) <= 80
-    assert f"Driver is {NEW}; 2 of 3 like hosts have {OLD}" in shown.output and "Pool train" in shown.output
+    assert f"Driver is {NEW}; 2 of 3 peers have {OLD}" in shown.output and "Pool train" in shown.output
     assert "[red]Evil\\x1b[2J" in shown.output
     first = json.loads(served.command("drift", "--json", "--hosts", "gpu2").stdout)[0]
     assert [first[name] for name in ("host", "key", "expected", "actual", "since")] == [

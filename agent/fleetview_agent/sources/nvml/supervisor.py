@@ -82,6 +82,8 @@ class Supervisor:
                 self._set_state(DriverState.OK, "")
             elif message["type"] == "failed":
                 self._fail(now, self._state_of(message["code"]), message["reason"])
+            elif message["type"] == "crashed":
+                self._fail(now, DriverState.UNOBSERVABLE, f"the NVML worker crashed ({message['reason'][:200]})")
         return messages
 
     def enforce_deadline(self, now: float) -> None:

@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import warnings
 from typing import Any
 
@@ -122,6 +123,9 @@ def main() -> None:
             output.send(type="reading", events=watcher.health, **reading)
     except nvml.NVMLError as error:
         output.send(type="failed", code=error.value, reason=describe(error.value))
+    except Exception as error:
+        traceback.print_exc()
+        output.send(type="crashed", reason=f"{type(error).__name__}: {error}")
     # Exiting closes the driver's handles; nvmlShutdown would race the thread that waits for events.
     os._exit(0)
 
