@@ -1,7 +1,7 @@
 """CPU time of one analysis round, by length of history: python -m bench.analysis_round [HOSTS].
 
-A round is the diagnosis and every job, over a minute of new full readings from each simulated host, in which one GPU
-falls off the bus, five jobs crash and one host changes its kernel. The collector's clock is moved along with the data.
+A round is the diagnosis and every detector, over a minute of new full readings from each simulated host, in which one
+GPU falls off the bus, five jobs crash and one host changes its kernel. The collector's clock moves with the data.
 In the last run the data is a backlog instead, which makes every host's diagnosis due in every round.
 """
 
@@ -28,9 +28,8 @@ WARM_MINUTES, ROUNDS = 35, 5
 
 async def measure(hosts, days, backlog, folder):
     start = clock = times.from_iso("2026-03-01T00:00:00Z")
-    times.now = lambda: start + DAY if backlog else clock
     fleet, database = LargeFleet(hosts), Database(folder)
-    collector = Collector(database, Settings())
+    collector = Collector(database, Settings(), lambda: start + DAY if backlog else clock)
     committing = asyncio.create_task(collector.queue.run_forever())
     await collector.queue.put(fleet.described(start - days * DAY))
     for day in range(start - days * DAY, start, 5 * DAY):
