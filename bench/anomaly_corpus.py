@@ -32,7 +32,7 @@ HEALTHY_MINUTES, DEADLINE = 5, 10
 
 def recording(path):
     """Its samples, and its GPUs."""
-    read, _ = importing.read(*importing.sources(str(path), Hints(times.now(), columns=COLUMNS.get(path.stem, ()))))
+    read, _ = importing.read(*importing.sources(str(path), Hints(times.now(), columns=COLUMNS.get(path.stem, ())), {}))
     (facts,) = read.hosts.values()
     rows = [
         {"host": path.stem, "gpu": one.gpu, "ts": one.at}

@@ -39,6 +39,12 @@ def test_an_agents_clock_is_named_while_wrong_and_hides_nothing_once_mended(serv
     site.url = served.url
     site.start_agent(machine, interval=0.3)
     host_where(served.client, lambda host: host["gpu_counts"]["available"] == 4)
+    # The agent ignores a step only once it has found that its clock agrees with the collector's.
+    for temperature in (60, 61):
+        machine.set(temperature=temperature)
+        host_where(
+            served.client, lambda host, wanted=temperature: host["gpus"][0]["metrics"]["temperature_celsius"] == wanted
+        )
     set_clock(ahead)
     word = "ahead" if ahead > 0 else "behind"
     eventually(lambda: served.client.status()["blind_spots"].get("clock") == ["gpu001"])

@@ -25,12 +25,12 @@ class Traffic:
         self._site, self._late_values, self._numbers = site, late_values, itertools.count()
         self.tried, self.acknowledged, self.completed, self.seals = {}, set(), set(), 0
 
-    def kill_after(self, seconds):
+    def kill_after(self, seconds, seals=0):
         with ThreadPoolExecutor() as pool:
             before = len(self.acknowledged)
             runs = [pool.submit(self._send_forever, host) for host in HOSTS] + [pool.submit(self._seal_forever)]
             try:
-                eventually(lambda: len(self.acknowledged) > before)
+                eventually(lambda: len(self.acknowledged) > before and self.seals >= seals)
                 # Not a wait: it varies the moment of the kill.
                 time.sleep(seconds)
             finally:
@@ -95,11 +95,11 @@ def test_nothing_acknowledged_is_lost_or_doubled_while_committing_and_sealing(si
 def test_a_kill_while_expiring_keeps_every_rollup_and_event_and_leaves_no_litter(site):
     site.environment["FLEETVIEW_RETENTION_SAMPLES"] = "1s"
     chance, traffic = random.Random(3), Traffic(site.start_collector(), late_values=False)
-    for _ in range(5):
-        traffic.kill_after(chance.uniform(1, 3))
+    for seals in range(5):
+        traffic.kill_after(chance.uniform(1, 3), seals)
         site.start_collector()
         assert set(per_batch(site, "samples").values()) <= {ROWS}
-    assert traffic.seals and site.count("samples") < ROWS * len(traffic.acknowledged)
+    assert site.count("samples") < ROWS * len(traffic.acknowledged)
     eventually(lambda: site.client.seal()["readings"] == 0)
     site.kill_collector()
     site.start_collector().client.seal()

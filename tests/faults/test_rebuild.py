@@ -94,6 +94,18 @@ def test_an_unreadable_file_costs_only_itself_and_a_second_rebuild_changes_nothi
         assert served.client.query(SAMPLES) == served.samples
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("repeated", ["true", "gpu_key % 2 = 0"])
+def test_readings_that_are_in_two_files_come_back_once(stopped, repeated):
+    """As when the collector stopped between writing a file and listing it."""
+    file = next(path for path in stopped.data.glob("sealed/*/*.parquet") if "rollup" not in path.name)
+    copy = file.with_name(f"{file.stem.rpartition('-')[0]}-0123abcd.parquet")
+    duckdb.execute(f"COPY (FROM '{file}' WHERE {repeated}) TO '{copy}'")
+    rebuild(stopped)
+    with stopped as served:
+        assert served.client.query(SAMPLES) == served.samples
+
+
 def test_a_rebuild_needs_history_and_a_stopped_collector(served, tmp_path):
     for folder, complaint in ((tmp_path / "none", "nothing to rebuild"), (served.data, "Another collector is using")):
         done = served.command("collector", "--rebuild", "--data", folder)

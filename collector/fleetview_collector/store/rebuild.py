@@ -149,7 +149,7 @@ class _Files:
         entry |= {"raw": bool(raw), **sealing.sizes(raw, rollup)}
         arrived = arrived or min(times.now(), path.stat().st_mtime_ns // 1000)
         others = sealed.files(cursor, since, until, [shard * SHARD_KEYS]) if raw and count else []
-        new = f"FROM {rows} ANTI JOIN {sealed.parquet(one.path for one in others)} USING (gpu_key, ts)"
+        new = f"FROM {rows} own ANTI JOIN {sealed.parquet(one.path for one in others)} other USING (gpu_key, ts)"
         cursor.execute(f"INSERT INTO seen SELECT DISTINCT gpu_key FROM {rows} ANTI JOIN seen USING (gpu_key)")
         if others and scalar(cursor, f"SELECT count(*) {new}") < count:
             entry = sealing.write(cursor, self._data, new, shard, sealing.new_name(cursor, self._data, since, shard))
