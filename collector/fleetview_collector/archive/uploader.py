@@ -194,7 +194,7 @@ class Uploader:
     def _hosts(self) -> list[export.HostRecord]:
         fleet = self._store.snapshot
         hosts = fleet.registry.hosts.values()
-        latest = min(self._store.clock(), max((host.newest for host in hosts), default=0))
+        latest = fleet.registry.newest_reading(self._store.clock())
         return [
             export.HostRecord(
                 host.name,

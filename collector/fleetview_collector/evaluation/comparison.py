@@ -71,7 +71,7 @@ class ConfigComparison:
 
     def _current_members(self, cursor: Cursor, fleet: FleetSnapshot, now: Micros) -> list[ComparedHost]:
         hosts = fleet.registry.hosts.values()
-        latest = min(now, max((host.newest for host in hosts), default=0))
+        latest = fleet.registry.newest_reading(now)
         with self._lock:
             members = {}
             for host, config in zip(hosts, fleet.configs(cursor, hosts), strict=True):

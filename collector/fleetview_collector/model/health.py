@@ -62,7 +62,8 @@ class Health:
     def failed(self, key: str, what: str, error: Exception, level: Level = Level.NOTICE) -> str:
         """Reports the error after the words `what`, and returns that message."""
         # After some failures, such as of a checkpoint, DuckDB takes nothing more until it is opened again.
-        self.must_reopen |= isinstance(error, duckdb.FatalException)
+        if isinstance(error, duckdb.FatalException):
+            self.must_reopen = True
         is_bug = not isinstance(error, FleetviewError | duckdb.OperationalError | duckdb.FatalException | OSError)
         self.report(key, message := f"{what} {first_line(error)}", level, error if is_bug else None)
         return message
