@@ -68,7 +68,7 @@ _LATER = {
     **dict.fromkeys((Remedy.INSPECT, Remedy.REPLACE), Remedy.INSPECT_LATER),
 }
 _RESET = (
-    "stop the programs that have it open (for fleetview's agent: `fleetview agent pause`) and run "
+    "stop the programs that use the GPU (for fleetview's agent: `fleetview agent pause`) and run "
     "`nvidia-smi --gpu-reset -i {gpus}`"
 )
 _ACTION_FIXES = {
