@@ -28,6 +28,7 @@ class CollectorState(NamedTuple):
     last_runs: Mapping[str, LastRun]
     # By destination.
     failing: Mapping[str, bool]
+    worker_deaths: int
 
 
 def exposition(state: FleetState, own: CollectorState, per_gpu: bool) -> bytes:
@@ -129,6 +130,7 @@ def _health(state: FleetState, own: CollectorState) -> Iterator[bytes]:
         "Whether a detector's last run failed.",
         [(_labels(name=name), int(run.failed)) for name, run in own.last_runs.items()],
     )
+    yield _family("worker_deaths", "Worker processes that died or hung.", [("", own.worker_deaths)], "counter")
     yield _family(
         "destination_failing",
         "Whether alerts fail to reach a destination, or were lately lost.",

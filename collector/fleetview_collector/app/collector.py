@@ -31,6 +31,7 @@ from fleetview_collector.evaluation.detectors.xids import XidDetector
 from fleetview_collector.evaluation.hosts import HostEvaluator
 from fleetview_collector.evaluation.loops import Evaluation
 from fleetview_collector.evaluation.schedule import Schedule
+from fleetview_collector.evaluation.workers import Workers
 from fleetview_collector.ingest.dcgm.scraper import Scraper
 from fleetview_collector.ingest.queue import COMMIT, IngestQueue
 from fleetview_collector.ingest.writer import Writer
@@ -47,6 +48,7 @@ class Collector:
     def __init__(self, database: Database, settings: Settings, clock: Clock = times.now) -> None:
         self._settings = settings
         self.health, self._refusals = Health(), Refusals()
+        self.workers = Workers(self.health)
         self.writer = Writer(database, settings, clock)
         self.store = store = self.writer.store
         self._comparison = ConfigComparison(settings.pool, settings.collector.baseline)
@@ -83,6 +85,7 @@ class Collector:
             COMMIT: self.queue.run_forever,
             "diagnosis": self.evaluation.diagnose_forever,
             "analysis": self.evaluation.detect_forever,
+            "workers": self.workers.run_forever,
             "housekeeping": self._housekeeper.run_forever,
             ALERTING: self._notifier.run_forever,
             "scraping": self._scraper.run_forever,
@@ -99,7 +102,7 @@ class Collector:
             IncidentRoutes(store, settings.pool, evaluation),
             DriftRoutes(store, self._comparison),
             ReportRoutes(store, settings.archive.site, self._reports),
-            PrometheusRoutes(store, settings, health, evaluation.schedule, self.errors),
+            PrometheusRoutes(store, settings, health, evaluation.schedule, self.workers, self.errors),
             NotifyRoutes(store, self._notifier),
             StorageRoutes(store, seal),
             ArchiveRoutes(store, health, evaluation, seal, self._uploader),
@@ -114,6 +117,6 @@ class Collector:
         return app
 
     def close(self) -> None:
-        for part in (self._uploader, self._housekeeper, self.evaluation):
+        for part in (self.workers, self._uploader, self._housekeeper, self.evaluation):
             if part:
                 part.close()
