@@ -1,5 +1,6 @@
 """The one diagnosis: a host's history in, its incidents out. The same history always gives the same answer."""
 
+import traceback
 from dataclasses import dataclass
 
 from fleetview_analysis.availability import intervals
@@ -30,6 +31,23 @@ class Diagnosis:
     look_again_at: Micros | None
     gaps: list[liveness.Gap]
     has_left: bool
+
+
+@dataclass
+class Failure:
+    error: str
+    trace: str
+
+
+def diagnose_each(hosts: list[list[History]], table: XidTable) -> list[list[Diagnosis] | Failure]:
+    """Takes each host's histories. A rule that fails on one host must not hide the others' faults."""
+    found: list[list[Diagnosis] | Failure] = []
+    for histories in hosts:
+        try:
+            found.append([diagnose(history, table) for history in histories])
+        except Exception as error:
+            found.append(Failure(repr(error), traceback.format_exc()))
+    return found
 
 
 def diagnose(history: History, table: XidTable) -> Diagnosis:

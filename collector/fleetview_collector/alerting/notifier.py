@@ -72,9 +72,7 @@ class Notifier:
         shortest, longest = ROUND_SECONDS
         while True:
             started = time.monotonic()
-            # After a start, the stored incidents are not trusted until they have been diagnosed again, if they can be.
-            if self._store.snapshot.is_evaluated or self._health.faults:
-                await self._round()
+            await self._round()
             self._planned = time.monotonic()
             pause = min(longest, max(shortest, self._timing.group_wait / 4))
             await asyncio.sleep(max(pause, min(LONGEST_REST, REST * (self._planned - started))))

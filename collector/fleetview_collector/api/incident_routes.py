@@ -75,8 +75,7 @@ class IncidentRoutes(Routes):
     async def _carry_out(self, action: str, asked: actions.Request) -> schemas.ActionResult:
         service = actions.ActionService(self._store, self._pools, asked)
         done, concerned = await asyncio.to_thread(getattr(service, action))
-        if action != "ack":
-            await self._evaluation.diagnose()
+        await self._evaluation.apply_actions(done)
 
         def afterwards(cursor: Cursor, fleet: FleetSnapshot) -> list[schemas.Incident]:
             found = incidents.by_ids(cursor, [one.id for one in concerned])

@@ -28,7 +28,6 @@ from fleetview_collector.evaluation.detectors.drift import DriftDetector
 from fleetview_collector.evaluation.detectors.identities import IdentityDetector
 from fleetview_collector.evaluation.detectors.recurring_faults import RecurringFaultDetector
 from fleetview_collector.evaluation.detectors.xids import XidDetector
-from fleetview_collector.evaluation.hosts import HostEvaluator
 from fleetview_collector.evaluation.loops import Evaluation
 from fleetview_collector.evaluation.schedule import Schedule
 from fleetview_collector.evaluation.workers import Workers
@@ -63,7 +62,7 @@ class Collector:
             self._reports,
         ]
         self.evaluation = Evaluation(
-            store, self.health, HostEvaluator(store, settings.pool), Schedule(store, self.health, detectors)
+            store, settings, self.health, self.workers, Schedule(store, self.health, detectors)
         )
         self.queue = IngestQueue(self.writer, self.health, self.evaluation.hurry)
         self._housekeeper = Housekeeper(store, settings, self.health, self.evaluation)
@@ -84,6 +83,8 @@ class Collector:
         return {
             COMMIT: self.queue.run_forever,
             "diagnosis": self.evaluation.diagnose_forever,
+            "urgent diagnosis": self.evaluation.answer_urgent_forever,
+            "replay": self.evaluation.replay_forever,
             "analysis": self.evaluation.detect_forever,
             "workers": self.workers.run_forever,
             "housekeeping": self._housekeeper.run_forever,

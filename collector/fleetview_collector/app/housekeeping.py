@@ -67,7 +67,7 @@ class Housekeeper:
                     if seal_everything or await run(upkeep.is_seal_due, self._cursor, self._clock(), QUIET):
                         await run(self._write, sealing.freeze)
                     if not await run(upkeep.is_frozen_analysed, self._cursor):
-                        await self._evaluation.catch_up()
+                        await self._evaluation.catch_up(replay=False)
                     await run(sealing.seal, self._database, self._cursor, self._stop)
             except Exception as error:
                 raise FleetviewError(self._health.failed(SEALING, "Sealing fails:", error)) from None

@@ -35,8 +35,8 @@ from fleetview_core.util.sdnotify import ServiceManager
 
 log = logging.getLogger(__name__)
 
-# A small fleet is analysed before the first request is answered; a large one does not hold up its agents.
-FIRST_ANALYSIS_SECONDS = 5
+# A small fleet is analysed before the first request or alert; a large one does not hold up its agents.
+FIRST_ANALYSIS_SECONDS = 1
 REOPEN_SECONDS = 3
 RESTART_AFTER_ALERT_SECONDS = 30
 IDLE_CONNECTION_SECONDS = 120
@@ -136,15 +136,15 @@ async def _running(settings: Settings, clock: Clock) -> AsyncIterator[tuple[str,
                 f"{data / layout.FILE_NAME} was missing, so the collector started a new one. The earlier incidents and "
                 "readings are gone, unless `fleetview restore` can bring them back from a backup.",
             )
-        first_analysis = asyncio.create_task(collector.evaluation.diagnose(thorough=True))
+        tasks = [asyncio.create_task(collector.evaluation.start())]
+        cleanup.push_async_callback(_cancel, tasks)
+        await asyncio.wait(tasks, timeout=FIRST_ANALYSIS_SECONDS)
         loops = collector.loops()
         if certificate:
             loops["certificate"] = partial(certificate.renew_forever, collector.health)
         patience = settings.alerts.group_wait + RESTART_AFTER_ALERT_SECONDS
         watched = (_watched(name, loop, collector.health, patience) for name, loop in loops.items())
-        tasks = [first_analysis, *map(asyncio.create_task, watched)]
-        cleanup.push_async_callback(_cancel, tasks)
-        await asyncio.wait([first_analysis], timeout=FIRST_ANALYSIS_SECONDS)
+        tasks += map(asyncio.create_task, watched)
 
         # The long request line is for host lists.
         runner = web.AppRunner(

@@ -23,4 +23,5 @@ def code_hash() -> str:
 
 def settings_hash(*settings: object) -> str:
     """Of the code, and of these settings."""
-    return hashlib.sha256(msgspec.json.encode([code_hash(), *settings], order="sorted")).hexdigest()[:16]
+    plain = msgspec.to_builtins([code_hash(), *settings], str_keys=True)
+    return hashlib.sha256(msgspec.json.encode(plain, order="sorted")).hexdigest()[:16]

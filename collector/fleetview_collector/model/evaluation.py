@@ -1,4 +1,4 @@
-"""What evaluation has concluded about a host, apart from its incidents."""
+"""What evaluation has concluded about a host, apart from its incidents. It is stored as the host's checkpoint."""
 
 from dataclasses import dataclass, field
 
@@ -19,8 +19,8 @@ class HostEvalState:
     first_seen: Micros = FOREVER
     last_seen: Micros = 0
     look_again_at: Micros | None = None
-    # Whether other hosts' late readings could show that it was unreachable.
-    has_gaps: bool = False
+    # When its readings last resumed after a gap. Other hosts' late readings could show that it was unreachable.
+    gaps_until: Micros = 0
     lagging: frozenset[int] = frozenset()
     diagnosed: Micros = 0
     fleet_reported_until: Micros = 0
@@ -29,6 +29,8 @@ class HostEvalState:
     clock_note: ClockNote = field(default_factory=ClockNote)
     # Why its latest diagnosis failed. The other fields are then those of the one before.
     error: str | None = None
+    # Names the rules and settings under which its whole history was last diagnosed.
+    rules: str = ""
 
 
 NOT_DIAGNOSED = HostEvalState()

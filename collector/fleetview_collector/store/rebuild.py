@@ -17,6 +17,7 @@ from fleetview_collector.store.db.layout import FILE_NAME, WAL_NAME
 from fleetview_collector.store.rebuild_report import UNNAMED_HOST, Outcome
 from fleetview_collector.store.samples import inventory, sealed, sealing, state_runs
 from fleetview_collector.store.samples.sealed import SHARD_KEYS
+from fleetview_collector.store.state import checkpoints
 from fleetview_core.model.facts import NO_GPU
 from fleetview_core.util import lockfile, times
 from fleetview_core.util.errors import FleetviewError, first_line
@@ -68,6 +69,8 @@ def _salvage(cursor: Cursor, database: Database, outcome: Outcome) -> None:
     cursor.execute("DELETE FROM meta WHERE key = 'format'")
     # With a new id, agents describe themselves again and repeat this boot's events.
     unless = {"meta": "WHERE key != 'store_id'"}
+    # The history behind a checkpoint may be lost, or have grown.
+    unless[checkpoints.TABLE] = "WHERE false"
     for table in (table for table in schema.TABLES if table in known):
         try:
             cursor.execute(f"INSERT INTO {table} BY NAME FROM old.{table} {unless.get(table, '')}")

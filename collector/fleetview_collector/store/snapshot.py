@@ -33,7 +33,7 @@ class FleetSnapshot:
     identity_notes: Mapping[str, SourceHealth] = field(default_factory=dict)
     # Its position in the change feed.
     position: Micros = 0
-    # False until every host has been diagnosed since the start. The rules or the settings may have changed.
+    # False after a start while some host has no checkpoint, until each has been diagnosed.
     is_evaluated: bool = False
     _configs: ConfigCache = field(default_factory=ConfigCache)
 

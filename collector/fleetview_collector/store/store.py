@@ -4,9 +4,9 @@ Each command runs in the database's writer thread. It makes its changes and its 
 transaction, and replaces the snapshot only once that is committed.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from duckdb import DuckDBPyConnection as Cursor
 
@@ -18,13 +18,21 @@ from fleetview_collector.store.db.database import Database, transaction
 from fleetview_collector.store.db.feed import ChangeKind
 from fleetview_collector.store.samples import inventory
 from fleetview_collector.store.snapshot import FleetSnapshot
-from fleetview_collector.store.state import audit_log, availability, declarations, incidents, registry
+from fleetview_collector.store.state import audit_log, availability, checkpoints, declarations, incidents, registry
 from fleetview_collector.store.state.audit_log import OperatorAction
 from fleetview_collector.store.state.incidents import StoredIncident
 from fleetview_core.catalog.causes import HOST_SILENT
 from fleetview_core.catalog.xids import XidTable
 from fleetview_core.config.settings import Settings
 from fleetview_core.util.times import FOREVER, Micros
+
+
+class HostResult(NamedTuple):
+    """What one host's diagnosis changes."""
+
+    state: HostEvalState
+    incidents: Sequence[StoredIncident] = ()
+    intervals: availability.Replacement | None = None
 
 
 class Store:
@@ -43,31 +51,39 @@ class Store:
         """For the parts of the snapshot that are derived again after a start."""
         self.database.write(lambda _: self.publish(**changes))
 
+    def changed_incidents(self, stored: list[StoredIncident], found: Iterable[Incident]) -> list[StoredIncident]:
+        """What to save so that what was found takes the place of `stored`."""
+        before, said = {one.id: one for one in stored}, self.snapshot.audit_log
+        return [
+            one for one in incidents.reconcile(stored, found) if incidents.as_resolved(one, said) != before.get(one.id)
+        ]
+
     def replace_incidents(self, detector: str, stored: list[StoredIncident], found: Iterable[Incident]) -> None:
-        """What was found takes the place of `stored`."""
-        if changed := self._changed(stored, found):
+        if changed := self.changed_incidents(stored, found):
             self.database.write(self._commit, {detector: changed})
 
-    def save_diagnoses(
-        self,
-        stored: list[StoredIncident],
-        found: Iterable[Incident],
-        intervals: availability.Update,
-        evaluations: Mapping[str, HostEvalState],
-        also_due: Callable[[list[StoredIncident]], Iterable[str]],
-    ) -> None:
-        """Some hosts' results, all at once. `also_due` names the other hosts that changed incidents bear on."""
-        changed = self._changed(stored, found)
-        due = dict.fromkeys(also_due(changed), FOREVER)
-        self.database.write(
-            lambda cursor: self._commit(
-                cursor,
-                {incidents.HOST_DIAGNOSIS: changed},
-                due,
-                lambda: availability.save(cursor, intervals),
-                evaluations={**self.snapshot.evaluations, **evaluations},
-            )
-        )
+    def save_diagnoses(self, basis: FleetSnapshot, results: Mapping[str, HostResult], also_due: set[str]) -> set[str]:
+        """Saves some hosts' results at once. Returns those that it has not saved, as they were diagnosed meanwhile."""
+
+        def save(cursor: Cursor) -> set[str]:
+            present, known = self.snapshot.evaluations, self.snapshot.registry.hosts
+            kept = {
+                name: one
+                for name, one in results.items()
+                if name in known and present.get(name) is basis.evaluations.get(name)
+            }
+            states = {name: one.state for name, one in kept.items()}
+
+            def the_rest() -> None:
+                availability.save(cursor, {name: one.intervals for name, one in kept.items() if one.intervals})
+                checkpoints.save(cursor, present, states)
+
+            changed = {incidents.HOST_DIAGNOSIS: [incident for one in kept.values() for incident in one.incidents]}
+            due = {ChangeKind.HISTORY: dict.fromkeys(also_due, FOREVER)}
+            self._commit(cursor, changed, due, the_rest, evaluations={**present, **states})
+            return results.keys() - kept.keys()
+
+        return self.database.write(save)
 
     def record_actions(self, actions: list[OperatorAction]) -> None:
         """A resolution closes its incident at once, as its detector would at its next run."""
@@ -79,24 +95,18 @@ class Store:
             self._commit(
                 cursor,
                 {detector: [still_open[key] for key in ids] for detector, ids in by_detector.items()},
-                {host: FOREVER for one in actions if one.kind != "ack" for host in one.hosts},
+                {ChangeKind.ACTIONS: {host: FOREVER for one in actions for host in one.hosts_to_diagnose}},
                 lambda: audit_log.save(cursor, actions),
                 audit_log=self.snapshot.audit_log.with_actions(actions),
             )
 
         self.database.write(record)
 
-    def _changed(self, stored: list[StoredIncident], found: Iterable[Incident]) -> list[StoredIncident]:
-        before, said = {one.id: one for one in stored}, self.snapshot.audit_log
-        return [
-            one for one in incidents.reconcile(stored, found) if incidents.as_resolved(one, said) != before.get(one.id)
-        ]
-
     def _commit(
         self,
         cursor: Cursor,
         by_detector: Mapping[str, list[StoredIncident]],
-        due: Mapping[str, Micros] = {},
+        due: Mapping[ChangeKind, Mapping[str, Micros]] = {},
         also: Callable[[], None] = lambda: None,
         **published: Any,
     ) -> None:
@@ -104,7 +114,7 @@ class Store:
         position, said = self.next_position(), published.get("audit_log", self.snapshot.audit_log)
         # Here, since an operator may have resolved one while it was being found.
         saved = {name: [incidents.as_resolved(one, said) for one in own] for name, own in by_detector.items()}
-        changes = {ChangeKind.HISTORY: due, **_changes_of(saved)}
+        changes = {**due, **_changes_of(saved)}
         with transaction(cursor):
             also()
             for detector, own in saved.items():
@@ -120,13 +130,15 @@ class Store:
         known = declarations.apply(cursor, registry.load(cursor), settings.pool, self.clock())
         still_open = incidents.all_open(cursor)
         unreachable = (one.incident.host for one in still_open if one.incident.cause == HOST_SILENT.id)
+        states = checkpoints.load(cursor, known.hosts)
         return FleetSnapshot(
             known,
             audit_log.load(cursor),
             XidTable(settings.xid, settings.sxid),
             {one.id: one for one in still_open},
-            dict.fromkeys(unreachable, HostEvalState(has_stopped=True, is_unreachable=True)),
+            dict.fromkeys(unreachable, HostEvalState(has_stopped=True, is_unreachable=True)) | states,
             position=feed.head(cursor),
+            is_evaluated=len(states) == len(known.hosts) and all(one.diagnosed for one in states.values()),
         )
 
 

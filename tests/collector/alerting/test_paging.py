@@ -10,13 +10,13 @@ from email.utils import formatdate
 import pytest
 from yarl import URL
 
+from fleetview_analysis.diagnosis import diagnose
 from fleetview_collector.alerting import destinations, sizes
 from fleetview_collector.alerting.endpoints import Endpoint
 from fleetview_collector.alerting.senders import webhook
 from fleetview_collector.alerting.senders.webhook import WebhookSender
 from fleetview_collector.app import server
 from fleetview_collector.app.housekeeping import Housekeeper
-from fleetview_collector.evaluation import hosts
 from fleetview_collector.ingest import queue
 from fleetview_collector.ingest.writer import Writer
 from fleetview_collector.model.messages import Message, NotSent
@@ -120,7 +120,7 @@ async def test_a_teams_workflow_gets_a_card_beside_the_usual_fields(hook, monkey
 
 
 def test_hosts_that_cannot_be_diagnosed_are_unknown_and_page(tmp_path, hook, monkeypatch):
-    monkeypatch.setattr(hosts, "diagnose", lambda *_: 1 / 0)
+    monkeypatch.setattr(diagnose, "diagnose", lambda *_: 1 / 0)
     with collector(tmp_path, pager={"url": hook.url, "severity": "critical"}) as served:
         Outage(served, "a", "b")
         assert "The diagnosis of 2 hosts fails" in hook.wait(1)[0]["text"]

@@ -25,8 +25,10 @@ class ChangeKind(StrEnum):
     MILESTONES = "milestones"
     CONFIG = "config"
     PROCESSES = "processes"
-    # Anything else that a diagnosis reads: late readings, other GPUs, software reports, an operator's action.
+    # Anything else that a diagnosis reads: late readings, other GPUs, software reports.
     HISTORY = "history"
+    # What operators have done that bears on a diagnosis.
+    ACTIONS = "actions"
     # Incidents that the diagnosis of one host found, in live data or in a recording; and those of a detector.
     HOST_INCIDENTS = "host-incidents"
     RECORDED_INCIDENTS = "recorded-incidents"

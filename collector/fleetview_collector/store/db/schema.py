@@ -114,7 +114,9 @@ TABLES = {
     },
     # Who was running on a GPU when it logged an event.
     "event_owner": dict.fromkeys(("host", "id", "job", "user"), "VARCHAR"),
-    # The change feed: see store/state/feed.py.
+    # Each host's checkpoint, as JSON.
+    "host_evaluation": {"host": "VARCHAR", "state": "VARCHAR"},
+    # The change feed: see store/db/feed.py.
     "change": {"seq": "BIGINT", "kind": "VARCHAR", "hosts": "VARCHAR[]", "earliest": "BIGINT[]"},
     **{name: columns for kind in other_kinds() for name, columns in tables_of(kind).items()},
     **anomaly_tables.TABLES,

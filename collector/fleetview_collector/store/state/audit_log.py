@@ -50,6 +50,11 @@ class OperatorAction(Struct, frozen=True, dict=True):
     def holds(self, at: Micros) -> bool:
         return self.ts <= at < (self.until or FOREVER)
 
+    @property
+    def hosts_to_diagnose(self) -> list[str]:
+        """An acknowledgement or a plain silence bears only on alerts."""
+        return self.hosts if self.maintenance or self.kind in ("resolve", "forget") else []
+
     @cached_property
     def _named(self) -> frozenset[str]:
         return frozenset(self.hosts)

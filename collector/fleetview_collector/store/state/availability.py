@@ -13,36 +13,43 @@ from fleetview_core.schemas import GpuState
 from fleetview_core.util.times import Micros
 
 
-class Update(NamedTuple):
-    """By host: the intervals that replace its stored ones from its horizon on."""
+class Replacement(NamedTuple):
+    """The intervals that take the place of a host's stored ones from its horizon on."""
 
-    intervals: dict[str, list[Interval]]
-    horizons: dict[str, Micros]
+    horizon: Micros
+    intervals: list[Interval]
 
 
-def compare(cursor: Cursor, fresh: dict[str, list[Interval]], horizons: dict[str, Micros]) -> Update:
-    """Leaves out the hosts whose intervals have not changed."""
-    stored = defaultdict(list)
-    joined, parameters = horizons_of("host", {host: horizons[host] for host in fresh})
+def stored(cursor: Cursor, horizons: dict[str, Micros]) -> defaultdict[str, list[Interval]]:
+    """By host: those that reach its horizon."""
+    found = defaultdict(list)
+    joined, parameters = horizons_of("host", horizons)
     cursor.execute(
         f"""SELECT host, {", ".join(Interval._fields)} FROM availability JOIN {joined} USING (host)
-        WHERE until >= horizon""",
+        WHERE until >= horizon AND until >= {min(horizons.values()):d}""",
         parameters,
     )
     for host, *row in cursor.fetchall():
-        stored[host].append(Interval(*row))
-    spliced = {host: intervals.spliced(stored[host], found, horizons[host]) for host, found in fresh.items()}
-    changed = {host: found for host, found in spliced.items() if set(found) != set(stored[host])}
-    return Update(changed, {host: horizons[host] for host in changed})
+        found[host].append(Interval(*row))
+    return found
 
 
-def save(cursor: Cursor, update: Update) -> None:
-    if not update.horizons:
+def replacement(before: list[Interval], fresh: list[Interval], horizon: Micros) -> Replacement | None:
+    """None if nothing has changed."""
+    spliced = intervals.spliced(before, fresh, horizon)
+    return None if set(spliced) == set(before) else Replacement(horizon, spliced)
+
+
+def save(cursor: Cursor, by_host: dict[str, Replacement]) -> None:
+    if not by_host:
         return
-    rows = [{"host": host, **one._asdict()} for host, found in update.intervals.items() for one in found]
-    joined, parameters = horizons_of("host", update.horizons)
+    rows = [{"host": host, **one._asdict()} for host, new in by_host.items() for one in new.intervals]
+    horizons = {host: new.horizon for host, new in by_host.items()}
+    joined, parameters = horizons_of("host", horizons)
     cursor.execute(
-        f"DELETE FROM availability old USING {joined} h WHERE old.host = h.host AND until >= horizon", parameters
+        f"""DELETE FROM availability old USING {joined} h
+        WHERE old.host = h.host AND until >= horizon AND until >= {min(horizons.values()):d}""",
+        parameters,
     )
     cursor.execute(f"INSERT INTO availability BY NAME FROM {rows_of('availability')}", as_parameter(rows))
 

@@ -5,7 +5,7 @@ from duckdb import DuckDBPyConnection as Cursor
 from fleetview_collector.model.registry import Registry
 from fleetview_collector.model.registry_draft import RegistryDraft
 from fleetview_collector.store.db.database import OF_HOSTS, transaction
-from fleetview_collector.store.state import registry
+from fleetview_collector.store.state import checkpoints, registry
 from fleetview_core.config.settings import PoolSettings
 from fleetview_core.util import hostlists
 from fleetview_core.util.errors import FleetviewError
@@ -36,6 +36,7 @@ def apply(cursor: Cursor, known: Registry, pools: dict[str, PoolSettings], now: 
     with transaction(cursor):
         registry.save(cursor, draft)
         cursor.execute(f"DELETE FROM availability WHERE {OF_HOSTS}", {"hosts": dropped})
+        cursor.execute(f"DELETE FROM {checkpoints.TABLE} WHERE {OF_HOSTS}", {"hosts": dropped})
         cursor.execute(f"DELETE FROM incident WHERE {OF_HOSTS} AND NOT imported", {"hosts": dropped})
         cursor.execute(f"DELETE FROM host WHERE {OF_HOSTS}", {"hosts": unknown})
     for name in unknown:
