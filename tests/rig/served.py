@@ -13,6 +13,7 @@ import fleetview
 from fleetview.main import main
 from fleetview_agent.export.telemetry import Encoder
 from fleetview_collector.app import server
+from fleetview_core.catalog.xids import Override
 from fleetview_core.config.settings import CollectorSettings, Settings
 from fleetview_core.model import wire
 from fleetview_core.model.facts import HostFacts
@@ -64,8 +65,12 @@ class Served:
             self._stop()
             self._thread.join()
 
-    def restart(self):
+    def restart(self, replay=False):
+        """With `replay`, under a changed setting that means nothing, so that all history is evaluated again."""
         self.__exit__()
+        if replay:
+            overrides = self._settings.get("xid", {})
+            self._settings["xid"] = {**overrides, 900 + len(overrides): Override(name="unused")}
         self.__enter__()
 
     def token(self, role):

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 RECONNECT_GRACE = 45 * SECOND
 # Histories with more state runs and events than this take about a tenth of a second, and go to a worker process.
 MANY_FACTS = 5000
+MOST_URGENT_FACTS = 1000
 ATTEMPTS = 3
 
 
@@ -95,7 +96,7 @@ class Diagnoser:
             by_host = {host: windows[host.name] for host in hosts}
             if not self._workers:
                 sizes = histories.sizes(self._cursor, {host: window.start for host, window in by_host.items()})
-                left_out |= {name for name, size in sizes.items() if size > MANY_FACTS // 5}
+                left_out |= {name for name, size in sizes.items() if size > MOST_URGENT_FACTS}
                 by_host = {host: window for host, window in by_host.items() if host.name not in left_out}
             results, cut_short = self._judge(fleet, observed, by_host) if by_host else ({}, [])
             overtaken = self._save(fleet, results, observed.at)

@@ -20,7 +20,7 @@ def test_an_acknowledgement_is_signed_kept_and_lapses_when_it_gets_worse(served)
     live(served, "a", events=[xid(-9, 0, 94, start=now())])
     (incident,) = served.incidents()
     assert served.command("ack", incident["id"][:6], "-m", "mine", "--by", "night-shift").exit_code == 0
-    served.restart()
+    served.restart(replay=True)
     said = served.incidents()[0]["acknowledged"]
     assert (said["by"], said["comment"], now() - from_iso(said["ts"]) < MINUTE) == ("night-shift", "mine", True)
     assert "acked" in served.command("status").output
@@ -35,7 +35,7 @@ def test_resolve_closes_what_was_logged_and_a_new_line_is_a_new_incident(served)
     assert served.command("resolve", "a").output == "Resolved gsp-timeout on a.\n"
     again = served.command("resolve", "a")
     assert (again.exit_code, again.output) == (0, "No incident is open on a.\n")
-    served.restart()
+    served.restart(replay=True)
     (closed,) = served.incidents(all=True)
     assert (closed["closed"], served.client.status()["gpus"]["available"]) == (closed["resolved"]["ts"], 2)
     assert [step["kind"] for step in served.client.incident(closed["id"])["timeline"]] == [
@@ -91,7 +91,7 @@ def test_a_forgotten_host_leaves_until_it_reports_again(served):
     send_host(served, "retired", 10, start=start)
     assert "Still reporting: stays" in served.command("forget", "stays").output
     assert served.command("forget", "retired").exit_code == 0
-    served.restart()
+    served.restart(replay=True)
     assert (served.incidents(), served.client.status()["headline"]) == ([], "2 of 2 GPUs usable")
     assert served.client.status(at=to_iso(at(5, start)))["headline"] == "4 of 4 GPUs usable"
     send_host(served, "retired", 1, start=now())

@@ -87,7 +87,7 @@ def test_day_by_day_gives_what_a_fresh_start_finds(served, seed):
         return incidents, served.client.query("FROM availability ORDER BY ALL")
 
     before = state()
-    served.restart()
+    served.restart(replay=True)
     assert state() == before
     assert len(before[0]) > 10
 
@@ -119,7 +119,7 @@ def test_a_drop_names_its_hosts_its_cause_and_the_upgrade(served):
     assert served.client.status(cause="cuda-unavailable")["problems"][0]["incidents"] == 4
     assert served.client.host("gpu01")["incidents"][0]["id"] == drop["id"]
 
-    served.restart()
+    served.restart(replay=True)
     for number in range(16):
         send_host(served, f"gpu{number:02}", 100, since=80)
     (closed,) = served.incidents(all=True, cause="availability-drop")

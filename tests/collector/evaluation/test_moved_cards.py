@@ -39,7 +39,7 @@ def test_a_renamed_host_keeps_its_fault_and_is_counted_once(served, start, code)
     served.send("new", **facts(start, [0, 1], 360, 610))
     for _ in range(2):
         assert faults(served) == [(["new"], [uuid(1)], [code])]
-        served.restart()
+        served.restart(replay=True)
     status = served.client.status()
     assert (status["headline"], status["hosts"]["total"], status["hosts_to_drain"]) == ("1 of 2 GPUs usable", 1, 1)
     assert [one["host"] for one in served.client.hosts()] == ["new"]
@@ -80,7 +80,7 @@ def test_a_hosts_own_token_cannot_retire_another_host(served, start):
     for _ in range(2):
         assert [(one["cause"], one["hosts"]) for one in served.incidents()] == [("host-silent", ["silent"])]
         assert served.client.status()["hosts"]["total"] == 2
-        served.restart()
+        served.restart(replay=True)
 
 
 def test_a_card_that_is_put_back_gets_its_own_xid(served, start):

@@ -1,48 +1,11 @@
 """Rounds of evaluation, with each commit placed exactly."""
 
-import contextlib
-
 import pytest
 
-from fleetview_collector.app.collector import Collector
-from fleetview_collector.model import batch
 from fleetview_collector.model.selection import Selection
 from fleetview_collector.queries import totals
-from fleetview_collector.store.db.database import Database
 from fleetview_collector.store.samples import state_runs
-from fleetview_core.config.settings import Settings
-from fleetview_core.model.facts import HostFacts
-from fleetview_core.util.times import SECOND
-from tests.rig.facts import START, gpus, heartbeats, readings, xid
-
-
-class Stepped:
-    """A collector whose loops do not run, and whose clock is at its newest reading."""
-
-    def __init__(self, database):
-        self.now = START
-        self.collector = Collector(database, Settings(), lambda: self.now)
-
-    def send(self, host, cards, first, last, events=(), **values):
-        self.now = START + (last - 10) * SECOND
-        read = readings(cards, first, last, nvml_error=0, **values) + heartbeats(first, last)
-        made = batch.from_import(
-            HostFacts(host, gpus=[gpus(8)[one] for one in cards], readings=read), None, False, self.now
-        )
-        made.imported, made.facts.events = False, list(events)
-        self.collector.writer.commit([made])
-
-    async def open_incidents(self):
-        await self.collector.evaluation.catch_up()
-        return {(one.host, one.cause) for one in self.collector.store.snapshot.live_incidents.values()}
-
-
-@pytest.fixture
-def fleet(tmp_path):
-    with contextlib.closing(Database(tmp_path)) as database:
-        made = Stepped(database)
-        yield made
-        made.collector.close()
+from tests.rig.facts import START, xid
 
 
 @pytest.mark.parametrize("old_host_goes_on", [False, True])

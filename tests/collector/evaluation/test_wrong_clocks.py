@@ -31,7 +31,7 @@ def test_an_xid_from_the_future_is_open_now_and_can_be_ended(served, end):
     else:
         assert served.command("resolve", "gpu001").exit_code == 0
     assert causes(served) == []
-    served.restart()
+    served.restart(replay=True)
     assert causes(served) == []
 
 
