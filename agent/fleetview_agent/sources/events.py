@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fleetview_core.catalog.events import EventKind
 from fleetview_core.catalog.xids import details
 from fleetview_core.model.facts import DriverEvent, stable_id
+from fleetview_core.parsers.kernel import repeats
 from fleetview_core.parsers.kernel.messages import Message
 from fleetview_core.util.times import SECOND, Micros
 
@@ -90,9 +91,9 @@ class EventMerger:
     def _merge(self, line: Line, now: float) -> bool:
         """Whether the line is an event of its own."""
         message, parsed = line.message, details(line.message.text)
-        key = (message.kind, message.code, message.pci or line.gpu, line.source, parsed._replace(process=None))
-        # The order of recovery actions and driver loads matters, so they are never merged.
-        merges = parsed.recovery is None and message.kind != EventKind.DRIVER_LOAD
+        meaning = repeats.meaning(message.kind, message.text, parsed)
+        key = (message.kind, message.code, message.pci or line.gpu, line.source, parsed.pid, meaning)
+        merges = repeats.is_countable(message.kind, message.code)
         is_repeat = merges and (message.is_detail or abs(line.at - self._last_seen.get(key, 0)) <= REPEAT)
         self._last_seen[key] = line.at
         held = self._held.get(key)

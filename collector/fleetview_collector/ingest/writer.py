@@ -19,7 +19,7 @@ from fleetview_collector.store.db.database import Database, transaction
 from fleetview_collector.store.db.feed import ChangeKind
 from fleetview_collector.store.samples import component_readings, readings
 from fleetview_collector.store.samples.readings import IMPORTED, KEY, TIME, Table
-from fleetview_collector.store.state import declarations, records, registry
+from fleetview_collector.store.state import declarations, records, registry, storms
 from fleetview_collector.store.store import Store
 from fleetview_core import schemas
 from fleetview_core.catalog.events import MILESTONES
@@ -42,6 +42,7 @@ _Admitted = tuple[IngestBatch, Mapping[str, Device]]
 class Writer:
     def __init__(self, database: Database, settings: Settings | None = None, clock: Clock = times.now) -> None:
         settings = settings or Settings()
+        database.write(storms.fold_stored)
         self.store, self._folder = Store(database, settings, clock), database.folder
         self._pools, self._clocks = declarations.pool_by_host(settings.pool), HostClocks()
 

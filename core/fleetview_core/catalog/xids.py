@@ -207,12 +207,23 @@ _CAUSED_BY = re.compile(r"caused by previous Xid (\d{1,5})")
 
 def details(message: str) -> Details:
     process = _PROCESS.search(message)
+    pid, name = (int(process[1]), process[2] if process[2] != "<unknown>" else None) if process else (None, None)
+    # Most lines say nothing more, and a storm has many. This is several times quicker than the patterns.
+    lower = message.lower()
+    if not (
+        "fatal" in lower
+        or "severity" in lower
+        or "recovery" in lower
+        or "caused by" in lower
+        or "(0x" in lower.replace(" ", "")
+    ):
+        return Details(pid, name, None, None, None)
     # A user picks the process name, so it must not pass for the driver's words.
     said = _NAME.sub("", message, count=1)
     fatal, recovery, caused_by = _FATAL.search(said), _RECOVERY.search(said), _CAUSED_BY.search(said)
     return Details(
-        pid=int(process[1]) if process else None,
-        process=process[2] if process and process[2] != "<unknown>" else None,
+        pid=pid,
+        process=name,
         fatal=not fatal[1] if fatal else None,
         recovery=int(recovery[1], 16) if recovery and "recovery action" in said else None,
         caused_by=int(caused_by[1]) if caused_by else None,

@@ -12,8 +12,17 @@ from fleetview_collector.ingest.otlp.resources import Unusable, name
 from fleetview_collector.model.batch import MAX_CLOCK_LEAD, IngestBatch, Rejections
 from fleetview_core.catalog.events import EventKind
 from fleetview_core.model import software, wire
-from fleetview_core.model.facts import NO_GPU, DriverEvent, Gpu, HostFacts, Snapshot, Topic, stable_id
-from fleetview_core.parsers.kernel.messages import START, MessageParser
+from fleetview_core.model.facts import (
+    MAX_MESSAGE_LENGTH,
+    NO_GPU,
+    DriverEvent,
+    Gpu,
+    HostFacts,
+    Snapshot,
+    Topic,
+    stable_id,
+)
+from fleetview_core.parsers.kernel.messages import message_in
 from fleetview_core.util import pci
 from fleetview_core.util.times import Micros
 
@@ -22,6 +31,8 @@ _REPORTS: dict[Topic, Any] = {
     Topic.CONTAINERS: software.ContainerReport,
     Topic.ENVIRONMENTS: software.EnvironmentReport,
 }
+_KINDS = frozenset(EventKind)
+_OWN_ATTRIBUTES = ("fleetview.", "event.name", wire.GPU_ID)
 
 
 def decode(body: bytes, now: Micros) -> tuple[list[IngestBatch], Rejections]:
@@ -58,6 +69,10 @@ def _add(record: LogRecord, facts: HostFacts, now: Micros) -> None:
     at = (record.time_unix_nano or record.observed_time_unix_nano) // 1000
     if not 0 < at <= now + MAX_CLOCK_LEAD:
         raise Unusable("no time, or a time over a day ahead of the collector's clock")
+    # A log shipper's records say everything in their line, and come by the hundred thousand in a storm.
+    if not record.event_name and not any(pair.key.startswith(_OWN_ATTRIBUTES) for pair in record.attributes):
+        facts.events.append(_event_of_line(record.body.string_value[:MAX_MESSAGE_LENGTH], at))
+        return
     found = resources.attributes(record.attributes)
     event_name = record.event_name or str(found.get("event.name", ""))
     gpu, address = name(found, wire.GPU_ID), pci.normalise(name(found, wire.GPU_PCI) or "")
@@ -77,12 +92,18 @@ def _add(record: LogRecord, facts: HostFacts, now: Micros) -> None:
         raise Unusable(f"unknown event {event_name[:100]}")
 
 
+def _event_of_line(message: str, at: Micros) -> DriverEvent:
+    if (said := message_in(message)) is None:
+        raise Unusable("not a driver event")
+    key = stable_id(at, str(said.kind), said.code, said.pci, None, message)
+    return DriverEvent(key, at, at, said.kind, message, said.code, said.pci)
+
+
 def _event(found: dict[str, Any], message: str, at: Micros, gpu: str | None, address: str | None) -> DriverEvent:
     """What the attributes leave out is read from the line, so any shipper of kernel logs can report."""
-    start, parser = START.search(message), MessageParser()
-    said = next(iter(parser.feed(message[start.start() :]) + parser.flush()), None) if start else None
+    said = message_in(message)
     kind = name(found, wire.EVENT_KIND) or (said.kind if said else None)
-    if kind not in list(EventKind):
+    if kind not in _KINDS:
         raise Unusable(f"unknown event kind {kind}" if kind else "not a driver event")
     code = _number(found, wire.EVENT_CODE) or (said.code if said else None)
     if code is None and kind in (EventKind.XID, EventKind.SXID):

@@ -93,6 +93,8 @@ TABLES = {
         **dict.fromkeys(("ts", "last_ts"), TIME),
         **dict.fromkeys(("code", "count", "arrived"), "BIGINT"),
     },
+    # The lines of storms, which `driver_event` only counts.
+    "folded_line": dict.fromkeys(("hash", "ts", "count"), "BIGINT"),
     "snapshot": {"gpu_key": "INTEGER", "topic": "VARCHAR", "ts": "BIGINT", "body": "VARCHAR", "arrived": "BIGINT"},
     "import_fingerprint": {"host": "VARCHAR", "fingerprint": "VARCHAR", "first_reading": "BIGINT"},
     # `revision` is unused, but a rebuild from format 1 copies every column.

@@ -1,7 +1,7 @@
 """Writes and reads driver events and snapshots."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -11,6 +11,7 @@ from fleetview_analysis.diagnosis.changes import Milestone
 from fleetview_analysis.model.clocks import CLOCK_AHEAD
 from fleetview_collector.store.db.database import OF_HOSTS, as_parameter, horizons_of, rows_of, scalar
 from fleetview_collector.store.db.schema import MILESTONE_KINDS, RESOLVED_EVENTS
+from fleetview_collector.store.state import storms
 from fleetview_core.catalog.events import EventKind
 from fleetview_core.catalog.xid_registers import NVLINK_4, NVLINK_5
 from fleetview_core.catalog.xids import RECOVERY_ACTION_XID
@@ -28,25 +29,23 @@ _SAME_LINE_FROM_ELSEWHERE = f"""
 """
 
 
-def write_events(cursor: Cursor, events: Iterable[tuple[str, DriverEvent]], arrived: Micros, retime: bool) -> int:
+def write_events(cursor: Cursor, events: Sequence[storms.Logged], arrived: Micros, retime: bool) -> int:
     """Returns how many rows changed. A repeat may raise the count, or bring the kernel's line for an NVML event."""
-    rows = [
-        {"host": host, "id": event.id, "kind": event.kind, "gpu": event.gpu, "pci": event.pci, "message": event.message}
-        | {"source": event.source, "ts": event.at, "last_ts": event.last, "code": event.code, "count": event.count}
-        | {"arrived": arrived}
-        for host, event in events
-    ]
-    if not rows:
-        return 0
+    events, folded = storms.fold(cursor, events, arrived)
+    if not events:
+        return folded
+    rows = [storms.as_row(host, event, arrived) for host, event in events]
+    sent = f"FROM {rows_of('driver_event')}"
+    if any(event.source == IMPORTED for _, event in events):
+        is_known = f"source = '{IMPORTED}' AND EXISTS ({_SAME_LINE_FROM_ELSEWHERE})"
+        sent = f"WITH sent AS ({sent}) FROM sent WHERE NOT ({is_known})"
     changed: int = scalar(
         cursor,
         f"""
         MERGE INTO driver_event old
         USING (
-            WITH sent AS (FROM {rows_of("driver_event")})
-            FROM sent WHERE NOT (source = '{IMPORTED}' AND EXISTS ({_SAME_LINE_FROM_ELSEWHERE}))
-            QUALIFY row_number() OVER (PARTITION BY host, id ORDER BY count DESC, source = 'nvml') = 1
-        ) new ON old.host = new.host AND old.id = new.id
+            {sent} QUALIFY row_number() OVER (PARTITION BY host, id ORDER BY count DESC, source = 'nvml') = 1
+        ) new ON old.host = new.host AND old.id = new.id AND old.arrived >= {storms.earliest_arrival(events):d}
         WHEN MATCHED AND $retime AND old.ts != new.ts THEN UPDATE
             SET ts = new.ts, last_ts = new.last_ts, count = greatest(old.count, new.count), arrived = new.arrived
         WHEN MATCHED AND (new.count > old.count OR (old.source = 'nvml' AND new.source != 'nvml')) THEN UPDATE
@@ -56,7 +55,7 @@ def write_events(cursor: Cursor, events: Iterable[tuple[str, DriverEvent]], arri
         """,
         {**as_parameter(rows), "retime": retime},
     )
-    return changed
+    return changed + folded
 
 
 def write_snapshots(cursor: Cursor, snapshots: Sequence[tuple[int, Snapshot]], arrived: Micros) -> int:

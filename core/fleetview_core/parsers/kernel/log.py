@@ -7,14 +7,12 @@ from itertools import pairwise
 from fleetview_core.catalog.events import RESTARTS, EventKind
 from fleetview_core.catalog.xids import details
 from fleetview_core.model.facts import IMPORTED, NO_GPU, DriverEvent, Gpu, HostFacts, Snapshot, Topic, stable_id
+from fleetview_core.parsers.kernel import repeats
 from fleetview_core.parsers.kernel.dating import date_and_merge
 from fleetview_core.parsers.kernel.lines import Logged, Section, read_section
 from fleetview_core.parsers.kernel.stamps import Stamp
 from fleetview_core.parsers.recording import Recording, register
 from fleetview_core.util.times import MINUTE, SECOND, Micros
-
-# Past this many different lines of one code on one device in a minute, the rest are only counted.
-ROWS_PER_MINUTE = 10
 
 # A bug report rules off its parts, and lists several system logs under one rule.
 _NEXT_LOG = re.compile(r"_{20,}|\s*(/var/log/\S+|journalctl\b.*|dmesg\b.*):\s*|\*\*\* /.*|==> .* <==")
@@ -79,20 +77,9 @@ class _EventRows:
         device = (host, message.kind, message.code, message.pci)
         minute, second = self._as_written(host, stamp)
         key: tuple[object, ...] = (host, minute, second, message.text)
-        if key not in self._rows and self._rows_in_minute[device, minute] >= ROWS_PER_MINUTE:
-            said = details(message.text)
-            key = (
-                host,
-                minute,
-                message.code,
-                message.pci,
-                str(message.kind),
-                said.fatal,
-                said.recovery,
-                said.caused_by,
-                # Only where there is one, so that the ids of rows that are already stored stay the same.
-                *([str(said.action)] if said.action else []),
-            )
+        if key not in self._rows and self._rows_in_minute[device, minute] >= repeats.ROWS_PER_MINUTE:
+            meaning = repeats.meaning(message.kind, message.text, details(message.text))
+            key = (host, minute, message.code, message.pci, str(message.kind), *meaning)
         row = self._rows.get(key)
         if message.is_detail and (latest := self._latest.get(device)) and entry.at - latest.last <= SECOND:
             row = latest

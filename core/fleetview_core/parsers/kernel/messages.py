@@ -70,7 +70,7 @@ class MessageParser:
 
     def _single(self, line: str) -> Message | None:
         if found := _XID.match(line):
-            return Message(EventKind.XID, line, int(found[2]), pci.normalise(found[1]))
+            return _xid(line, found)
         if found := _SXID.match(line):
             return Message(EventKind.SXID, line, int(found[2]), pci.normalise(found[1]), is_detail=bool(found[3]))
         if found := _BOOT.match(line):
@@ -100,6 +100,21 @@ class MessageParser:
             named = re.search(rf"\(PCI:{_PCI}\)", line)
             return Message(EventKind.INIT_FAILED, line, pci=pci.normalise(named[1]) if named else address)
         return None
+
+
+def message_in(line: str) -> Message | None:
+    """Of one line that stands alone, with or without a log's own prefix."""
+    if not (start := START.search(line)):
+        return None
+    line = line[start.start() :]
+    if found := _XID.match(line):
+        return _xid(line.strip()[:MAX_MESSAGE_LENGTH], found)
+    parser = MessageParser()
+    return next(iter(parser.feed(line) + parser.flush()), None)
+
+
+def _xid(line: str, found: re.Match[str]) -> Message:
+    return Message(EventKind.XID, line, int(found[2]), pci.normalise(found[1]))
 
 
 class KmsgRecord(NamedTuple):
