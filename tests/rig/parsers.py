@@ -25,12 +25,8 @@ CASES = [path.read_text() for path in sorted((Path(__file__).parents[1] / "cases
 
 
 def check_otlp(body):
-    """The second of each pair may take the cached layout, its own or that of the valid request."""
-    cache = LayoutCache()
-    for one in (otlp.BODY, body, body):
-        # What dcgm-exporter's points mean depends on earlier ones, and the plain decoder is given none.
-        cache.exporters = LayoutCache().exporters
-        otlp.assert_agree(one, cache)
+    """It may take the cached layout of a valid request, and the second time its own."""
+    otlp.assert_agree_together([otlp.BODY, otlp.DESCRIBED, body, otlp.BODY, body, otlp.DESCRIBED], LayoutCache())
 
 
 def check_import(content):
@@ -86,7 +82,10 @@ _KERNEL_LOGS = [samples.BUG_REPORT, *samples.XID_LINES, *(lines for lines, _ in 
 _FAILED = samples.CSV + "Unable to determine the device handle for GPU1: 0000:5C:00.0: Unknown Error\n"
 _NVIDIA_SMI = [samples.QUERY, samples.XML, samples.CSV, samples.CSV.replace(", ", ";"), _FAILED]
 TARGETS = {
-    "otlp": (check_otlp, [_request(), _request("h2", 10, temperature=60), _request() + _request(at=10)]),
+    "otlp": (
+        check_otlp,
+        [_request(), _request("h2", 10, temperature=60), _request() + _request(at=10), otlp.DESCRIBED],
+    ),
     "kernel-log": (check_import, _encoded(_KERNEL_LOGS + [text for text in CASES if "NVRM" in text])),
     "nvidia-smi": (check_import, _encoded(_NVIDIA_SMI + [t for t in CASES if "NVIDIA-SMI" in t])),
     "dcgm": (check_import, _encoded([_scrape(""), _scrape(1_760_000_000_000) + "\n" + _scrape(1_760_000_030_000)])),

@@ -3,14 +3,18 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Middleware
+from google.protobuf.message import DecodeError
 from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
 
 from fleetview_collector.api.tokens import Bearer, Tokens
+from fleetview_collector.ingest import bodies
+from fleetview_collector.ingest.bodies import MAX_BODY_BYTES
+from fleetview_collector.ingest.otlp.protobuf import TooMany
+from fleetview_collector.ingest.otlp.requests import SMALL_BYTES, OtherHost
 from fleetview_collector.ingest.queue import Busy, NotStored
 from fleetview_collector.model.clock import Clock
 from fleetview_collector.model.refusals import Refusals
@@ -18,23 +22,16 @@ from fleetview_core.config.token_files import Role
 from fleetview_core.model import wire
 from fleetview_core.util.errors import FleetviewError
 
-# The same interface at twice the speed. Its own type stubs are wrong about `error`.
-if TYPE_CHECKING:
-    import zlib
-else:
-    from zlib_ng import zlib_ng as zlib
-
 log = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 64 * 2**20
 BODY_SECONDS = 60
 # Bodies that are still arriving share this much memory. A small one, such as a host's present reading, never waits.
-ARRIVING_BYTES, SMALL_BODY_BYTES = 2 * MAX_BODY_BYTES, 128 * 1024
+ARRIVING_BYTES = 2 * MAX_BODY_BYTES
 JSON = "application/json"
 BEARER = web.RequestKey("bearer", Bearer)
 
 _RPC_CODES = {400: 3, 401: 16, 403: 7, 404: 5, 405: 12, 413: 8, 415: 3, 429: 8, 500: 13, 503: 14}
-_WINDOW_BITS = {"gzip": 31, "x-gzip": 31, "deflate": 15}
+_ERROR_HEADERS = {429: {"Retry-After": "5"}, 503: {"Retry-After": "5"}, 401: {"WWW-Authenticate": "Bearer"}}
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -56,7 +53,7 @@ class _Arrivals:
             while len(body) <= MAX_BODY_BYTES and (chunk := await request.content.readany()):
                 body += chunk
                 self._held += len(chunk)
-                if self._held > ARRIVING_BYTES and len(body) > SMALL_BODY_BYTES:
+                if self._held > ARRIVING_BYTES and len(body) > SMALL_BYTES:
                     raise Busy
             return bytes(body)
         finally:
@@ -76,11 +73,6 @@ def guard(tokens: Tokens, roles: Mapping[Handler, Role | None], refusals: Refusa
     """`roles` has the role that each handler needs. One that is not in it is for operators alone."""
     arrivals = _Arrivals()
 
-    def refuse(request: web.Request, status: int, message: str) -> web.Response:
-        if request.path in (wire.METRICS_PATH, wire.LOGS_PATH) and request.method == "POST":
-            refusals.note(message, [sender_of(request)], clock())
-        return error_response(request, status, message)
-
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         request[_ARRIVALS] = arrivals
@@ -90,24 +82,41 @@ def guard(tokens: Tokens, roles: Mapping[Handler, Role | None], refusals: Refusa
                 # Any valid token may learn that there is no such route.
                 request[BEARER] = _authorise(request, tokens, None if match.http_exception else needed)
             return await handler(request)
-        except Refusal as refusal:
-            return refuse(request, refusal.status, str(refusal))
-        except FleetviewError as error:
-            return refuse(request, 400, str(error))
-        except Busy:
-            return error_response(request, 429, "The collector is behind with writing. Try again shortly.")
-        except NotStored as error:
-            return error_response(request, 503, f"The collector could not store this: {error}")
         except web.HTTPException as error:
             return error_response(request, error.status, f"{error.reason}: {request.method} {request.path[:200]}")
-        except ConnectionError:
-            return error_response(request, 400, "The connection broke before the body ended.")
         except Exception as error:
-            log.exception("%s %r failed", request.method, request.path)
-            # 503, because a sender throws away what gets a 500.
-            return refuse(request, 503, f"The collector failed on this request ({type(error).__name__}); see its log.")
+            status, message, is_refusal = explain(error, request.method, request.path)
+            if is_refusal and request.path in (wire.METRICS_PATH, wire.LOGS_PATH) and request.method == "POST":
+                refusals.note(message, [sender_of(request)], clock())
+            return error_response(request, status, message)
 
     return middleware
+
+
+def explain(error: Exception, method: str, path: str) -> tuple[int, str, bool]:
+    """The answer's status and message, and whether `status` should list it where a sender gets it."""
+    match error:
+        case Refusal():
+            return error.status, str(error), True
+        case FleetviewError():
+            return 400, str(error), True
+        case DecodeError():
+            return 400, f"The body is not an OTLP request: {error}", True
+        case OtherHost():
+            return 403, str(error), True
+        case bodies.TooLarge():
+            return 413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", True
+        case TooMany():
+            return 413, f"The body has more than {error}. Send it in smaller requests.", True
+        case Busy():
+            return 429, "The collector is behind with writing. Try again shortly.", False
+        case NotStored():
+            return 503, f"The collector could not store this: {error}", False
+        case ConnectionError():
+            return 400, "The connection broke before the body ended.", False
+    log.error("%s %r failed", method, path, exc_info=error)
+    # 503, because a sender throws away what gets a 500.
+    return 503, f"The collector failed on this request ({type(error).__name__}); see its log.", True
 
 
 def sender_of(request: web.Request) -> str:
@@ -117,40 +126,28 @@ def sender_of(request: web.Request) -> str:
 
 async def read_body(request: web.Request) -> bytes:
     """Decompressed, and within the limit both before and after."""
-    too_large = Refusal(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
-    encoding = request.headers.get("Content-Encoding", "").strip().lower() or "identity"
-    if encoding != "identity" and encoding not in _WINDOW_BITS:
+    encoding = encoding_of(request)
+    return bodies.unpack(await read_packed(request), encoding)
+
+
+def encoding_of(request: web.Request) -> str:
+    encoding = request.headers.get("Content-Encoding", "").strip().lower() or bodies.IDENTITY
+    if encoding not in bodies.ENCODINGS:
         raise Refusal(415, f"Content-Encoding {encoding[:40]} is not supported. Use gzip.")
+    return encoding
+
+
+async def read_packed(request: web.Request) -> bytes:
+    """As it was sent. Of one that is over the limit, it may be only enough for `bodies.unpack` to refuse."""
     if (request.content_length or 0) > MAX_BODY_BYTES:
-        raise too_large
+        raise bodies.TooLarge
+    if request.content.is_eof():
+        return request.content.read_nowait()
     try:
-        if request.content.is_eof():
-            body = request.content.read_nowait()
-        else:
-            async with asyncio.timeout(BODY_SECONDS):
-                body = await request[_ARRIVALS].read(request)
+        async with asyncio.timeout(BODY_SECONDS):
+            return await request[_ARRIVALS].read(request)
     except TimeoutError:
         raise Refusal(503, f"The body took longer than {BODY_SECONDS} s to arrive.") from None
-    if len(body) > MAX_BODY_BYTES:
-        raise too_large
-    if encoding == "identity":
-        return body
-    members, room = list[bytes](), MAX_BODY_BYTES
-    try:
-        # gzip allows several members, one after another.
-        for _ in range(1000):
-            if not body:
-                return b"".join(members)
-            inflater = zlib.decompressobj(_WINDOW_BITS[encoding])
-            members.append(inflater.decompress(body, room + 1))
-            if (room := room - len(members[-1])) < 0:
-                raise too_large
-            if not inflater.eof:
-                raise zlib.error("it is cut short")
-            body = inflater.unused_data
-        raise zlib.error("it has too many members")
-    except zlib.error as error:
-        raise Refusal(400, f"The body is not valid {encoding}: {error}") from None
 
 
 def _authorise(request: web.Request, tokens: Tokens, needed: Role | None) -> Bearer:
@@ -163,11 +160,15 @@ def _authorise(request: web.Request, tokens: Tokens, needed: Role | None) -> Bea
 
 
 def error_response(request: web.BaseRequest, status: int, message: str) -> web.Response:
-    """A google.rpc.Status, in the request's own type."""
+    is_protobuf = request.path.startswith("/v1/") and request.content_type != JSON
+    headers, body = error_answer(status, message, wire.PROTOBUF if is_protobuf else JSON)
+    return web.Response(status=status, body=body, headers=headers)
+
+
+def error_answer(status: int, message: str, content_type: str) -> tuple[dict[str, str], bytes]:
+    """Its headers, and a google.rpc.Status of that type."""
     code, message = _RPC_CODES.get(status, 2), message.encode(errors="replace").decode()
-    headers = {429: {"Retry-After": "5"}, 503: {"Retry-After": "5"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status)
-    if request.path.startswith("/v1/") and request.content_type != JSON:
-        body, content_type = Status(code=code, message=message).SerializeToString(), wire.PROTOBUF
-    else:
-        body, content_type = msgspec.json.encode({"code": code, "message": message}), JSON
-    return web.Response(status=status, body=body, content_type=content_type, headers=headers)
+    headers = {"Content-Type": content_type, **_ERROR_HEADERS.get(status, {})}
+    if content_type == JSON:
+        return headers, msgspec.json.encode({"code": code, "message": message})
+    return headers, Status(code=code, message=message).SerializeToString()

@@ -31,6 +31,7 @@ from fleetview_collector.evaluation.detectors.xids import XidDetector
 from fleetview_collector.evaluation.loops import Evaluation
 from fleetview_collector.evaluation.schedule import Schedule
 from fleetview_collector.evaluation.workers import Workers
+from fleetview_collector.ingest.bodies import MAX_BODY_BYTES
 from fleetview_collector.ingest.dcgm.scraper import Scraper
 from fleetview_collector.ingest.queue import COMMIT, IngestQueue
 from fleetview_collector.ingest.writer import Writer
@@ -113,7 +114,7 @@ class Collector:
     def application(self, tokens: Tokens) -> web.Application:
         routes = self.routes()
         guard = http.guard(tokens, {one.handler: one.role for one in routes}, self._refusals, self.store.clock)
-        app = web.Application(middlewares=[guard], client_max_size=http.MAX_BODY_BYTES + 1)
+        app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES + 1)
         app.add_routes([web.route(one.method, one.path, one.handler) for one in routes])
         return app
 

@@ -1,20 +1,28 @@
-"""Gathers the requests that are waiting into one commit, and answers each once that is durable."""
+"""Gathers the requests that are waiting into commits, and answers each once that is durable."""
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 
 import duckdb
 
+from fleetview_collector.ingest.otlp.requests import Decoder, Request
 from fleetview_collector.ingest.writer import Writer
 from fleetview_collector.model.batch import IngestBatch
 from fleetview_collector.model.health import Health, Level, loop_key
 from fleetview_core import schemas
 from fleetview_core.util.errors import FleetviewError, first_line
 
-# Requests that arrive within this many seconds of a commit share the next one.
-COMMIT_EVERY = 0.3
-MAX_WAITING_ROWS = 200_000
+# Readings that arrive within this many seconds of a commit share the next one.
+COMMIT_EVERY = 0.5
+# For each lane. A request that is not decoded yet counts a row for so many of its bytes.
+MAX_WAITING_ROWS, BYTES_PER_ROW = 200_000, 256
+# A commit takes no more requests once it has so many rows, because the other lanes wait for it.
+ROWS_PER_COMMIT = 20_000
+MAX_SMALL_ROWS = 1000
 LONGEST_COMMIT_SECONDS = 300
 # The name of its loop.
 COMMIT = "commit"
@@ -28,7 +36,40 @@ class NotStored(Exception):
     """The commit failed. Sending the same data again is safe."""
 
 
-_Waiting = tuple[list[IngestBatch], "asyncio.Future[schemas.Imported]"]
+@dataclass(slots=True)
+class _Entry:
+    batches: list[IngestBatch]
+    # Its batches are still to be decoded from this.
+    request: Request | None
+    rows: int
+    done: "asyncio.Future[schemas.Imported]"
+
+    @property
+    def is_import(self) -> bool:
+        return bool(self.batches) and self.batches[0].imported
+
+
+@dataclass
+class _Lane:
+    """It has one commit under way at a time, so the writer serves the lanes in turn."""
+
+    commit_every: float = 0
+    waiting: deque[_Entry] = field(default_factory=deque)
+    # Those of the commit under way count too.
+    rows: int = 0
+    has_waiting: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def next_group(self) -> list[_Entry]:
+        """An import is told how much of it was new, so it commits alone."""
+        while not self.waiting:
+            self.has_waiting.clear()
+            await self.has_waiting.wait()
+        group = [self.waiting.popleft()]
+        rows = ROWS_PER_COMMIT if group[0].is_import else group[0].rows
+        while self.waiting and rows < ROWS_PER_COMMIT and not self.waiting[0].is_import:
+            group.append(self.waiting.popleft())
+            rows += group[-1].rows
+        return group
 
 
 class IngestQueue:
@@ -37,40 +78,73 @@ class IngestQueue:
     def __init__(self, writer: Writer, health: Health, on_events: Callable[[], None]) -> None:
         """`on_events` is called after each commit of new driver events."""
         self._writer, self._health, self._on_events = writer, health, on_events
-        self._waiting: list[_Waiting] = []
-        self._waiting_rows, self._has_waiting = 0, asyncio.Event()
+        self.decoder, self._decoder_thread = Decoder(writer.store), ThreadPoolExecutor(1, "decoder")
+        self._live, self._events, self._backlogs = _Lane(COMMIT_EVERY), _Lane(), _Lane()
 
-    async def put(self, batches: list[IngestBatch]) -> schemas.Imported:
+    async def put(self, batches: list[IngestBatch], is_backlog: bool = False) -> schemas.Imported:
         """Returns once the batches are durable, with how much the commit held that was new."""
+        rows = sum(batch.size for batch in batches)
+        if rows > MAX_SMALL_ROWS or batches[0].imported:
+            lane = self._backlogs
+        elif any(batch.facts.events for batch in batches):
+            lane = self._events
+        else:
+            lane = self._backlogs if is_backlog else self._live
+        return await self._enter(lane, batches, None, rows)
+
+    def put_readings(self, request: Request) -> "asyncio.Future[schemas.Imported]":
+        """For `Decoder.decode_readings`, which then gets all the requests of a commit at once."""
+        return self._enter(self._live, [], request, 1 + len(request.body) // BYTES_PER_ROW)
+
+    def _enter(
+        self, lane: _Lane, batches: list[IngestBatch], request: Request | None, rows: int
+    ) -> "asyncio.Future[schemas.Imported]":
         if death := self._health.get(loop_key(COMMIT)):
             raise NotStored(death)
-        rows = sum(batch.size for batch in batches)
-        if self._waiting_rows and self._waiting_rows + rows > MAX_WAITING_ROWS:
+        if lane.rows and lane.rows + rows > MAX_WAITING_ROWS:
             raise Busy
-        done: asyncio.Future[schemas.Imported] = asyncio.get_running_loop().create_future()
-        self._waiting.append((batches, done))
-        self._waiting_rows += rows
-        self._has_waiting.set()
-        return await done
+        lane.waiting.append(entry := _Entry(batches, request, rows, asyncio.get_running_loop().create_future()))
+        lane.rows += rows
+        lane.has_waiting.set()
+        return entry.done
 
     async def run_forever(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for lane in (self._events, self._live, self._backlogs):
+                tasks.create_task(self._run(lane))
+
+    async def _run(self, lane: _Lane) -> None:
         while True:
-            await self._has_waiting.wait()
-            self._has_waiting.clear()
-            started, waiting, self._waiting = time.monotonic(), self._waiting, []
-            # An import is told how much of it was new, so it commits alone.
-            live = [entry for entry in waiting if not entry[0][0].imported]
-            for group in filter(None, (live, *([entry] for entry in waiting if entry[0][0].imported))):
+            group, started = await lane.next_group(), time.monotonic()
+            rows, has_many_senders = sum(entry.rows for entry in group), len(group) > 1
+            await self._decode([entry for entry in group if entry.request])
+            if group := [entry for entry in group if entry.batches]:
+                # The lanes share the writer, so while one's commit hangs, no other's ends and withdraws the report.
                 with self._health.deadline("A commit", LONGEST_COMMIT_SECONDS, Level.STUCK):
                     await self._commit(group)
-            self._waiting_rows -= sum(batch.size for batches, _ in waiting for batch in batches)
+            lane.rows -= rows
+            del group
             # Pausing gathers a larger group, which is worth it only where there are many senders.
-            if len(live) > 1:
-                await asyncio.sleep(COMMIT_EVERY - (time.monotonic() - started))
+            if has_many_senders and lane.rows < ROWS_PER_COMMIT:
+                await asyncio.sleep(lane.commit_every - (time.monotonic() - started))
 
-    async def _commit(self, group: list[_Waiting]) -> None:
+    async def _decode(self, group: list[_Entry]) -> None:
+        """Answers those that have nothing to store."""
+        if not (requests := [entry.request for entry in group if entry.request]):
+            return
+        with self._health.deadline("Decoding", LONGEST_COMMIT_SECONDS, Level.STUCK):
+            outcomes = await asyncio.wrap_future(self._decoder_thread.submit(self.decoder.decode_readings, requests))
+        for entry, outcome in zip(group, outcomes, strict=True):
+            if isinstance(outcome, Exception):
+                _answer([entry], outcome)
+            elif outcome:
+                entry.batches = outcome
+            else:
+                _answer([entry], schemas.Imported(readings=0, events=0, snapshots=0))
+
+    async def _commit(self, group: list[_Entry]) -> None:
         try:
-            new = await asyncio.wrap_future(self._writer.submit([batch for request, _ in group for batch in request]))
+            new = await asyncio.wrap_future(self._writer.submit([batch for entry in group for batch in entry.batches]))
         except FleetviewError as refusal:
             # Raised only for imports, which commit alone.
             _answer(group, refusal)
@@ -89,9 +163,9 @@ class IngestQueue:
             _answer(group, new)
 
 
-def _answer(group: list[_Waiting], outcome: schemas.Imported | Exception) -> None:
+def _answer(group: list[_Entry], outcome: schemas.Imported | Exception) -> None:
     """A sender that has given up is not told, though its data is stored."""
-    for done in (done for _, done in group if not done.cancelled()):
+    for done in (entry.done for entry in group if not entry.done.cancelled()):
         if isinstance(outcome, Exception):
             done.set_exception(outcome)
         else:

@@ -21,9 +21,13 @@ def within(batches: list[IngestBatch], registry: Registry, rejections: Rejection
     new_gpus: dict[str, set[str]] = {}
     for batch in batches:
         facts, host = batch.facts, hosts.get(batch.facts.host)
-        named = {*(gpu.id for gpu in facts.gpus), *(snapshot.gpu for snapshot in facts.snapshots)}
-        named.update(batch.rows.gpus if batch.rows else ())
-        fresh = named.difference(host.devices if host else {}, (NO_GPU,))
+        named = batch.rows.gpus if batch.rows else ()
+        if facts.gpus or facts.snapshots:
+            named = (*named, *(gpu.id for gpu in facts.gpus), *(snapshot.gpu for snapshot in facts.snapshots))
+        if host and all(map(host.devices.__contains__, named)):
+            kept.append(batch)
+            continue
+        fresh = set(named).difference(host.devices if host else {}, (NO_GPU,))
         added = fresh | new_gpus.get(facts.host, set()) if fresh else fresh
         if not host and facts.host not in new_hosts and not _has_room_for_hosts(registry, len(new_hosts) + 1):
             reason = f"the collector has its limit of {MAX_HOSTS:,} hosts"

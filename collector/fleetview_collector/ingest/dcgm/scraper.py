@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
 
-from fleetview_collector.ingest import quota
-from fleetview_collector.ingest.dcgm import batches, targets
+from fleetview_collector.ingest import dcgm_batches, quota
+from fleetview_collector.ingest.dcgm import targets
 from fleetview_collector.ingest.dcgm.targets import Target
 from fleetview_collector.ingest.queue import Busy, IngestQueue, NotStored
 from fleetview_collector.model.batch import MAX_CLOCK_LEAD, IngestBatch
@@ -106,7 +106,7 @@ class Scraper:
                     by_host[hosts[id(sample.labels)]].append(sample._replace(at=sample.at or at))
         interval = round(self._settings.interval * SECOND)
         found = (
-            batches.of(HostFacts(host, self._settings.pool), samples, self._memory, interval)
+            dcgm_batches.of(HostFacts(host, self._settings.pool), samples, self._memory, interval)
             for host, samples in by_host.items()
         )
         return [one for one in found if one.facts.gpus]

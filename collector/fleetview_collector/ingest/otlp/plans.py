@@ -2,9 +2,9 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -29,7 +29,7 @@ from fleetview_core.catalog.metrics import CELSIUS, HEARTBEAT, METRICS, PERCENT
 from fleetview_core.model import wire
 from fleetview_core.model.facts import MAX_GPUS_PER_HOST, NO_GPU, ComponentReading, Gpu, HostFacts
 from fleetview_core.util import pci
-from fleetview_core.util.times import Micros
+from fleetview_core.util.times import FOREVER, Micros
 
 # Every kind's metrics, each with its column among its kind's. Hosts share the GPUs' columns.
 _CATALOGUE = [
@@ -54,15 +54,37 @@ _BOUNDS = np.array(
 _OTHER_SCALES = {"%", "mW", "kW", "mJ", "kJ", "Wh", "Hz", "kHz", "GHz", "K", "[degF]"}
 _OTHER_SCALES |= {f"{prefix}{unit}" for prefix in ("k", "M", "G", "Ki", "Mi", "Gi") for unit in ("B", "By")}
 
+# The attributes of a point that choose its metric, and those whose text is only copied. `_cell` reads no others.
+CHOOSING_KEYS = {wire.HW_TYPE, *(metric.selector[0] for _, _, metric in _CATALOGUE if metric.selector)}
+NAMING_KEYS = {wire.GPU_ID, wire.GPU_MODEL, wire.GPU_PCI, wire.GPU_SERIAL, wire.SERVES}
 
-@dataclass(slots=True)
-class Plan:
+
+class Names(NamedTuple):
+    """Whose points they are."""
+
     facts: HostFacts
-    # The GPUs and the host, as they are stored. The other components follow them, each with the GPUs that it serves.
+    # The GPUs and the host, as they are stored. The other components follow them, each with its `wire.SERVES`.
     gpus: tuple[str, ...]
-    others: tuple[tuple[Component, tuple[str, ...]], ...]
-    # For each point that is kept: its place among the gauge and sum points, its component's, and its metric's in the
-    # catalogue.
+    others: tuple[tuple[Component, str], ...]
+    # The id, model, PCI address and serial number of each GPU whose points say more than its id. Empty where absent.
+    described: tuple[tuple[str, ...], ...]
+
+    def renamed(self, facts: HostFacts, new: Mapping[str, str]) -> "Names":
+        """`new` has the text in place of each old one that changes."""
+        return Names(
+            facts,
+            tuple(map(new.get, self.gpus, self.gpus)),
+            tuple([(Component(one.kind, new.get(one.id, one.id)), new.get(to, to)) for one, to in self.others]),
+            tuple([tuple(map(new.get, texts, texts)) for texts in self.described]),
+        )
+
+
+@dataclass(eq=False, slots=True)
+class Plan:
+    """It has no names, so hosts with like components share one."""
+
+    # For each point that is kept, in the order of their components: its place among the gauge and sum points, its
+    # component's, and its metric's in the catalogue.
     points: Integers
     component_index: Integers
     metrics: Integers
@@ -71,10 +93,8 @@ class Plan:
     # For each point that is kept: its column, and its scale, its lowest and its highest value.
     columns: Integers
     bounds: Floats
-
-    @property
-    def size(self) -> int:
-        return len(self.gpus) + len(self.others)
+    # For each component: where its points start.
+    starts: Integers
 
 
 def number_points(message: otlp.ResourceMetrics) -> Iterator[otlp.NumberDataPoint]:
@@ -89,15 +109,15 @@ def times_and_values(message: otlp.ResourceMetrics) -> tuple[Integers, Floats]:
     return times, np.array([point.as_double or point.as_int for point in points], np.float64)
 
 
-def plan(message: otlp.ResourceMetrics) -> Plan:
+def plan(message: otlp.ResourceMetrics) -> tuple[Plan, Names]:
     rejections, refusal = Rejections(), None
     try:
         facts = resources.host_of(message.resource)
     except Unusable as why:
         facts, refusal = HostFacts(""), str(why)
-    serves: dict[Component, tuple[str, ...]] = {}
+    serves: dict[Component, str] = {}
     counts = Counter[str]()
-    described: dict[str, Gpu] = {}
+    described: dict[str, tuple[str, ...]] = {}
     kept: list[tuple[int, Component, int]] = []
     position = -1
     for metric in (metric for scope in message.scope_metrics for metric in scope.metrics):
@@ -121,18 +141,28 @@ def plan(message: otlp.ResourceMetrics) -> Plan:
                 rejections.add(str(why))
                 continue
             counts[component.kind] += component not in serves
-            serves[component] = served or serves.get(component, ())
+            serves[component] = served or serves.get(component, "")
             kept.append((position, component, entry))
-    facts.gpus = [gpu for gpu in described.values() if GPU(gpu.id) in serves]
     own = {one: NO_GPU if one == THE_HOST else one.id for one in serves if one.kind in (GPU.name, THE_HOST.kind)}
     others = {one: served for one, served in serves.items() if one not in own}
     index = {component: number for number, component in enumerate([*own, *others])}
-    cells = [(position, index[component], entry) for position, component, entry in kept]
-    places, component_index, entries = np.array(cells, np.int64).reshape(-1, 3).T
-    unique = len({cell[1:] for cell in cells}) == len(cells)
-    return Plan(
-        *(facts, tuple(own.values()), tuple(others.items()), places, component_index, entries),
-        *(rejections.counts, unique, _COLUMNS[entries], _BOUNDS[:, entries].copy()),
+    cells = sorted((index[component], position, entry) for position, component, entry in kept)
+    component_index, places, entries = np.array(cells, np.int64).reshape(-1, 3).T.copy()
+    unique = len({cell[::2] for cell in cells}) == len(cells)
+    starts = np.searchsorted(component_index, np.arange(len(index)))
+    cards = tuple(texts for gpu, texts in described.items() if GPU(gpu) in serves)
+    return (
+        Plan(
+            places,
+            component_index,
+            entries,
+            rejections.counts,
+            unique,
+            _COLUMNS[entries],
+            _BOUNDS[:, entries].copy(),
+            starts,
+        ),
+        Names(facts, tuple(own.values()), tuple(others.items()), cards),
     )
 
 
@@ -151,13 +181,13 @@ def _refusal(metric: otlp.Metric, kind: str | None) -> str | None:
 
 
 def _cell(
-    wire_name: str, point: otlp.NumberDataPoint, described: dict[str, Gpu]
-) -> tuple[Component, int, tuple[str, ...]]:
+    wire_name: str, point: otlp.NumberDataPoint, described: dict[str, tuple[str, ...]]
+) -> tuple[Component, int, str]:
     """Its component, its metric's position in the catalogue, and the GPUs that the component serves."""
     if point.WhichOneof("value") is None:
         raise Unusable(f"{wire_name} has no value")
     if wire_name == HEARTBEAT.wire_name:
-        return THE_HOST, COLUMN[HEARTBEAT.key], ()
+        return THE_HOST, COLUMN[HEARTBEAT.key], ""
     found = resources.attributes(point.attributes)
     name = resources.name(found, wire.GPU_ID)
     if name is None:
@@ -171,82 +201,75 @@ def _cell(
         )
     kind = _CATALOGUE[entries[0]][0]
     if kind is GPU and name not in described and (wire.GPU_MODEL in found or wire.GPU_PCI in found):
-        address = pci.normalise(resources.name(found, wire.GPU_PCI) or "")
-        described[name] = Gpu(
-            name, resources.name(found, wire.GPU_MODEL), address, serial=resources.name(found, wire.GPU_SERIAL)
-        )
+        keys = (wire.GPU_ID, wire.GPU_MODEL, wire.GPU_PCI, wire.GPU_SERIAL)
+        described[name] = tuple(resources.name(found, key) or "" for key in keys)
     key = ""
     for entry in entries:
         metric = _CATALOGUE[entry][2]
         key, value = metric.selector or ("", "")
         if not key or found.get(key, value if metric.default else None) == value:
-            return kind(name), entry, tuple(str(found[wire.SERVES]).split(",")) if found.get(wire.SERVES) else ()
+            return kind(name), entry, str(found.get(wire.SERVES) or "")
     raise Unusable(f"{wire_name} with {key} = {str(found.get(key))[:40]}")
 
 
-def fill(plan: Plan, nanoseconds: Integers, raw: Floats, now: Micros, rejections: Rejections) -> IngestBatch | None:
+def fill(
+    plan: Plan, names: Names, nanoseconds: Integers, raw: Floats, now: Micros, rejections: Rejections
+) -> IngestBatch | None:
     """`nanoseconds` and `raw` are of the plan's points."""
-    host = plan.facts.host if plan.facts else None
+    host, times = names.facts.host, nanoseconds // 1000
     for reason, count in plan.rejected.items():
         rejections.add(reason, count, host)
-    component_index, columns, times = plan.component_index, plan.columns, nanoseconds // 1000
-    if not len(times):
+    (values, sane), timely = _scaled(plan, raw), (times > 0) & (times <= now + MAX_CLOCK_LEAD)
+    rejections.add("no time, or a time over a day ahead of the collector's clock", int((~timely).sum()), host)
+    for entry, count in sorted(Counter(plan.metrics[timely & ~sane].tolist()).items()):
+        rejections.add(f"{_CATALOGUE[entry][2].wire_name} is out of range or not a number", count, host)
+    if not (usable := sane & timely).any():
         return None
-    values, sane = _scaled(plan, raw)
-    is_one_reading = plan.one_point_per_cell and not np.count_nonzero(times != times[0])
-    if not (is_one_reading and 0 < times.item(0) <= now + MAX_CLOCK_LEAD and np.count_nonzero(sane) == len(sane)):
-        timely = _timely(times, now)
-        usable, is_one_reading = sane & timely, False
-        rejections.add("no time, or a time over a day ahead of the collector's clock", int((~timely).sum()), host)
-        for entry, count in zip(*np.unique(plan.metrics[timely & ~sane], return_counts=True), strict=True):
-            rejections.add(f"{_CATALOGUE[entry][2].wire_name} is out of range or not a number", int(count), host)
-        component_index, columns, times, values = (
-            component_index[usable],
-            columns[usable],
-            times[usable],
-            values[usable],
-        )
-    if not len(times):
-        return None
-    if is_one_reading:
-        row_of_point, row_components, row_times = component_index, np.arange(plan.size), times[:1].repeat(plan.size)
-    else:
-        row_of_point, row_components, row_times = _readings(
-            component_index, columns, times, same_reading_within(plan.facts.interval)
-        )
+    columns, within = plan.columns[usable], same_reading_within(names.facts.interval)
+    row_of_point, row_components, row_times = _readings(plan.component_index[usable], columns, times[usable], within)
     table = np.full((len(row_times), _WIDTH), np.nan)
-    table[row_of_point, columns] = values
-    return _batch(plan, row_components, row_times, table)
+    table[row_of_point, columns] = values[usable]
+    return _batch(names, row_components, row_times, table)
 
 
-def fill_all(plans: list[Plan], nanoseconds: Integers, raw: Floats, now: Micros) -> list[IngestBatch | None]:
-    """For plans that share their arrays, with a row of numbers each. None where `fill` has more to do."""
-    model, times = plans[0], nanoseconds // 1000
-    values, sane = _scaled(model, raw)
-    usual = (sane & (times == times[:, :1])).all(axis=1) & _timely(times[:, 0], now) & model.one_point_per_cell
-    rows = np.arange(model.size)
-    tables = np.full((len(plans), len(rows), _WIDTH), np.nan)
-    tables[:, model.component_index, model.columns] = values
-    return [
-        _batch(plan, rows, at, table) if is_usual and not plan.rejected else None
-        for plan, is_usual, at, table in zip(
-            plans, usual.tolist(), times[:, :1].repeat(len(rows), axis=1), tables, strict=True
-        )
-    ]
+def fill_all(
+    plan: Plan, senders: list[tuple[Names, Rejections]], nanoseconds: Integers, raw: Floats, now: Micros
+) -> Iterator[IngestBatch | None]:
+    """Does what `fill` does, with a row of numbers for each sender. It is quick for one reading of each component."""
+    values, sane = _scaled(plan, raw)
+    first = np.minimum.reduceat(nanoseconds, plan.starts, axis=1) // 1000
+    last = np.maximum.reduceat(nanoseconds, plan.starts, axis=1) // 1000
+    rows = np.arange(len(plan.starts))
+    tables = np.full((len(senders), len(rows), _WIDTH), np.nan)
+    tables[:, plan.component_index, plan.columns] = values
+    usable = np.logical_and.reduceat(sane, plan.starts, axis=1) & (first > 0) & (last <= now + MAX_CLOCK_LEAD)
+    # The time that a sender's readings take, or more than any interval if a point is unusable.
+    spreads = np.where(usable, last - first, FOREVER).max(axis=1).tolist()
+    for row, (names, rejections) in enumerate(senders):
+        if plan.one_point_per_cell and spreads[row] <= same_reading_within(names.facts.interval):
+            for reason, count in plan.rejected.items():
+                rejections.add(reason, count, names.facts.host)
+            yield _batch(names, rows, first[row], tables[row])
+        else:
+            yield fill(plan, names, nanoseconds[row], raw[row], now, rejections)
 
 
-def _batch(plan: Plan, component_index: Integers, times: Integers, table: Floats) -> IngestBatch:
+def _batch(names: Names, component_index: Integers, times: Integers, table: Floats) -> IngestBatch:
     """The rows are in the order of their components."""
-    if not plan.others and len(METRICS) == _WIDTH:
-        return IngestBatch(replace(plan.facts), Rows(plan.gpus, component_index, times, table))
-    own, readings = int(np.searchsorted(component_index, len(plan.gpus))), []
+    gpus = [
+        Gpu(gpu, model or None, pci.normalise(at), serial=serial or None) for gpu, model, at, serial in names.described
+    ]
+    facts = replace(names.facts, gpus=gpus)
+    if not names.others and len(METRICS) == _WIDTH:
+        return IngestBatch(facts, Rows(names.gpus, component_index, times, table))
+    own, readings = int(np.searchsorted(component_index, len(names.gpus))), []
     for number, at, row in zip(component_index[own:].tolist(), times[own:].tolist(), table[own:].tolist(), strict=True):
-        component, serves = plan.others[number - len(plan.gpus)]
+        component, serves = names.others[number - len(names.gpus)]
         cells = zip(KINDS[component.kind].metrics, row, strict=False)
         values = {metric.key: int(value) for metric, value in cells if not math.isnan(value)}
-        readings.append(ComponentReading(component, at, values, serves))
-    rows = Rows(plan.gpus, component_index[:own], times[:own], table[:own, : len(METRICS)]) if own else None
-    return IngestBatch(replace(plan.facts, component_readings=readings), rows)
+        readings.append(ComponentReading(component, at, values, tuple(serves.split(",")) if serves else ()))
+    rows = Rows(names.gpus, component_index[:own], times[:own], table[:own, : len(METRICS)]) if own else None
+    return IngestBatch(replace(facts, component_readings=readings), rows)
 
 
 def _scaled(plan: Plan, raw: Floats) -> tuple[Floats, NDArray[np.bool_]]:
@@ -255,10 +278,6 @@ def _scaled(plan: Plan, raw: Floats) -> tuple[Floats, NDArray[np.bool_]]:
     with np.errstate(over="ignore", invalid="ignore"):
         values = np.rint(raw * scale)
     return values, (values >= lowest) & (values <= highest)
-
-
-def _timely(times: Integers, now: Micros) -> NDArray[np.bool_]:
-    return (times > 0) & (times <= now + MAX_CLOCK_LEAD)
 
 
 def _readings(

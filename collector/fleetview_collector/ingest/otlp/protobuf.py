@@ -19,6 +19,8 @@ class TooMany(Exception):
 
 def resources(body: bytes) -> list[tuple[int, int]] | None:
     """Where each of a request's resources starts and ends. None if it is irregular."""
+    if (first := first_message(body, 0, len(body))) and first[1] == len(body) <= MAX_RESOURCE_BYTES:
+        return [first]
     try:
         parts = list(islice(fields(body, 0, len(body)), MAX_RESOURCES + 1))
         check_resources(len(parts))
@@ -32,13 +34,15 @@ def resources(body: bytes) -> list[tuple[int, int]] | None:
     return found
 
 
-def only_resource(body: bytes) -> int | None:
-    """Where it starts, in a request of just one."""
+def first_message(data: bytes, position: int, end: int) -> tuple[int, int] | None:
+    """Where field 1 starts and ends, if it comes first and is a message."""
+    if position >= end or data[position] != 1 << 3 | BYTES:
+        return None
     try:
-        number, wire_type, start, end = next(fields(body, 0, len(body)), (0, 0, 0, 0))
+        length, start = _varint(data, position + 1, end)
     except Irregular:
         return None
-    return start if (number, wire_type, end) == (1, BYTES, len(body)) else None
+    return (start, start + length) if start + length <= end else None
 
 
 def check_resources(count: int) -> None:
@@ -68,9 +72,9 @@ def fields(data: bytes, position: int, end: int) -> Iterator[tuple[int, int, int
 
 
 def _varint(data: bytes, position: int, end: int) -> tuple[int, int]:
-    value = 0
-    for count, byte in enumerate(data[position : min(end, position + 4)]):
-        value |= (byte & 0x7F) << (7 * count)
-        if byte < 0x80:
-            return value, position + count + 1
+    value = shift = 0
+    for byte in data[position : position + 4]:
+        value, shift, position = value | (byte & 0x7F) << shift, shift + 7, position + 1
+        if byte < 0x80 and position <= end:
+            return value, position
     raise Irregular

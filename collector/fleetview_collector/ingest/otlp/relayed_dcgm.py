@@ -8,7 +8,7 @@ from opentelemetry.proto.common.v1.common_pb2 import KeyValue
 from opentelemetry.proto.metrics.v1 import metrics_pb2 as otlp
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
-from fleetview_collector.ingest.dcgm import batches
+from fleetview_collector.ingest import dcgm_batches
 from fleetview_collector.ingest.otlp import resources
 from fleetview_collector.ingest.otlp.resources import Unusable
 from fleetview_collector.model.batch import MAX_CLOCK_LEAD, IngestBatch, Rejections
@@ -48,7 +48,7 @@ def take(
         try:
             facts = _facts(message.resource, host)
             stated = any(pair.key == wire.INTERVAL for pair in message.resource.attributes)
-            found.append(batches.of(facts, samples, memory, facts.interval if stated else None))
+            found.append(dcgm_batches.of(facts, samples, memory, facts.interval if stated else None))
         except (Unusable, FleetviewError) as why:
             rejections.add(str(why), len(samples))
     return found
