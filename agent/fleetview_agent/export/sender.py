@@ -45,9 +45,9 @@ _ADVICE = {
 
 
 class _RetryLater(Exception):
-    def __init__(self, reason: str, retry_after: float = 0) -> None:
+    def __init__(self, reason: str, retry_after: float = 0, is_busy: bool = False) -> None:
         super().__init__(reason)
-        self.retry_after = retry_after
+        self.retry_after, self.is_busy = retry_after, is_busy
 
 
 class _Retry(NamedTuple):
@@ -55,6 +55,8 @@ class _Retry(NamedTuple):
     earliest: float
     usual: float
     backoff: float
+    # The collector has put off only a backlog, so newer data need not wait.
+    backlog_only: bool = False
 
     def start(self, urgent: bool) -> float:
         return self.earliest if urgent else self.usual
@@ -127,8 +129,9 @@ class Sender:
             waiting = [signal for signal in self._endpoints if self.spool.count(signal)]
             starts = {one: retries[one].start(urgent) if one in retries else now for one in waiting}
             due = [signal for signal in waiting if starts[signal] <= now]
-            self._send_due(due, retries)
-            if due and not (stopping and all(signal in retries for signal in due)):
+            fresh = [one for one in waiting if (one in due or retries[one].backlog_only) and self._has_fresh(one)]
+            self._send_due(fresh, due, retries)
+            if (due or fresh) and not (stopping and all(signal in retries for signal in due + fresh)):
                 continue
             if stopping:
                 return
@@ -136,16 +139,24 @@ class Sender:
                 retries = {signal: retry._replace(usual=retry.earliest) for signal, retry in retries.items()}
             self._has_work.wait(min(starts.values()) - now if starts else None)
 
-    def _send_due(self, due: list[Signal], retries: dict[Signal, _Retry]) -> None:
+    def _has_fresh(self, signal: Signal) -> bool:
+        return self._is_collector and self.spool.latest(signal) > self._sent.get(signal, 0)
+
+    def _send_due(self, fresh: list[Signal], due: list[Signal], retries: dict[Signal, _Retry]) -> None:
         failed: set[Signal] = set()
         # The latest request goes alone, because a collector that is busy with backlogs still accepts that.
-        for latest_only in (True, False) if self._is_collector else (False,):
-            for signal in (signal for signal in due if signal not in failed):
-                try:
-                    self._deliver(signal, self._next_entries(signal, latest_only))
-                except _RetryLater as error:
-                    failed.add(signal)
-                    retries[signal] = self._schedule_retry(error, retries.get(signal))
+        for signal, latest_only in [(one, True) for one in fresh] + [(one, False) for one in due]:
+            if signal in failed:
+                continue
+            try:
+                self._deliver(signal, entries := self._next_entries(signal, latest_only))
+            except _RetryLater as error:
+                failed.add(signal)
+                retry = self._schedule_retry(error, retries.get(signal))
+                retries[signal] = retry._replace(backlog_only=error.is_busy and not latest_only)
+            else:
+                if latest_only and entries:
+                    self._sent[signal] = entries[0].number
         for signal in set(due) - failed:
             retries.pop(signal, None)
         if not retries and due and self.last_delivery:
@@ -156,12 +167,7 @@ class Sender:
         if not self._is_collector:
             # Prometheus and its kind refuse a sample that is older than one they have.
             return self.spool.oldest(signal, BATCH_ENTRIES, BATCH_BYTES)
-        if not latest_only:
-            return self.spool.newest(signal, BATCH_ENTRIES, BATCH_BYTES)
-        fresh = [one for one in self.spool.newest(signal, 1, 0) if one.number > self._sent.get(signal, 0)]
-        if fresh:
-            self._sent[signal] = fresh[0].number
-        return fresh
+        return self.spool.newest(signal, 1 if latest_only else BATCH_ENTRIES, BATCH_BYTES)
 
     def _schedule_retry(self, error: _RetryLater, before: _Retry | None) -> _Retry:
         self.problem = str(error)
@@ -188,7 +194,7 @@ class Sender:
         elif status not in _BAD_DATA and (self._is_collector or status in _WORTH_A_RETRY):
             reason = _ADVICE.get(status, printable(response.reason))
             wait = seconds_to_wait(response.getheader("Retry-After", ""), LONGEST_RETRY_AFTER)
-            raise _RetryLater(f"HTTP {status}, {reason}", wait)
+            raise _RetryLater(f"HTTP {status}, {reason}", wait, is_busy=status == 429)
         elif len(entries) > 1 and status in _BAD_DATA:
             for entry in entries:
                 self._deliver(signal, [entry])

@@ -72,6 +72,10 @@ class Spool:
     def count(self, signal: Signal) -> int:
         return len(self._numbers[signal])
 
+    def latest(self, signal: Signal) -> int:
+        """The number of its newest entry, or 0."""
+        return max(self._numbers[signal][-1:], default=0)
+
     @property
     def size(self) -> int:
         return self._size

@@ -66,7 +66,7 @@ def test_with_an_unwritable_spool_data_still_goes_out(tmp_path):
 def deliver(tmp_path):
     """Empties a spool into a server that answers as told, and returns what that server took."""
 
-    def run(entries, answer, is_collector=True, logs=()):
+    def run(entries, answer, is_collector=True, logs=(), meanwhile=None):
         taken, spool = [], Spool(tmp_path, 2**24)
 
         class Handler(http.server.BaseHTTPRequestHandler):
@@ -74,6 +74,8 @@ def deliver(tmp_path):
                 body = gzip.decompress(self.rfile.read(int(self.headers["Content-Length"])))
                 self.send_response(status := answer(body))
                 self.send_header("Content-Type", "application/x-protobuf" if is_collector else "text/plain")
+                if status == 429:
+                    self.send_header("Retry-After", "300")
                 self.end_headers()
                 taken.extend(body.split() if status == 200 else [])
 
@@ -86,7 +88,7 @@ def deliver(tmp_path):
             endpoints = of_collector(Address.parse(f"127.0.0.1:{server.server_port}"))
             sender = Sender(spool, endpoints, lambda: "token", tmp_path / "id", is_collector)
             sender.start()
-            eventually(lambda: not spool.count("metrics"))
+            meanwhile(sender) if meanwhile else eventually(lambda: not spool.count("metrics"))
             sender.stop(5)
             server.shutdown()
         return taken, spool.health.to_wire()
@@ -97,6 +99,25 @@ def deliver(tmp_path):
 def test_a_backlog_goes_newest_first_and_waits_out_refusals_that_are_not_its_fault(deliver):
     entries, refusals = [b"%d" % number for number in range(100)], iter([503, 401])
     assert deliver(entries, lambda _: next(refusals, 200)) == (entries[::-1], "ok")
+
+
+def test_new_data_goes_ahead_while_a_backlog_is_told_to_wait(deliver):
+    def meanwhile(sender):
+        eventually(lambda: len(refused) == 2)
+        for signal, payload in (("metrics", b"reading "), ("logs", b"xid ")):
+            sender.send(signal, payload)
+            sender.wake()
+            eventually(lambda: len(sender.spool) == 4)
+
+    def answer(body):
+        if len(body.split()) == 1:
+            return next(outage, 200)
+        refused.append(body)
+        return 429
+
+    refused, outage = [], iter([503])
+    taken, _ = deliver([b"a", b"b", b"c"], answer, logs=[b"x", b"y", b"z"], meanwhile=meanwhile)
+    assert (sorted(taken[:2]), taken[2:], len(refused)) == ([b"c", b"z"], [b"reading", b"xid"], 2)
 
 
 def test_only_the_request_that_the_collector_calls_bad_is_dropped(deliver):
