@@ -134,12 +134,12 @@ async def test_step_by_step_with_restarts_gives_what_a_replay_finds(fleet, seed)
     for number in order:
         for host, cards in (("a", [0, 1]), ("b", [2, 3])):
             first, last = number * step, (number + 1) * step
-            times = sorted(chance.sample(range(first, last), chance.choice([0, 3, 30])))
+            times = sorted(chance.sample(range(first, last - every), chance.choice([0, 3, 30])))
             events = [xid(at, chance.choice(cards), chance.choice([13] * 20 + [31, 45, 79, 94, 119])) for at in times]
-            events += [boot(chance.randrange(first, last))] * (chance.random() < 0.3)
+            events += [boot(chance.randrange(first, last - every))] * (chance.random() < 0.3)
             change, resumed = sorted(chance.choices(range(first + every, last, every), k=2))
-            fleet.send(host, cards, first, change, events, every)
-            fleet.send(host, cards, chance.choice([change, resumed]), last, every=every, **chance.choice(states))
+            fleet.send(host, cards, first, change, every=every)
+            fleet.send(host, cards, chance.choice([change, resumed]), last, events, every, **chance.choice(states))
         await fleet.collector.evaluation.diagnose(thorough=True)
         if chance.random() < 0.15:
             fleet.restart()
