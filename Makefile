@@ -35,7 +35,7 @@ bench: .venv/.dev
 	$(BIN)/python -m bench.analysis_round
 	$(BIN)/python -m bench.dashboard
 	$(BIN)/python -m bench.api_latency
-	$(BIN)/python -m bench.hourly_seal
+	$(BIN)/python -m bench.disk_size
 	$(BIN)/python -m bench.archive
 	$(if $(FLEETVIEW_CORPUS),$(BIN)/python -m bench.anomaly_corpus $(FLEETVIEW_CORPUS)/series)
 	$(BIN)/python -m bench.anomaly_faults

@@ -1,6 +1,6 @@
 """What archiving costs a collector, and what reading the archive again costs a Dask worker, as history grows tenfold.
 
-python -m bench.archive [HOSTS [HOURS]]
+python -m bench.archive [GPUS [HOURS]]
 """
 
 import json
@@ -20,14 +20,14 @@ from tests.rig.dask_cluster import DaskCluster
 from tests.rig.programs import Site, cpu_seconds, peak_mib
 
 
-def fill(data, hosts, hours):
+def fill(data, gpus, hours):
     """Sealed hour by hour, as a live collector's are. Returns the first hour's start."""
     data.mkdir()
-    fleet, database, end = LargeFleet(hosts), Database(data), times.now() // HOUR * HOUR
+    fleet, database, end = LargeFleet(gpus), Database(data), times.now() // HOUR * HOUR
     writer, start = Writer(database), end - hours * HOUR
     writer.commit(fleet.described(start))
     for hour in range(start, end, HOUR):
-        writer.commit(fleet.hour(hour, hosts))
+        writer.commit(fleet.played(hour, hour + HOUR))
         state_runs.update(database, cursor := database.cursor(), writer.store.snapshot.position)
         sealing.freeze(cursor)
         sealing.seal(database, cursor, threading.Event())
@@ -50,9 +50,9 @@ def reading(site, url, until):
         }
 
 
-def main(hosts=112, hours=3):
+def main(gpus=864, hours=3):
     with tempfile.TemporaryDirectory() as folder, Site(folder) as site:
-        start, archive = fill(site.data, hosts, 10 * hours), Path(folder, "archive")
+        start, archive = fill(site.data, gpus, 10 * hours), Path(folder, "archive")
         site.start_collector("--archive", archive, "--site", "east")
         before = cpu_seconds(site.collector.process)
         site.client.archive_sync()
@@ -61,7 +61,7 @@ def main(hosts=112, hours=3):
         short, long = (reading(site, archive, start + length * HOUR) for length in (hours, 10 * hours))
         size = sum(path.stat().st_size for path in archive.glob("v1/samples/*/*/*"))
     result = {
-        "gpus": hosts * 8,
+        "gpus": gpus,
         "upload_cpu_seconds": round(uploading, 1),
         "bytes_per_reading": round(size / long["readings"], 1),
     }

@@ -1,36 +1,163 @@
-"""A large simulated fleet, written straight into a collector's store so that a benchmark need not wait for it."""
+"""A large simulated fleet: four models, 4 and 8 GPUs a host, jobs that start and end, and a fault on 1% of the hosts.
+
+What a host reports depends only on the time, so readings that are written straight into a store go on in the requests
+that another process makes. A *step* is one reporting interval, counted from 2025.
+"""
+
+import functools
+from enum import Enum
+from typing import NamedTuple
 
 import numpy as np
 
-from fleetview.demo.hosts import H100, SimulatedHost
+from fleetview.demo.hosts import A100, H100, Model, SimulatedHost
 from fleetview_collector.model.batch import COLUMN, IngestBatch, Rows
-from fleetview_core.model.facts import DEFAULT_INTERVAL, NO_GPU, HostFacts
-from fleetview_core.util.times import DAY, HOUR, MINUTE
+from fleetview_core.catalog.nvml_codes import CLOCK_REASONS, HW_THERMAL, NvmlError
+from fleetview_core.model.facts import DEFAULT_INTERVAL, NO_GPU, HostFacts, Snapshot, Topic
+from fleetview_core.util import times
+from fleetview_core.util.times import MINUTE
 
-# Hosts replay the readings of this many simulated ones.
-PATTERNS, PATTERN_STEPS = 64, 540
-_KEPT_BY_OLD_READINGS = [COLUMN[key] for key in ("driver_state", "cuda_available", "nvml_error")]
+L40S = Model("NVIDIA L40S", "l40s", 4, 35, 350, 48, 2520, 0.1, 0, "8.9", "95.02.66.00.02")
+V100 = Model("Tesla V100-SXM2-32GB", "v100", 4, 42, 300, 32, 1530, 0.12, 6, "7.0", "88.00.80.00.01")
+
+_FABRIC = ("fabric_state", "fabric_status", "fabric_health")
+_NVLINK = ("nvlink_links", "nvlink_active", "nvlink_errors", "nvlink_replays", "nvlink_recoveries")
+_REMAPPING = ("remapped_corrected", "remapped_uncorrected", "remap_pending", "remap_failed", "sram_threshold_exceeded")
+_RETIREMENT = ("retired_corrected", "retired_uncorrected", "retirement_pending")
+UNSUPPORTED = {
+    H100: _RETIREMENT,
+    A100: (*_RETIREMENT, *_FABRIC),
+    L40S: (*_RETIREMENT, *_FABRIC, *_NVLINK, "mig_enabled", "memory_temperature"),
+    V100: (*_REMAPPING, *_FABRIC, "mig_enabled"),
+}
+# Five hosts, with 32 GPUs between them.
+_MIX = (H100, A100, L40S, H100, V100)
+_DOMAINS = {H100: "", A100: "", L40S: ".render.example.com", V100: ".lab"}
+
+# Each model's hosts replay the readings of this many simulated ones, each from a step of its own.
+PATTERNS, PATTERN_STEPS = 8, 720
+_FIRST_STEP = times.from_iso("2025-01-01T00:00:00Z")
+FAULTY_GPU = 1
+_CRASH_EVERY, _HOT_FOR = 2 * MINUTE // DEFAULT_INTERVAL, 5 * MINUTE // DEFAULT_INTERVAL
+_HOT = {"clock_reasons": CLOCK_REASONS["hw_slowdown"] | HW_THERMAL, "temperature": 91, "sm_clock": 690}
+
+
+class Fault(Enum):
+    CRASHING_JOB, LOST_GPU, OVERHEATING, NARROW_LINK = range(4)
+
+
+class _Pattern(NamedTuple):
+    values: np.ndarray
+    # By the step at which a job starts or ends, each GPU's processes.
+    jobs: dict[int, list[list[dict]]]
+
+
+def step_at(at):
+    return (at - _FIRST_STEP) // DEFAULT_INTERVAL
+
+
+class Host(SimulatedHost):
+    def __init__(self, number, seed=1):
+        model = _MIX[number % len(_MIX)]
+        super().__init__(f"gpu-{model.pool}-r{number // 16}-n{number % 16}{_DOMAINS[model]}", model, seed)
+        self.number, self._played = number, (model, number // len(_MIX) % PATTERNS, seed)
+        self._shift = self._random.randrange(PATTERN_STEPS)
+        self.phase = self._random.randrange(DEFAULT_INTERVAL)
+        hundred, place = divmod(number, 100)
+        self.fault = Fault(hundred % len(Fault)) if place == (hundred + 37) % 100 else None
+
+    def time_of(self, step):
+        return _FIRST_STEP + step * DEFAULT_INTERVAL + self.phase
+
+    def healthy_values(self, steps):
+        """For each of an array of steps, a row for each of its GPUs and one for its heartbeat."""
+        pattern, (laps, places) = _pattern(*self._played).values, np.divmod(steps + self._shift, PATTERN_STEPS)
+        values, energy = pattern[places], COLUMN["energy"]
+        values[:, :, energy] += np.outer(laps, pattern[-1, :, energy]) + self.phase
+        values[:, :, COLUMN["power"]] += self.number % 997
+        return values
+
+    def values(self, steps):
+        values = self.healthy_values(steps)
+        faulty = values[:, FAULTY_GPU]
+        if self.fault == Fault.LOST_GPU:
+            faulty[:] = np.nan
+            faulty[:, COLUMN["nvml_error"]] = NvmlError.GPU_IS_LOST
+        elif self.fault == Fault.NARROW_LINK:
+            faulty[:, COLUMN["pcie_width"]] = 4
+        elif self.fault == Fault.OVERHEATING:
+            for key, value in _HOT.items():
+                faulty[(steps + self._shift) // _HOT_FOR % 2 == 0, COLUMN[key]] = value
+        return values
+
+    def news(self, steps):
+        """What it sends in those steps besides readings, if anything."""
+        jobs = _pattern(*self._played).jobs
+        for step in steps:
+            place, at = (step + self._shift) % PATTERN_STEPS, self.time_of(step)
+            for card, listed in zip(self.cards, jobs.get(place, ()), strict=False):
+                own = [one | {"slurm_job": f"{one['slurm_job']}{self.number}"} for one in listed]
+                self.pending.snapshots.append(Snapshot(Topic.PROCESSES, card.identity.id, at, {"list": own}))
+            if self.fault == Fault.CRASHING_JOB and place % _CRASH_EVERY == 0:
+                self.crash(at)
+        return self.take()
+
+    def crash(self, at):
+        self.xid(at, FAULTY_GPU, 13, "pid=7, name=python, Graphics SM Warp Exception: Out Of Range Address", count=8)
+
+    def fall_off_the_bus(self, at, gpu=0):
+        self.xid(at, gpu, 79, "pid='<unknown>', name=<unknown>, GPU has fallen off the bus.")
+
+    def upgrade(self, at, driver, kernel):
+        self.configure(at, {"driver.version": driver, "driver.installed_version": driver, "kernel.release": kernel})
+        firmware = {"gpu.gsp_firmware": driver}
+        self.pending.snapshots += [Snapshot(Topic.CONFIG, card.identity.id, at, firmware) for card in self.cards]
+
+    def describe(self, at):
+        super().describe(at)
+        missing = dict.fromkeys(UNSUPPORTED[self._played[0]], "unsupported")
+        self.pending.snapshots += [Snapshot(Topic.MISSING, card.identity.id, at, missing) for card in self.cards]
+
+    def log(self, at, line, count=1):
+        # An event's id comes from this number, and must not recur when another process simulates the host.
+        self._lines = at
+        super().log(at, line, count)
+
+    def take(self):
+        facts = self.pending
+        if not (facts.gpus or facts.events or facts.snapshots):
+            return None
+        self.pending = self.blank()
+        return facts
+
+    def batch(self, steps, values):
+        gpus = (*(card.identity.id for card in self.cards), NO_GPU)
+        index, stamps = np.tile(np.arange(len(gpus)), len(steps)), np.repeat(self.time_of(steps), len(gpus))
+        facts = HostFacts(self.name, self.model.pool, self.pending.machine_id, simulated=True)
+        return IngestBatch(facts, Rows(gpus, index, stamps, values.reshape(-1, len(COLUMN))))
+
+
+class DistinctHost(Host):
+    """It has noise of its own, so that a store cannot compress one host by another. Ask for steps in order."""
+
+    def values(self, steps):
+        return _simulate(self, self.time_of(steps).tolist()).values
 
 
 class LargeFleet:
-    def __init__(self, hosts, seed=1):
-        self.hosts = [SimulatedHost(f"gpu{number:05}", H100, seed) for number in range(hosts)]
-        self._random = np.random.default_rng(seed)
-        self._patterns = [self._pattern(SimulatedHost(f"pattern{n}", H100, seed)) for n in range(PATTERNS)]
-        self._steps = 0
+    def __init__(self, gpus, host=Host):
+        self.hosts, self.gpus = [], 0
+        while self.gpus < gpus:
+            self.hosts.append(host(len(self.hosts)))
+            self.gpus += len(self.hosts[-1].cards)
 
-    @staticmethod
-    def _pattern(host):
-        values = np.full((PATTERN_STEPS, len(host.cards) + 1, len(COLUMN)), np.nan)
-        for step in range(PATTERN_STEPS):
-            for row, reading in enumerate(host.read(step * DEFAULT_INTERVAL)):
-                for key, value in reading.values.items():
-                    values[step, row, COLUMN[key]] = value
-        return values
+    @property
+    def healthy(self):
+        return [host for host in self.hosts if not host.fault]
 
-    def values(self, host, step):
-        """A row for each of its GPUs, and one for its heartbeat."""
-        return self._patterns[host % PATTERNS][step % PATTERN_STEPS]
+    def points(self, step=0):
+        """In one step's readings."""
+        return sum(int(np.isfinite(host.values(np.array([step]))).sum()) for host in self.hosts)
 
     def described(self, at):
         for host in self.hosts:
@@ -38,61 +165,33 @@ class LargeFleet:
         return self.pending()
 
     def pending(self):
-        found = [IngestBatch(host.pending) for host in self.hosts if host.pending != host.blank()]
-        for host in self.hosts:
-            host.pending = host.blank()
-        return found
+        return [IngestBatch(facts) for host in self.hosts if (facts := host.take())]
 
-    def trouble(self, since, until):
-        """Each day a tenth of the hosts run a buggy job, and one in fifty has a fault that a reboot mends."""
-        for rate, is_fault in ((0.1, False), (0.02, True)):
-            for _ in range(self._random.poisson(rate * len(self.hosts) * (until - since) / DAY)):
-                host, at = self._random.choice(self.hosts), int(self._random.integers(since, until))
-                gpu = int(self._random.integers(len(host.cards)))
-                if is_fault:
-                    host.xid(at, gpu, 119, "pid=7, name=python, Timeout waiting for RPC response from GSP")
-                    host.boot(min(until, at + HOUR))
-                else:
-                    host.xid(at, gpu, 31, f"pid=7, name=job{at % 1000}, Ch 00000008", count=20)
-        return self.pending()
-
-    def old_readings(self, since, until, every):
-        """Sparse, and without the metrics that would only make the store large."""
-        times = np.arange(since, until, every)
-        values = np.full((len(times), *self._patterns[0].shape[1:]), np.nan)
-        values[:, :, _KEPT_BY_OLD_READINGS] = self._patterns[0][0][:, _KEPT_BY_OLD_READINGS]
-        return [self._delivery(host, times, values, every) for host in self.hosts]
-
-    def minute(self, since):
-        """Every host's full readings, 10 s apart."""
-        return self._played(since, MINUTE, self.hosts)
-
-    def hour(self, since, hosts):
-        return self._played(since, HOUR, self.hosts[:hosts])
-
-    def _played(self, since, length, hosts):
-        times = np.arange(since, since + length, DEFAULT_INTERVAL)
-        steps, self._steps = np.arange(self._steps, self._steps + len(times)), self._steps + len(times)
-        played = [pattern[steps % PATTERN_STEPS] for pattern in self._patterns]
-        return [self._delivery(h, times, played[n % PATTERNS], DEFAULT_INTERVAL) for n, h in enumerate(hosts)]
-
-    @staticmethod
-    def _delivery(host, times, values, interval):
-        gpus = (*(card.identity.id for card in host.cards), NO_GPU)
-        rows = Rows(
-            gpus,
-            np.tile(np.arange(len(gpus)), len(times)),
-            np.repeat(times, len(gpus)),
-            values.reshape(-1, len(COLUMN)),
-        )
-        return IngestBatch(HostFacts(host.name, host.model.pool, interval=interval, simulated=True), rows)
+    def played(self, since, until, hosts=slice(None)):
+        """Everything that those hosts report meanwhile, for a collector's writer."""
+        steps = np.arange(step_at(since), step_at(until))
+        news = [IngestBatch(facts) for host in self.hosts[hosts] if (facts := host.news(steps.tolist()))]
+        return [*news, *(host.batch(steps, host.values(steps)) for host in self.hosts[hosts])]
 
 
-class DistinctFleet(LargeFleet):
-    """Each host has noise of its own, so that a store cannot compress one host by another. Ask for steps in order."""
+@functools.cache
+def _pattern(model, number, seed):
+    host = SimulatedHost(f"{model.pool}-{number}", model, seed)
+    for card in host.cards:
+        card.energy = 0
+    return _simulate(host, range(0, PATTERN_STEPS * DEFAULT_INTERVAL, DEFAULT_INTERVAL))
 
-    def values(self, host, step):
-        values = np.full(self._patterns[0].shape[1:], np.nan)
-        for row, reading in enumerate(self.hosts[host].read(step * DEFAULT_INTERVAL)):
-            values[row, [COLUMN[key] for key in reading.values]] = list(reading.values.values())
-        return values
+
+def _simulate(host, stamps):
+    values, jobs = np.full((len(stamps), len(host.cards) + 1, len(COLUMN)), np.nan), {}
+    for step, at in enumerate(stamps):
+        *gpus, heartbeat = host.read(at)
+        if host.pending.snapshots:
+            jobs[step], host.pending = [one.body["list"] for one in host.pending.snapshots], host.blank()
+        values[step, :-1, [COLUMN[key] for key in gpus[0].values]] = np.array(
+            [[*one.values.values()] for one in gpus]
+        ).T
+        values[step, -1, COLUMN["driver_state"]] = heartbeat.values["driver_state"]
+    values[:, :-1, [COLUMN[key] for key in _RETIREMENT]] = 0
+    values[:, :-1, [COLUMN[key] for key in UNSUPPORTED[host.model]]] = np.nan
+    return _Pattern(values, jobs)

@@ -1,195 +1,138 @@
-"""The same simulated agents' requests into fleetview and into VictoriaMetrics.
+"""The same simulated agents' requests into a collector with a past, and into VictoriaMetrics.
 
-python -m bench.ingest [GPUS [MINUTES]]
+The collector is measured in a steady state, and then while it seals every reading that it has.
 """
 
-import asyncio
-import gc
-import itertools
+import argparse
 import json
 import sys
 import tempfile
 import time
-from pathlib import Path
 
-import duckdb
-import numpy as np
-
-from bench.fleet import LargeFleet
-from bench.senders import Senders, record
+from bench import old_fleet, usage
+from bench.senders import INTERVAL, STEPS_A_MINUTE, Senders, record
 from bench.terminal import Terminal
 from bench.victoria import Victoria, program
-from fleetview_collector.ingest.writer import Writer
-from fleetview_collector.store.db.database import Database
-from fleetview_core.catalog.metrics import METRICS
-from fleetview_core.model import wire
-from fleetview_core.model.facts import DEFAULT_INTERVAL
-from fleetview_core.util import times
-from fleetview_core.util.times import HOUR, SECOND
-from tests.rig.programs import COMMAND, Site, cpu_seconds, peak_mib
+from tests.rig.programs import COMMAND
 
-# Both stores meet every series for the first time in these, which are not measured.
-WARM_UP_SECONDS = 30
 # VictoriaMetrics is waited for through these first, or it would still be behind with its index when measured.
 INDEXING_STEPS = 2
-# For catching up and for the two analyses and seals, on a slow machine too.
-SPARE_SECONDS = 260
-SIZE_HOSTS = 64
+# Faults make fewer than this share of the GPUs unusable.
+MOST_UNUSABLE = 0.01
 NOT_LIKE_FOR_LIKE = """Not like for like: VictoriaMetrics indexes any label, and acknowledges before it writes to disk.
 fleetview has a fixed schema, acknowledges what is on disk, and also analyses and serves a dashboard meanwhile."""
 
 
-def sealed_files(site):
-    return [str(path) for path in site.data.glob("*/*/*.parquet") if ".rollup" not in path.name]
+class Window:
+    """A store's work from now until `close`, with the senders going on."""
+
+    def __init__(self, pid, senders, memory):
+        self._pid, self._senders, self._memory = pid, senders, memory
+        self.began, *self._before = self._counts()
+
+    def close(self):
+        self.ended, *after = self._counts()
+        self.cpu, self.points, self._refusals = (b - a for a, b in zip(self._before, after, strict=True))
+        self.seconds, self._peak = self.ended - self.began, self._memory.peak(self.began)
+
+    def figures(self):
+        return {
+            "seconds": round(self.seconds),
+            "cpu_seconds": round(self.cpu, 1),
+            "ack_ms": self._senders.ack_ms(self.began, self.ended),
+            "refusals": self._refusals,
+            **self._peak,
+        }
+
+    def _counts(self):
+        return time.monotonic(), usage.cpu_seconds(self._pid), self._senders.points, self._senders.refusals
 
 
-def check_sealed(site, sent):
-    counts = " + ".join(f"count({metric.key})" for metric in METRICS)
-    [(stored,)] = duckdb.execute(f"SELECT {counts} FROM read_parquet(?)", [sealed_files(site)]).fetchall()
-    assert stored == sent, f"fleetview stored {stored:,} of {sent:,} points"
-
-
-def check_victoria(victoria, sent):
-    assert (stored := victoria.points()) == sent, f"VictoriaMetrics stored {stored:,} of {sent:,} points"
-
-
-def start_collector(site, hosts, start):
-    site.data.mkdir()
-    database = Database(site.data)
-    Writer(database).commit(LargeFleet(hosts).described(start))
-    database.close()
-    site.start_collector()
-    return Senders(site.url + wire.METRICS_PATH, site.token("agent"))
-
-
-async def measure(senders, requests, process, minutes, settle, wait=time.sleep, head_start=0):
-    """From the end of one `settle` to the end of another, with the senders going on, so no work is left uncounted."""
-
-    def mark():
-        settle()
-        return time.monotonic(), cpu_seconds(process), len(senders.waits), senders.refusals
-
-    def window():
-        began = time.monotonic()
-        wait(WARM_UP_SECONDS)
-        senders.wait_until_caught_up(wait)
-        warm_up, first = time.monotonic() - began, mark()
-        wait(minutes * 60)
-        return warm_up, first, mark()
-
-    # The senders' own pauses would count as the store's.
-    gc.collect()
-    gc.disable()
-    async with senders:
-        for step in range(head_start):
-            await senders.send(requests, [step])
-            await asyncio.to_thread(settle)
-        sending = asyncio.create_task(senders.send(requests, range(head_start, len(requests[0]))))
-        warm_up, first, last = await asyncio.to_thread(window)
-        assert not sending.done(), "the store took so long that the senders ran out of requests"
-        senders.is_stopped = True
-        await sending
-    gc.enable()
-    seconds, cpu, count, refusals = np.subtract(last, first).tolist()
-    return {
-        "seconds": round(seconds),
-        "requests": round(count),
-        "cpu_seconds": round(cpu, 1),
-        "ack_ms": {f"p{n}": round(1000 * np.percentile(senders.waits[first[2] : last[2]], n)) for n in (50, 99, 100)},
-        "warm_up_seconds": round(warm_up),
-        "slowest_warm_up_ack_ms": round(1000 * max(senders.waits[: first[2]])),
-        "refusals": round(refusals),
-        "rss_mib": peak_mib(process),
-    }
-
-
-def current_requests(hosts, seconds):
-    """Also the points in one, and when the first is due: they must be current when they are sent."""
-    steps, began = round(seconds * SECOND / DEFAULT_INTERVAL), times.now()
-    record(hosts, 1, began)
-    start = times.now() + (times.now() - began) + hosts * steps * 300
-    return *record(hosts, steps, start), start
-
-
-def speed(folder, hosts, minutes):
-    requests, points, start = current_requests(hosts, WARM_UP_SECONDS + minutes * 60 + SPARE_SECONDS)
-    with Site(folder / "speed") as site:
-        senders, usable = start_collector(site, hosts, times.now()), []
-        time.sleep(max(0, start - times.now()) / 1e6)
-        print(f"The readings are sent {(times.now() - start) / 1e6:.0f} s after their time.", flush=True)
-
-        def settle():
+def fleetview(options, recordings):
+    past = sum(one.points for one in recordings) * options.past * STEPS_A_MINUTE
+    with old_fleet.copied(options.gpus, options.days, options.past) as site:
+        site.start_clock().start_collector()
+        with (
+            usage.Memory(site.pid) as memory,
+            Terminal(COMMAND, site.environment) as dashboard,
+            Senders(site.url, site.token("agent"), recordings, site.started) as senders,
+        ):
+            dashboard.watch(INTERVAL)
             site.client.analyze()
-            site.client.seal()
-            usable.append(site.client.status()["gpus"]["available"])
-
-        with Terminal(COMMAND, site.environment) as dashboard:
-            ours = asyncio.run(measure(senders, requests, site.collector.process, minutes, settle, dashboard.watch))
+            senders.wait_until_caught_up(dashboard.watch)
+            parts, steady = site.cpu_by_part(), Window(site.pid, senders, memory)
+            dashboard.watch(options.minutes * 60)
+            steady.close()
+            parts, was_sealed = site.cpu_by_part() - parts, bool(site.sealed_files())
+            seal, unsealed = Window(site.pid, senders, memory), past + senders.points
+            dashboard.watch_during(site.client.seal)
+            seal.close()
+            status = site.client.status()
             assert dashboard.process.poll() is None, "the dashboard ended"
-        print("fleetview:", json.dumps(ours), flush=True)
-        assert usable[-1] == hosts * 8, f"status showed {usable[-1]:,} GPUs as usable"
-        site.client.seal()
-        check_sealed(site, len(senders.waits) * points)
-    with Victoria(folder / "speed-victoria") as victoria:
-        senders = Senders(victoria.intake)
-        theirs = asyncio.run(
-            measure(senders, requests, victoria.process, minutes, victoria.flush, head_start=INDEXING_STEPS)
-        )
-        print("VictoriaMetrics:", json.dumps(theirs), flush=True)
-        victoria.flush()
-        check_victoria(victoria, len(senders.waits) * points)
-    return ours, [one["requests"] * points / one["cpu_seconds"] for one in (ours, theirs)]
+        # The seal's own cost is what it added to the steady state's.
+        sealing = max(0, seal.cpu - steady.cpu / steady.points * seal.points)
+        result = {
+            "points_per_cpu_second": round(1 / (steady.cpu / steady.points + sealing / unsealed)),
+            "warm_up": {"seconds": round(steady.began - site.started), "ack_ms": senders.ack_ms(0, steady.began)},
+            "steady": steady.figures()
+            | {"cpu_seconds_by_part": {name: round(spent, 1) for name, spent in parts.most_common() if spent >= 0.05}},
+            "seal": seal.figures() | {"points": unsealed, "own_cpu_seconds": round(sealing, 1)},
+            **memory.peak(),
+        }
+        print("fleetview:", json.dumps(result), flush=True)
+        assert not was_sealed, "the collector sealed by itself first; give it a shorter past"
+        assert status["gpus"]["available"] >= (1 - MOST_UNUSABLE) * options.gpus, status["gpus"]
+        assert not status["collector_errors"], status["collector_errors"]
+        site.check_stored(past + senders.points)
+    return result
 
 
-async def flood(senders, requests):
-    """Requests join end to end, as a backlog's do. A few hosts at a time, so that none is asked to wait."""
-    async with senders:
-        for step, first in itertools.product(range(0, len(requests[0]), 30), range(0, len(requests), 16)):
-            joined = [[b"".join(own[step : step + 30])] for own in requests[first : first + 16]]
-            await senders.send(joined, [0], is_paced=False)
+def victoria_metrics(options, recordings):
+    """Each end of the measurement is a flush, so no work is left uncounted."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Victoria(folder) as victoria,
+        usage.Memory(victoria.process.pid) as memory,
+    ):
+        for step in range(INDEXING_STEPS):
+            Senders(victoria.intake, None, recordings, steps=[step]).finish()
+            victoria.flush()
+        steps = range(INDEXING_STEPS, len(recordings[0].steps))
+        with Senders(victoria.intake, None, recordings, steps=steps) as senders:
+            senders.wait_until_caught_up()
+            victoria.flush()
+            steady = Window(victoria.process.pid, senders, memory)
+            time.sleep(options.minutes * 60)
+            victoria.flush()
+            steady.close()
+        result = {"points_per_cpu_second": round(steady.points / steady.cpu), "steady": steady.figures()}
+        print("VictoriaMetrics:", json.dumps(result), flush=True)
+        victoria.check_stored(INDEXING_STEPS * sum(one.points for one in recordings) + senders.points)
+    return result
 
 
-def size(folder):
-    """A whole hour, since that is what a sealed file holds. Rollups count too."""
-    start = times.now() // HOUR * HOUR - HOUR
-    requests, points = record(SIZE_HOSTS, HOUR // DEFAULT_INTERVAL, start)
-    sent = SIZE_HOSTS * len(requests[0]) * points
-    with Site(folder / "size") as site:
-        asyncio.run(flood(start_collector(site, SIZE_HOSTS, start), requests))
-        site.client.seal()
-        check_sealed(site, sent)
-        ours = sum(path.stat().st_size for path in site.data.glob("*/*/*.parquet")) / sent
-        columns = duckdb.execute(
-            "SELECT path_in_schema, sum(total_compressed_size) FROM parquet_metadata(?) GROUP BY 1 ORDER BY 2 DESC",
-            [sealed_files(site)],
-        )
-        print("Bytes by column:", ", ".join(f"{name} {count:,}" for name, count in columns.fetchall()))
-    with Victoria(folder / "size-victoria") as victoria:
-        asyncio.run(flood(Senders(victoria.intake), requests))
-        victoria.flush()
-        victoria.merge()
-        check_victoria(victoria, sent)
-        data, index = (victoria.total(f'vm_data_size_bytes{{type="{part}/') / sent for part in ("storage", "indexdb"))
-    print(f"Bytes a point, of {sent:,}: fleetview {ours:.2f}; VictoriaMetrics {data:.2f}, and {index:.2f} of index")
-    return ours
-
-
-def main(gpus=65_536, minutes=2):
-    program()
-    with tempfile.TemporaryDirectory() as folder:
-        bytes_per_point = size(Path(folder))
-        ours, (rate, their_rate) = speed(Path(folder), gpus // 8, minutes)
-    print(NOT_LIKE_FOR_LIKE)
-    result = {
-        "gpus": gpus,
-        "points_per_cpu_second": round(rate),
-        "ratio_to_victoriametrics": round(rate / their_rate, 2),
-        "bytes_per_point": round(bytes_per_point, 2),
-        "ack_p99_ms": ours["ack_ms"]["p99"],
-        "rss_mib": ours["rss_mib"],
-    }
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("gpus", type=int, nargs="?", default=16_384)
+    parser.add_argument("--minutes", type=int, default=2, help="of steady state to measure")
+    parser.add_argument("--days", type=int, default=365, help="of history")
+    parser.add_argument("--past", type=int, default=old_fleet.WHOLE_HOUR, help="minutes of unsealed readings")
+    parser.add_argument("--spare", type=int, default=4, help="minutes of requests for the warm-up and the seal")
+    parser.add_argument("--alone", action="store_true", help="without VictoriaMetrics")
+    options = parser.parse_args()
+    if not options.alone:
+        program()
+    recordings = record(options.gpus, options.minutes + options.spare)
+    ours = fleetview(options, recordings)
+    result = {"gpus": options.gpus, "hosts": len(recordings), "history_days": options.days}
+    result |= {key: ours[key] for key in ("points_per_cpu_second", "pss_mib")}
+    result |= {"ack_p99_ms": ours["steady"]["ack_ms"]["p99"], "seal_ack_p99_ms": ours["seal"]["ack_ms"]["p99"]}
+    if not options.alone:
+        theirs = victoria_metrics(options, recordings)
+        result["ratio_to_victoriametrics"] = round(ours["points_per_cpu_second"] / theirs["points_per_cpu_second"], 2)
+        print(NOT_LIKE_FOR_LIKE, file=sys.stderr)
     print(json.dumps(result))
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main()

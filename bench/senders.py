@@ -1,105 +1,226 @@
-"""A simulated fleet's requests, made beforehand so that making them takes no CPU from what is measured."""
+"""A simulated fleet's agents. Their requests are made beforehand, so that this takes no CPU from what is measured."""
 
 import asyncio
-import multiprocessing
+import functools
+import gc
+import gzip
+import itertools
+import random
 import re
 import resource
+import threading
 import time
+from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from bench.fleet import DistinctFleet
-from bench.payloads import Payloads
+import numpy as np
+
+from bench import cache, payloads
+from bench.fleet import LargeFleet, step_at
+from bench.site import PRESENT
+from fleetview_agent.export.sender import BATCH_BYTES, BATCH_ENTRIES, FIRST_BACKOFF, LONGEST_BACKOFF
 from fleetview_core.model import wire
 from fleetview_core.model.facts import DEFAULT_INTERVAL
-from fleetview_core.util.times import SECOND
+from fleetview_core.util.times import MINUTE, SECOND
+from tests.rig.programs import eventually
 
-CORES = 2
+INTERVAL, STEPS_A_MINUTE = DEFAULT_INTERVAL / SECOND, MINUTE // DEFAULT_INTERVAL
 # A store whose answers come this late is still working off a queue.
 BEHIND_SECONDS = 2
 CATCH_UP_SECONDS = 90
 
 
-def record(hosts, steps, start):
-    """Each host's requests in order, and the points in one."""
-    with multiprocessing.get_context("spawn").Pool(CORES) as pool:
-        shares = pool.starmap(_record, [(hosts, steps, start, share) for share in range(CORES)])
-    return [shares[number % CORES][0][number // CORES] for number in range(hosts)], shares[0][1]
+class Recording(NamedTuple):
+    """One host's compressed requests from the present on, a pair for each step: of readings, and of logs or None."""
+
+    phase: float
+    points: int
+    steps: list[tuple[bytes, bytes | None]]
 
 
-def _record(hosts, steps, start, share):
-    fleet = DistinctFleet(hosts)
-    payloads = Payloads(fleet)
+def record(gpus, minutes):
+    """A recording for each host."""
+    by_host = zip(*cache.results(_requests, [(gpus, minute) for minute in range(minutes)]), strict=True)
+    return [own[0]._replace(steps=[step for minute in own for step in minute.steps]) for own in by_host]
 
-    def at(number, step):
-        return start + step * DEFAULT_INTERVAL + number * DEFAULT_INTERVAL // hosts // 1000 * 1000
 
-    made = [[payloads.metrics(n, step, at(n, step)) for step in range(steps)] for n in range(share, hosts, CORES)]
-    return made, payloads.points
+def _requests(gpus, minute):
+    first, made = step_at(PRESENT + minute * MINUTE), []
+    steps = range(first, first + STEPS_A_MINUTE)
+    for host in _fleet(gpus).hosts:
+        metrics, points = payloads.metrics(host, steps)
+        logs = [(news := host.news([step])) and payloads.packed(payloads.logs(news)) for step in steps]
+        made.append(Recording(host.phase / SECOND, points, [*zip(map(payloads.packed, metrics), logs, strict=True)]))
+    return made
+
+
+_fleet = functools.cache(LargeFleet)
+
+
+def next_batch(requests):
+    """How many of these the agent's sender would join into its next request."""
+    sizes = itertools.accumulate(map(len, requests[:BATCH_ENTRIES]), initial=0)
+    return min(len(requests), BATCH_ENTRIES, sum(size < BATCH_BYTES for size in sizes))
+
+
+@dataclass(eq=False, slots=True)
+class _Request:
+    path: str
+    body: bytes
+    points: int
+    # Its wait counts from when it was due, or from the first try that found the store listening.
+    since: float
+
+
+class _RetryLater(Exception):
+    pass
 
 
 class Senders:
-    """One connection a host. They share the store's cores, and a full HTTP client would take a quarter of those."""
+    """Agents in a thread of their own, while this is open, with one connection each and the real sender's policy.
 
-    def __init__(self, url, token=None):
+    The newest request goes first and alone, and older ones follow in batches. A refusal or a failure is followed by the
+    pause that the store asks for, or by a backoff. A full HTTP client would take a quarter of the store's cores.
+    """
+
+    def __init__(self, url, token, recordings, started=None, steps=None, backlogs=None):
+        """The first step begins at the monotonic time `started`. Without a token, only readings are sent."""
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-        self._url, self._connections = urlsplit(url), {}
-        self.waits, self.refusals, self.is_stopped = [], 0, False
+        self._url, self._token, self._recordings = urlsplit(url), token, recordings
+        self._started, self._steps = started or time.monotonic(), steps or range(len(recordings[0].steps))
+        # By host: requests as (path, body), of which the last is sent first.
+        self._backlogs = backlogs or [[] for _ in recordings]
+        self.backlog = sum(map(len, self._backlogs))
+        # Of each acknowledged live request: when its wait began, and how long that was.
+        self._waits, self._unanswered, self._connections = [], set(), {}
+        self.points = self.refusals = 0
+        self._is_stopping, self._failure = False, None
         headers = {"Host": self._url.netloc, "Content-Type": wire.PROTOBUF, "Content-Encoding": "gzip"}
         headers |= {"Authorization": f"Bearer {token}"} if token else {}
-        lines = [f"POST {self._url.path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
-        self._head = "\r\n".join(lines).encode()
+        self._head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        self._thread = threading.Thread(target=self._run, daemon=True)
+
+    def ack_ms(self, since, until):
+        """Of the requests whose wait began in that period. One that is still unanswered counts with its wait so far."""
+        waits = self._waits_in(since, until)
+        return {f"p{n}": round(1000 * np.percentile(waits, n)) for n in (50, 99, 100)}
 
     def wait_until_caught_up(self, wait=time.sleep):
-        """From another thread. A store that stays behind is measured as it is."""
-        began = time.monotonic()
-        while time.monotonic() - began < CATCH_UP_SECONDS:
-            first = len(self.waits)
-            wait(DEFAULT_INTERVAL / SECOND)
-            if max(self.waits[first:], default=BEHIND_SECONDS) < BEHIND_SECONDS:
+        """For one interval at least. A store that stays behind is measured as it is."""
+        deadline = time.monotonic() + CATCH_UP_SECONDS
+        while (began := time.monotonic()) < deadline:
+            wait(INTERVAL)
+            if max(self._waits_in(began, began + INTERVAL), default=BEHIND_SECONDS) < BEHIND_SECONDS:
                 break
 
-    async def send(self, requests, steps, is_paced=True):
-        """Until the steps end or `is_stopped` is set. A wait counts from when the request was due, not when it left."""
-        start, interval = time.monotonic(), DEFAULT_INTERVAL / SECOND * is_paced
+    def finish(self):
+        """Sends every step."""
+        self._thread.start()
+        self._thread.join()
+        assert not self._failure, self._failure
 
-        async def host(number):
-            for turn, step in enumerate(steps):
-                due = start + (turn + number / len(requests)) * interval
+    def __enter__(self):
+        # The senders' own pauses would count as the store's.
+        gc.disable()
+        self._thread.start()
+        return self
+
+    def __exit__(self, failure, *_):
+        """Waits until all that has become due is acknowledged."""
+        ran_out = time.monotonic() > self._started + len(self._steps) * INTERVAL
+        self._is_stopping = True
+        gc.enable()
+        if not failure:
+            eventually(lambda: self._failure or not self._unanswered, timeout=600)
+            assert not self._failure, self._failure
+            assert not ran_out, "the store took so long that the senders ran out of requests"
+
+    def _waits_in(self, since, until):
+        now = time.monotonic()
+        waits = [*self._waits, *((one.since, now - one.since) for one in self._unanswered.copy())]
+        return [wait for began, wait in waits if since <= began < until]
+
+    def _run(self):
+        async def everyone():
+            await asyncio.gather(*map(self._agent, range(len(self._recordings))))
+
+        try:
+            asyncio.run(everyone())
+        except Exception as error:
+            self._failure = error
+
+    async def _agent(self, number):
+        own, backlog = self._recordings[number], self._backlogs[number]
+        steps, due = [own.steps[step] for step in reversed(self._steps)], self._started + own.phase
+        spool, is_fresh, backoff = [], False, 0
+        if backlog:
+            # It has long been failing, and is somewhere in its longest backoff.
+            await asyncio.sleep(random.uniform(0, LONGEST_BACKOFF))
+        while spool or (not self._is_stopping and (steps or backlog)):
+            if steps and due <= time.monotonic() and not self._is_stopping:
+                metrics, logs = steps.pop()
+                spool += [_Request(wire.LOGS_PATH, logs, 0, due)] if logs and self._token else []
+                spool.append(_Request(self._url.path or wire.METRICS_PATH, metrics, own.points, due))
+                self._unanswered.update(spool)
+                due, is_fresh = due + INTERVAL, True
+            elif not (spool or backlog):
                 await asyncio.sleep(due - time.monotonic())
-                if self.is_stopped:
-                    return
-                await self._post(number, requests[number][step])
-                self.waits.append(time.monotonic() - due)
+            else:
+                try:
+                    await self._send_next(number, spool, is_fresh)
+                    backoff = 0
+                except _RetryLater as asked:
+                    self.refusals += 1
+                    backoff = min(2 * backoff, LONGEST_BACKOFF) or FIRST_BACKOFF
+                    pause = asked.args[0] * random.uniform(1, 1.5) or FIRST_BACKOFF / 2 + random.uniform(0, backoff)
+                    await asyncio.sleep(pause)
+                except (OSError, EOFError):
+                    self._close(number)
+                    backoff = min(2 * backoff, LONGEST_BACKOFF) or FIRST_BACKOFF
+                    pause = FIRST_BACKOFF / 2 + random.uniform(0, backoff)
+                    for request in spool:
+                        request.since = time.monotonic() + pause
+                    await asyncio.sleep(pause)
+                is_fresh = False
+        self._close(number)
 
-        await asyncio.gather(*map(host, range(len(requests))))
+    async def _send_next(self, number, spool, is_fresh):
+        if not spool:
+            await self._post(number, *self._backlogs[number][-1])
+            self._backlogs[number].pop()
+            self.backlog -= 1
+            return
+        batch = [one for one in reversed(spool) if one.path == spool[-1].path][: 1 if is_fresh else BATCH_ENTRIES]
+        body = batch[0].body
+        if len(batch) > 1:
+            plain = [gzip.decompress(one.body) for one in batch]
+            del batch[next_batch(plain) :]
+            body = payloads.packed(b"".join(plain[: len(batch)]))
+        await self._post(number, batch[0].path, body)
+        for request in batch:
+            self._waits.append((request.since, time.monotonic() - request.since))
+            self.points += request.points
+            spool.remove(request)
+            self._unanswered.remove(request)
 
-    async def _post(self, number, body):
-        while True:
-            if number not in self._connections or self._connections[number][0].at_eof():
-                self._close(number)
-                self._connections[number] = await asyncio.open_connection(self._url.hostname, self._url.port)
-            reader, writer = self._connections[number]
-            writer.write(b"%b\r\nContent-Length: %d\r\n\r\n%b" % (self._head, len(body), body))
-            head = (await reader.readuntil(b"\r\n\r\n")).lower()
-            answer, status = await reader.readexactly(_number(head, b"content-length")), int(head[9:12])
-            if b"\r\nconnection: close" in head:
-                self._close(number)
-            if status < 300:
-                return
+    async def _post(self, number, path, body):
+        if number not in self._connections or self._connections[number][0].at_eof():
+            self._close(number)
+            self._connections[number] = await asyncio.open_connection(self._url.hostname, self._url.port)
+        reader, writer = self._connections[number]
+        writer.write(f"POST {path} HTTP/1.1\r\n{self._head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+        head = (await reader.readuntil(b"\r\n\r\n")).lower()
+        answer, status = await reader.readexactly(_number(head, b"content-length")), int(head[9:12])
+        if b"\r\nconnection: close" in head:
+            self._close(number)
+        if status >= 300:
             assert status in (429, 503), answer
-            self.refusals += 1
-            await asyncio.sleep(_number(head, b"retry-after") or 1)
+            raise _RetryLater(_number(head, b"retry-after"))
 
     def _close(self, number):
         if connection := self._connections.pop(number, None):
             connection[1].close()
-
-    async def __aenter__(self):
-        return self
-
-    async def __aexit__(self, *_):
-        for number in list(self._connections):
-            self._close(number)
 
 
 def _number(head, name):

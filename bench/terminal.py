@@ -8,6 +8,7 @@ import struct
 import subprocess
 import termios
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 
@@ -48,6 +49,13 @@ class Terminal:
         while (left := end - time.monotonic()) > 0:
             if select.select([self._screen], [], [], left)[0]:
                 os.read(self._screen, 2**20)
+
+    def watch_during(self, call):
+        with ThreadPoolExecutor(1) as thread:
+            done = thread.submit(call)
+            while not done.done():
+                self.watch(0.1)
+        return done.result()
 
     def __enter__(self):
         return self

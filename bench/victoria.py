@@ -48,7 +48,8 @@ class Victoria:
         self.url = f"http://{address}"
         self.intake = self.url + "/opentelemetry/v1/metrics"
         flags = [f"-httpListenAddr={address}", f"-storageDataPath={folder}", "-loggerLevel=ERROR"]
-        self.process = subprocess.Popen([program(), *flags])
+        # The simulated present is a fixed date, and it drops what is older than it keeps.
+        self.process = subprocess.Popen([program(), *flags, "-retentionPeriod=50y"])
 
     def __enter__(self):
         def is_ready():
@@ -70,8 +71,10 @@ class Victoria:
         time.sleep(2)
         eventually(lambda: not self.total("vm_active_force_merges"), timeout=600, step=1)
 
-    def points(self):
-        return self.total('vm_rows{type="storage/')
+    def check_stored(self, points):
+        self.flush()
+        stored = self.total('vm_rows{type="storage/')
+        assert stored == points, f"VictoriaMetrics stored {stored:,} of {points:,} points"
 
     def total(self, prefix):
         # Its own metrics are cached for a second.

@@ -77,11 +77,11 @@ def test_the_cluster_answers_as_local_processes_and_the_collectors_do(url, tmp_p
 
 def test_killing_a_worker_changes_no_result(url, tmp_path):
     with Site(tmp_path / "east") as site:
-        benchmark.fill(site.data, hosts=120, hours=2)
+        benchmark.fill(site.data, gpus=960, hours=2)
         site.start_collector("--archive", url, "--site", "east").client.archive_sync()
         site.collector.stop()
         expected = site.json("analyze", "--archive", url)
-        assert expected["readings"] == 120 * 8 * 720
+        assert expected["readings"] == 960 * 720
 
         def result(program):
             assert program.process.wait(600) == 0, program.output
@@ -136,11 +136,11 @@ def test_killing_the_store_in_mid_upload_shows_no_half_update_and_loses_nothing(
 
 def test_a_workers_memory_stays_flat_as_history_grows_tenfold(url, tmp_path):
     with Site(tmp_path / "east") as site:
-        start = benchmark.fill(site.data, hosts=24, hours=40)
+        start = benchmark.fill(site.data, gpus=192, hours=40)
         site.start_collector("--archive", url, "--site", "east").client.archive_sync()
         site.collector.stop()
         short, long = (benchmark.reading(site, url, start + hours * HOUR) for hours in (4, 40))
-    assert long["readings"] == 10 * short["readings"] == 24 * 8 * 360 * 40
+    assert long["readings"] == 10 * short["readings"] == 192 * 360 * 40
     # Holding them all would take 440 MiB more.
     assert long["worker_peak_mib"] < short["worker_peak_mib"] + 100
 
