@@ -60,7 +60,7 @@ async def measure(hosts, days, backlog, folder):
         "slowest": round(max(seconds[-ROUNDS:]), 2),
         "first_analysis_cpu_seconds": round(seconds[0], 1),
         "wall_seconds_by_detector": {
-            name: round(run.seconds, 2) for name, run in collector.evaluation.schedule.last_runs.items()
+            name: round(run.seconds, 2) for name, run in collector.evaluation.last_runs.items()
         },
     }
     committing.cancel()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fleetview_analysis.anomalies.minutes import COUNTERS, ERROR_RATES
+from fleetview_analysis.anomalies.inputs import COUNTERS, ERROR_RATES
 from fleetview_analysis.anomalies.moment import Cells, Moment, known
 from fleetview_analysis.anomalies.tracking import MinuteResult
 

@@ -2,18 +2,9 @@
 
 import polars as pl
 
-from fleetview_core.catalog.metrics import BY_KEY, GPU_METRICS, Use, keys_for
+from fleetview_analysis.anomalies.inputs import AVERAGED, COUNTERS, METRICS
 from fleetview_core.catalog.nvml_codes import CLOCK_REASONS, HW_SLOWDOWN_BITS
 from fleetview_core.util.times import MINUTE
-
-ERROR_RATES = {metric.key: metric.error_rate for metric in GPU_METRICS if metric.error_rate}
-COUNTERS = tuple(ERROR_RATES)
-_AVERAGED = keys_for(Use.ANOMALIES, GPU_METRICS)
-# All that the rules read.
-METRICS = tuple(
-    BY_KEY[key]
-    for key in (*_AVERAGED, *COUNTERS, "ecc_corrected_lifetime", "sm_clock", "memory_clock", "clock_reasons")
-)
 
 BUSY_PERCENT = 20
 _REASONS = {
@@ -59,7 +50,7 @@ def summarise(samples: pl.DataFrame) -> pl.DataFrame:
             column("temperature").count().alias("readings"),
             column("power").max_by("ts").alias("final_power"),
             column("power").std().alias("power_swing"),
-            column(*_AVERAGED, *_REASONS, "busy", "busy_utilization").mean(),
+            column(*AVERAGED, *_REASONS, "busy", "busy_utilization").mean(),
             column("busy_power", "busy_sm_clock", "busy_memory_clock").median(),
             column(*COUNTERS).max(),
         )

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 import polars as pl
 
 from fleetview_analysis.anomalies import minutes, wording
-from fleetview_analysis.anomalies.state import AnomalyState, advance
+from fleetview_analysis.anomalies.judging import advance
+from fleetview_analysis.anomalies.state import AnomalyState
 from fleetview_analysis.anomalies.tracking import AnomalousPeriod
 from fleetview_analysis.model.incidents import Incident
 from fleetview_core.model.facts import Gpu

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec import Struct
 
-from fleetview_analysis.anomalies.minutes import COUNTERS
+from fleetview_analysis.anomalies.inputs import COUNTERS
 from fleetview_analysis.anomalies.moment import Cells, Mask, Moment, Values, known
 from fleetview_core.util.times import Micros
 

@@ -5,7 +5,7 @@ from statistics import median
 from typing import NamedTuple
 
 from fleetview_analysis.anomalies import straggler, unusual
-from fleetview_analysis.anomalies.minutes import ERROR_RATES
+from fleetview_analysis.anomalies.inputs import ERROR_RATES
 from fleetview_analysis.anomalies.tracking import CLOCK, HOT_PEERS, OWN_PAST, RULES, TO_CLEAR, UNUSUAL, AnomalousPeriod
 from fleetview_analysis.diagnosis.describe import MAX_EVIDENCE_LINES
 from fleetview_analysis.model.incidents import Impact, Incident

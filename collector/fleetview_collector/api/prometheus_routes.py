@@ -9,7 +9,7 @@ from duckdb import DuckDBPyConnection as Cursor
 from fleetview_collector.api import prometheus
 from fleetview_collector.api.http import Refusal
 from fleetview_collector.api.routes import Route, Routes, flag, get
-from fleetview_collector.evaluation.schedule import Schedule
+from fleetview_collector.evaluation.loops import Evaluation
 from fleetview_collector.evaluation.workers import Workers
 from fleetview_collector.model.health import Health
 from fleetview_collector.queries.fleet_state import FleetState
@@ -25,12 +25,12 @@ class PrometheusRoutes(Routes):
         store: Store,
         settings: Settings,
         health: Health,
-        schedule: Schedule,
+        evaluation: Evaluation,
         workers: Workers,
         errors: Callable[[], list[str]],
     ) -> None:
         super().__init__(store)
-        self._settings, self._health, self._schedule, self._errors = settings, health, schedule, errors
+        self._settings, self._health, self._evaluation, self._errors = settings, health, evaluation, errors
         self._workers = workers
 
     def table(self) -> list[Route]:
@@ -42,7 +42,7 @@ class PrometheusRoutes(Routes):
         per_gpu = flag(request, "gpus") if "gpus" in request.query else self._settings.collector.gpu_metrics
         compress = "gzip" in request.headers.get("Accept-Encoding", "")
         failing = {name: bool(self._health.get(f"notify.{name}")) for name in self._settings.notify}
-        own = prometheus.CollectorState(len(self._errors()), self._schedule.last_runs, failing, self._workers.deaths)
+        own = prometheus.CollectorState(len(self._errors()), self._evaluation.last_runs, failing, self._workers.deaths)
 
         def render(cursor: Cursor, fleet: FleetSnapshot) -> bytes:
             text = prometheus.exposition(

@@ -53,18 +53,15 @@ class Collector:
         self.store = store = self.writer.store
         self._comparison = ConfigComparison(settings.pool, settings.collector.baseline)
         self._reports = ReportScheduler(store, settings, self._comparison)
-        detectors: list[Detector] = [
-            IdentityDetector(store),
-            OutageDetector(store),
-            XidDetector(store),
-            RecurringFaultDetector(store),
-            DriftDetector(store, self._comparison),
-            AnomalyDetector(store),
-            self._reports,
+        # Each list has a thread, so that the quick detectors never wait for a slow one.
+        detectors: list[list[Detector]] = [
+            [IdentityDetector(store), OutageDetector(store), XidDetector(store), RecurringFaultDetector(store)],
+            [DriftDetector(store, self._comparison)],
+            [AnomalyDetector(store, self.workers)],
+            [self._reports],
         ]
-        self.evaluation = Evaluation(
-            store, settings, self.health, self.workers, Schedule(store, self.health, detectors)
-        )
+        schedules = [Schedule(store, self.health, some) for some in detectors]
+        self.evaluation = Evaluation(store, settings, self.health, self.workers, schedules)
         self.queue = IngestQueue(self.writer, self.health, self.evaluation.hurry)
         self._housekeeper = Housekeeper(store, settings, self.health, self.evaluation)
         self._notifier = Notifier(store, settings, self.health, self._reports.kept, self.evaluation.diagnose)
@@ -104,7 +101,7 @@ class Collector:
             IncidentRoutes(store, settings.pool, evaluation),
             DriftRoutes(store, self._comparison),
             ReportRoutes(store, settings.archive.site, self._reports),
-            PrometheusRoutes(store, settings, health, evaluation.schedule, self.workers, self.errors),
+            PrometheusRoutes(store, settings, health, evaluation, self.workers, self.errors),
             NotifyRoutes(store, self._notifier),
             StorageRoutes(store, seal),
             ArchiveRoutes(store, health, evaluation, seal, self._uploader),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from fleetview_analysis.anomalies.minutes import METRICS
+from fleetview_analysis.anomalies.inputs import METRICS
 from fleetview_analysis.anomalies.scan import find_anomalies
 from fleetview_analysis.model.incidents import Incident
 from fleetview_collector.archive import layout, replica

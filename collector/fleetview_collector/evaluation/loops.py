@@ -12,7 +12,7 @@ from fleetview_collector.evaluation import hosts
 from fleetview_collector.evaluation.diagnosis import Rules
 from fleetview_collector.evaluation.hosts import HostEvaluator
 from fleetview_collector.evaluation.replay import Replay
-from fleetview_collector.evaluation.schedule import Schedule
+from fleetview_collector.evaluation.schedule import LastRun, Schedule
 from fleetview_collector.evaluation.urgent import UrgentLane
 from fleetview_collector.evaluation.workers import Workers
 from fleetview_collector.model.health import Health, Level
@@ -35,20 +35,28 @@ _URGENT, _REPLAY = "urgent lane", "replay"
 class Evaluation:
     """Its methods are for the event loop."""
 
-    def __init__(self, store: Store, settings: Settings, health: Health, workers: Workers, schedule: Schedule) -> None:
-        self._store, self._health, self.schedule, rules = store, health, schedule, Rules(settings)
+    def __init__(
+        self, store: Store, settings: Settings, health: Health, workers: Workers, schedules: list[Schedule]
+    ) -> None:
+        self._store, self._health, rules = store, health, Rules(settings)
         self._evaluator = rounds = HostEvaluator(store, rules, workers)
         self._urgent, self._replay = UrgentLane(store, rules, rounds), Replay(store, rules, rounds, workers)
         self._diagnosis_thread = ThreadPoolExecutor(1, "diagnosis")
         self._urgent_thread, self._replay_thread = ThreadPoolExecutor(1, "urgent"), ThreadPoolExecutor(1, "replay")
-        self._detector_thread = ThreadPoolExecutor(1, "detectors")
+        self._schedules = {one: ThreadPoolExecutor(1, one.detectors[0].name) for one in schedules}
         self._has_events, self._needs_round = asyncio.Event(), asyncio.Event()
         self._reported: object = None
 
     @property
     def consumers(self) -> dict[str, Collection[ChangeKind]]:
         """Of the change feed, each with the changes that it reads."""
-        return {hosts.CONSUMER: hosts.READS, **{one.name: one.reads for one in self.schedule.detectors}}
+        detectors = {one.name: one.reads for schedule in self._schedules for one in schedule.detectors}
+        return {hosts.CONSUMER: hosts.READS, **detectors}
+
+    @property
+    def last_runs(self) -> dict[str, LastRun]:
+        """By detector."""
+        return {name: run for schedule in self._schedules for name, run in schedule.last_runs.items()}
 
     def hurry(self) -> None:
         """Wakes the urgent lane."""
@@ -76,13 +84,13 @@ class Evaluation:
         began, diagnosed = self._store.snapshot.position, await self.diagnose(thorough=True)
         if replay:
             await self._replay_some(self._replay.steps_left)
-        await self._run_detectors(everything=True)
+        await self._run_detectors()
         # A renamed host or a moved card calls for another diagnosis, which the detectors read in turn.
         if await asyncio.get_running_loop().run_in_executor(
             self._diagnosis_thread, self._evaluator.has_requests, began
         ):
             await self.diagnose(thorough=True)
-            await self._run_detectors(everything=True)
+            await self._run_detectors()
         return diagnosed
 
     async def diagnose_forever(self) -> None:
@@ -120,20 +128,26 @@ class Evaluation:
         await asyncio.Event().wait()
 
     async def detect_forever(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for schedule in self._schedules:
+                tasks.create_task(self._follow(schedule))
+
+    async def _follow(self, schedule: Schedule) -> None:
         while True:
             await asyncio.sleep(IDLE_ROUND_EVERY)
             # The detectors read what the diagnosis leaves.
             if self._store.snapshot.is_evaluated:
-                await self._run_detectors(everything=False)
+                await asyncio.wrap_future(self._schedules[schedule].submit(schedule.run, False))
 
     def close(self) -> None:
-        for thread in (self._detector_thread, self._replay_thread, self._urgent_thread, self._diagnosis_thread):
+        for thread in (*self._schedules.values(), self._replay_thread, self._urgent_thread, self._diagnosis_thread):
             thread.shutdown(cancel_futures=True)
         with contextlib.suppress(duckdb.Error):
             self._evaluator.close()
 
-    async def _run_detectors(self, everything: bool) -> None:
-        await asyncio.get_running_loop().run_in_executor(self._detector_thread, self.schedule.run, everything)
+    async def _run_detectors(self) -> None:
+        for schedule, thread in self._schedules.items():
+            await asyncio.wrap_future(thread.submit(schedule.run, True))
 
     async def _run_urgent(self) -> None:
         try:

@@ -12,7 +12,7 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
 from fleetview_collector.evaluation import worker_setup
-from fleetview_collector.model.health import Health
+from fleetview_collector.model.health import Health, Stopping
 from fleetview_core.util.errors import FleetviewError, first_line
 
 log = logging.getLogger(__name__)
@@ -157,7 +157,7 @@ class Workers:
 
     def _refuse_if_closed(self) -> None:
         if self._is_closed:
-            raise WorkerError("The collector is stopping.")
+            raise Stopping("The collector is stopping.")
 
 
 def _fate(exit_code: int) -> str:

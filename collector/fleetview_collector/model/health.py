@@ -30,6 +30,10 @@ class Level(IntEnum):
     NOTICE = 3
 
 
+class Stopping(FleetviewError):
+    """Work was cut short because the collector is stopping, which is no failure."""
+
+
 class _Problem(NamedTuple):
     level: Level
     message: str
@@ -65,7 +69,8 @@ class Health:
         if isinstance(error, duckdb.FatalException):
             self.must_reopen = True
         is_bug = not isinstance(error, FleetviewError | duckdb.OperationalError | duckdb.FatalException | OSError)
-        self.report(key, message := f"{what} {first_line(error)}", level, error if is_bug else None)
+        message = f"{what} {first_line(error)}"
+        self.report(key, message, level, error if is_bug else None, quiet=isinstance(error, Stopping))
         return message
 
     @contextlib.contextmanager

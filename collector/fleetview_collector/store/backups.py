@@ -1,5 +1,6 @@
 """A data folder as one tar file, taken while the collector runs, and back."""
 
+import contextlib
 import os
 import shutil
 import tarfile
@@ -11,7 +12,7 @@ from duckdb import DuckDBPyConnection as Cursor
 from fleetview_collector.store.db import migrations
 from fleetview_collector.store.db.database import quoted, transaction
 from fleetview_collector.store.db.layout import FILE_NAME
-from fleetview_collector.store.samples import sealed
+from fleetview_collector.store.samples import anomaly_files, sealed
 from fleetview_core.util import lockfile
 from fleetview_core.util.errors import FleetviewError
 
@@ -30,6 +31,9 @@ def gather(cursor: Cursor, data: Path, folder: Path) -> list[Path]:
             # At once: retention does not wait for the copy.
             for path in (file.path for file in found if file.path.exists()):
                 _link(path, folder / path.relative_to(data))
+            for path in (data / anomaly_files.FOLDER / name for name in anomaly_files.listed(cursor)):
+                with contextlib.suppress(FileNotFoundError):
+                    _link(path, folder / path.relative_to(data))
             cursor.execute(f'COPY FROM DATABASE "{own}" TO {name}')
         # With a new id, agents describe themselves again, since the backup may predate that.
         cursor.execute(f"DELETE FROM {name}.meta WHERE key = 'store_id'")

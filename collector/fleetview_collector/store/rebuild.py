@@ -11,11 +11,11 @@ import duckdb
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_collector.store.db import feed, layout, migrations, schema
-from fleetview_collector.store.db.database import Database, quoted, replace_rows, scalar, transaction
+from fleetview_collector.store.db.database import Database, quoted, replace_rows, scalar, set_meta, transaction
 from fleetview_collector.store.db.feed import ChangeKind
 from fleetview_collector.store.db.layout import FILE_NAME, WAL_NAME
 from fleetview_collector.store.rebuild_report import UNNAMED_HOST, Outcome
-from fleetview_collector.store.samples import inventory, sealed, sealing, state_runs
+from fleetview_collector.store.samples import anomaly_state, inventory, sealed, sealing, state_runs
 from fleetview_collector.store.samples.sealed import SHARD_KEYS
 from fleetview_collector.store.state import checkpoints
 from fleetview_core.model.facts import NO_GPU
@@ -211,6 +211,8 @@ def _prompt_detectors(cursor: Cursor, outcome: Outcome, oldest_added: Micros) ->
     if "anomaly_stretch" in outcome.lost_tables:
         # With no checkpoint, the anomaly detector replays all of a host's readings.
         cursor.execute("DELETE FROM anomaly_checkpoint")
+    if "incident" in outcome.lost_tables:
+        set_meta(cursor, anomaly_state.INCIDENTS_LOST, True)
     # No further back than needed: a replay would withdraw the anomalies whose readings have expired.
     readings = cursor.execute(
         f"""SELECT host, imported, greatest(min(since), least(max(until), min(unsealed), ?)) FROM (

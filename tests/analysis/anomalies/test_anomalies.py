@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from bench import anomaly_corpus
-from fleetview_analysis.anomalies import state
+from fleetview_analysis.anomalies import judging
 from fleetview_analysis.anomalies.scan import find_anomalies
 from fleetview_core.model.facts import Gpu
 from fleetview_core.util.times import MINUTE, SECOND
@@ -225,8 +225,8 @@ def test_a_reused_name_is_judged_without_the_cards_of_its_earlier_launches(monke
     def launch(number, samples):
         return samples.with_columns(pl.col("ts") + number * 5 * MINUTE, gpu=f"{number}-" + pl.col("gpu"))
 
-    sizes, judge = [], state._judge
-    monkeypatch.setattr(state, "_judge", lambda cells, *rest: sizes.append(cells.size) or judge(cells, *rest))
+    sizes, judge = [], judging._judge
+    monkeypatch.setattr(judging, "_judge", lambda cells, *rest: sizes.append(cells.size) or judge(cells, *rest))
     last = launch(30, during(host(), "3", **plus(HEAT, 30)))
     samples = pl.concat([*(launch(number, host(2)) for number in range(30)), last])
     assert [one[:2] for one in found(samples)] == [(THERMAL, "30-3")]

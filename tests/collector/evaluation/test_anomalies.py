@@ -118,7 +118,8 @@ def test_a_round_that_fails_is_made_up_for(served, monkeypatch):
 
 
 def test_hosts_are_judged_apart_in_batches(served, monkeypatch):
-    monkeypatch.setattr(anomalies, "DEVICES_AT_ONCE", 8)
+    monkeypatch.setattr(anomalies, "DEVICES_READ_AT_ONCE", 8)
+    monkeypatch.setattr(anomalies, "DEVICES_JUDGED_AT_ONCE", 4)
     for host, last in (("a", 28), ("b", 15), ("c", 28)):
         send(served, simulated(0, last), host)
     assert sorted(one["hosts"][0] for one in listed(served)) == ["a", "a", "c", "c"]

@@ -10,7 +10,7 @@ import pytest
 
 from fleetview_collector.evaluation import workers as module
 from fleetview_collector.evaluation.workers import WorkerError, Workers
-from fleetview_collector.model.health import Health
+from fleetview_collector.model.health import Health, Stopping
 from tests.rig import worker_calls
 from tests.rig.programs import eventually
 
@@ -76,7 +76,7 @@ def test_a_long_call_holds_up_neither_a_quick_one_nor_the_collectors_stop(worker
         eventually((tmp_path / "started").exists)
         assert workers.run(abs, -1) == 1
         workers.close()
-        with pytest.raises(WorkerError, match="stopping"):
+        with pytest.raises(Stopping):
             call.result()
     assert workers.deaths == 0
 

@@ -5,22 +5,29 @@ from collections import defaultdict
 from collections.abc import Iterator
 from statistics import median_low
 
+import numpy as np
 from duckdb import DuckDBPyConnection as Cursor
 
-from fleetview_analysis.anomalies import minutes, wording
-from fleetview_analysis.anomalies.state import AnomalyState, advance
+from fleetview_analysis.anomalies import batch, wording
+from fleetview_analysis.anomalies.state import AnomalyState
+from fleetview_analysis.anomalies.tracking import AnomalousPeriod
+from fleetview_collector.evaluation.workers import Workers
+from fleetview_collector.model.registry import Registry
+from fleetview_collector.store.db.database import get_meta, set_meta
 from fleetview_collector.store.db.feed import ChangeKind, Changes
-from fleetview_collector.store.samples import anomaly_readings, anomaly_state
-from fleetview_collector.store.samples.anomaly_readings import Source, Wanted
+from fleetview_collector.store.samples import anomaly_files, anomaly_readings, anomaly_state
+from fleetview_collector.store.samples.anomaly_readings import Columns, Source, Wanted
+from fleetview_collector.store.samples.anomaly_state import INCIDENTS_LOST, Checkpoint
 from fleetview_collector.store.snapshot import FleetSnapshot
-from fleetview_collector.store.state import incidents
 from fleetview_collector.store.store import Store
-from fleetview_core.util.times import MINUTE, SECOND, Micros
+from fleetview_core.util.times import HOUR, MINUTE, SECOND, Micros
 
-DEVICES_AT_ONCE = 5000
-REWOUND_AT_ONCE = 512
+# Each read scans the whole fleet's readings of its period, so reads are large. Calls to the worker are small, since
+# their size sets its memory.
+DEVICES_READ_AT_ONCE, DEVICES_JUDGED_AT_ONCE = 20_000, 2500
 # In minutes.
 CHECKPOINT_EVERY, LASTING_CHECKPOINT_EVERY = 15, 24 * 60
+_IN_STEP = 2
 
 
 class AnomalyDetector:
@@ -28,94 +35,113 @@ class AnomalyDetector:
     every = 60 * SECOND
     reads = (ChangeKind.READINGS, ChangeKind.RECORDED_READINGS)
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, workers: Workers) -> None:
+        self._store, self._workers = store, workers
         self._states: dict[Source, AnomalyState] = {}
+        self._tidied = 0
 
     def run(self, cursor: Cursor, fleet: FleetSnapshot, changes: Changes, now: Micros) -> None:
+        database, registry = self._store.database, fleet.registry
         earliest = {
             Source(host, kind == ChangeKind.RECORDED_READINGS): at
             for kind in self.reads
             for host, at in changes.of(kind).items()
         }
-        if not self._store.database.write(anomaly_state.watermark):
+        if not anomaly_state.watermark(database, cursor):
             # Nothing has been judged, or a release that keeps other records has started afresh.
             earliest |= anomaly_readings.earliest_new(cursor, 0, changes.upto)
-        earliest = {source: at // MINUTE for source, at in earliest.items()}
-        held = self._states
+        earliest = {source: at // MINUTE for source, at in earliest.items() if source.host in registry.hosts}
+        held = self._states = {source: one for source, one in self._states.items() if source.host in registry.hosts}
         behind = {one: minute for one, minute in earliest.items() if one not in held or minute < held[one].until}
+        are_incidents_lost = bool(get_meta(cursor, INCIDENTS_LOST))
         try:
-            # A few at a time, since ingest waits for the writer meanwhile.
-            pairs = list(behind.items())
-            for start in range(0, len(pairs), REWOUND_AT_ONCE):
-                held.update(
-                    self._store.database.write(anomaly_state.rewind, dict(pairs[start : start + REWOUND_AT_ONCE]))
-                )
-            for batch in self._batches(fleet, sorted(earliest)):
-                changed = self._catch_up(cursor, fleet, batch)
+            held.update(anomaly_state.rewind(database, cursor, behind))
+            for sources in self._cohorts(registry, sorted(earliest)):
+                began = {one: 0 if are_incidents_lost else held[one].until * MINUTE for one in sources}
+                changed = self._catch_up(cursor, registry, sources)
                 # Only now, so that a replay does not reopen old incidents on its way.
-                self._publish(
-                    cursor, fleet, [one for one in batch if one in behind or one in changed or held[one].has_open]
-                )
+                due = {one: at for one, at in began.items() if one in behind or one in changed or held[one].has_open}
+                self._publish(cursor, registry, due)
         except BaseException:
             # They may be ahead of what is stored.
             held.clear()
             raise
+        if are_incidents_lost:
+            database.write(set_meta, INCIDENTS_LOST, "")
+        if abs(now - self._tidied) >= HOUR:
+            anomaly_files.remove_unlisted(cursor, database.folder)
+            self._tidied = now
 
-    def _batches(self, fleet: FleetSnapshot, sources: list[Source]) -> Iterator[list[Source]]:
-        """Hosts that are hours from the rest go last and apart, so that the rest need no old readings."""
+    def _cohorts(self, registry: Registry, sources: list[Source]) -> Iterator[list[Source]]:
+        """Hosts that are far from the rest go last and apart, so that the rest need no old readings."""
         usual = median_low([self._states[source].until for source in sources] or [0])
         cohorts = defaultdict(list)
         for source in sources:
-            cohorts[source.imported, (abs(usual - self._states[source].until) // 60).bit_length()].append(source)
+            apart = abs(usual - self._states[source].until)
+            cohorts[source.imported, apart > _IN_STEP, (apart // 60).bit_length()].append(source)
         for _, cohort in sorted(cohorts.items()):
-            batch, devices = [], 0
-            for source in cohort:
-                batch.append(source)
-                devices += len(fleet.registry.hosts[source.host].devices)
-                if devices >= DEVICES_AT_ONCE or source == cohort[-1]:
-                    yield batch
-                    batch, devices = [], 0
+            yield from (cohort[part.start : part.stop] for part in _parts(registry, cohort, DEVICES_READ_AT_ONCE))
 
-    def _wanted(self, fleet: FleetSnapshot, source: Source) -> Wanted:
-        host = fleet.registry.hosts[source.host]
-        keys = {gpu: device.key for gpu, device in host.devices.items()}
+    def _wanted(self, registry: Registry, source: Source) -> Wanted:
+        host = registry.hosts[source.host]
         # Live readings beyond the newest date from a clock that has since been put back.
-        last = int(fleet.registry.latest.highest[list(keys.values())].max()) if source.imported else host.newest
-        return Wanted(keys, self._states[source].until * MINUTE, last)
+        last = host.newest
+        if source.imported:
+            last = int(registry.latest.highest[[device.key for device in host.devices.values()]].max())
+        return Wanted(host, self._states[source].until * MINUTE, last)
 
-    def _catch_up(self, cursor: Cursor, fleet: FleetSnapshot, sources: list[Source]) -> set[Source]:
+    def _catch_up(self, cursor: Cursor, registry: Registry, sources: list[Source]) -> set[Source]:
         """Returns those with an anomaly that ended."""
-        registry, held = fleet.registry, self._states
-        states = {number: held[source] for number, source in enumerate(sources)}
-        changed: set[Source] = set()
-        for samples in anomaly_readings.finished_minutes(
-            cursor, [self._wanted(fleet, one) for one in sources], sources[0].imported
-        ):
-            before = [state.until for state in states.values()]
-            advanced = advance(states, minutes.summarise(samples), lambda key: registry.devices[key].gpu.model)
-            ended = [(sources[number], anomaly) for number, anomaly in advanced]
+        held, wanted = self._states, [self._wanted(registry, one) for one in sources]
+        parts, changed = list(_parts(registry, sources, DEVICES_JUDGED_AT_ONCE)), set[Source]()
+        for samples in anomaly_readings.finished_minutes(cursor, wanted, sources[0].imported):
+            before = [held[source].until for source in sources]
+            ended = [one for part in parts for one in self._judge(registry, sources, part, samples)]
             checkpoints = [
-                (source, held[source], _crossed(source, start, held[source].until, LASTING_CHECKPOINT_EVERY))
+                Checkpoint(source, held[source], _crossed(source, start, held[source].until, LASTING_CHECKPOINT_EVERY))
                 for source, start in zip(sources, before, strict=True)
                 if _crossed(source, start, held[source].until, CHECKPOINT_EVERY)
             ]
-            self._store.database.write(anomaly_state.save, checkpoints, ended)
+            anomaly_state.save(self._store.database, checkpoints, ended)
             changed.update(source for source, _ in ended)
         return changed
 
-    def _publish(self, cursor: Cursor, fleet: FleetSnapshot, sources: list[Source]) -> None:
-        if not sources:
+    def _judge(
+        self, registry: Registry, sources: list[Source], part: range, samples: Columns
+    ) -> list[tuple[Source, AnomalousPeriod]]:
+        rows = np.flatnonzero((samples["host"] >= part.start) & (samples["host"] < part.stop))
+        if not len(rows):
+            return []
+        samples = {name: column[rows] for name, column in samples.items()}
+        states = {number: self._states[sources[number]] for number in np.unique(samples["host"]).tolist()}
+        models = {one.key: one.gpu.model for number in states for one in registry.hosts[sources[number].host].gpus}
+        states, ended = self._workers.run(batch.judge, states, samples, models, long=True)
+        self._states.update({sources[number]: state for number, state in states.items()})
+        return [(sources[number], anomaly) for number, anomaly in ended]
+
+    def _publish(self, cursor: Cursor, registry: Registry, began: dict[Source, Micros]) -> None:
+        """Brings each source's incidents up to date with what has been judged since that time."""
+        if not began:
             return
-        hosts, imported = [source.host for source in sources], sources[0].imported
-        ended = anomaly_state.ended_anomalies(cursor, hosts, imported)
+        imported = next(iter(began)).imported
+        still_open = {source.host: self._states[source].open_anomalies() for source in began}
+        horizons = {host: min([at, *(one.opened for one in still_open[host])]) for (host, _), at in began.items()}
+        ended, stored = anomaly_state.recent_past(cursor, horizons, imported)
         found = []
-        for source in sources:
-            gpus = {device.key: device.gpu for device in fleet.registry.hosts[source.host].gpus}
-            anomalies = ended[source.host] + self._states[source].open_anomalies()
-            found += wording.incidents_of(source.host, anomalies, gpus, imported)
-        stored = [one for one in incidents.of_detector(cursor, self.name, hosts) if one.incident.imported == imported]
+        for host in horizons:
+            if anomalies := ended[host] + still_open[host]:
+                gpus = {device.key: device.gpu for device in registry.hosts[host].gpus}
+                found += wording.incidents_of(host, anomalies, gpus, imported)
         self._store.replace_incidents(self.name, stored, found)
+
+
+def _parts(registry: Registry, sources: list[Source], most_devices: int) -> Iterator[range]:
+    start, devices = 0, 0
+    for end, source in enumerate(sources, 1):
+        devices += len(registry.hosts[source.host].devices)
+        if devices >= most_devices or end == len(sources):
+            yield range(start, end)
+            start, devices = end, 0
 
 
 def _crossed(source: Source, start: int, end: int, every: int) -> bool:

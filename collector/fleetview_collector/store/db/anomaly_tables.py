@@ -10,6 +10,9 @@ TABLES: dict[str, dict[str, str]] = {
         "until": "BIGINT",
         "lasting": "BOOLEAN",
         "gpu_keys": "INTEGER[]",
+        # The records are in this file. Format 1 had them in the row.
+        "file": "VARCHAR",
+        "bytes": "BIGINT",
         "records": "BLOB",
     },
     # Stretches that are over, by the minute in which that became clear. Open ones are part of the records.

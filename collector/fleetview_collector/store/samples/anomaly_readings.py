@@ -2,27 +2,27 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import polars as pl
 from duckdb import DuckDBPyConnection as Cursor
+from numpy.typing import NDArray
 
-from fleetview_analysis.anomalies.minutes import METRICS
-from fleetview_collector.model.batch import Integers
+from fleetview_analysis.anomalies.batch import NO_KEY
+from fleetview_analysis.anomalies.inputs import METRICS
+from fleetview_collector.model.registry import Host
 from fleetview_collector.store.db.database import arrays_as, transaction
 from fleetview_collector.store.db.schema import UNSEALED
 from fleetview_collector.store.samples import sealed
-from fleetview_core.model.facts import NO_GPU
 from fleetview_core.util.times import MINUTE, Micros
 
 ROWS_AT_ONCE = 200_000
+# So short a period most likely fits, so it is read without being counted first.
+_SHORT = 5 * MINUTE
 
-_COLUMNS = ", ".join(f"{metric.key} / {metric.unit.per_column} AS {metric.column}" for metric in METRICS)
-_WANTED = """
-    JOIN wanted USING (gpu_key)
-    WHERE imported = $imported AND ts >= $low AND ts < $high AND ts >= since AND ts < before
-"""
+Columns = dict[str, NDArray[Any]]
+
+_COLUMNS = ", ".join(f"coalesce({one.key} / {one.unit.per_column}, 'nan') AS {one.column}" for one in METRICS)
 
 
 class Source(NamedTuple):
@@ -31,9 +31,9 @@ class Source(NamedTuple):
 
 
 class Wanted(NamedTuple):
-    # By GPU id.
-    keys: dict[str, int]
+    host: Host
     since: Micros
+    # Of live readings, the newest. Of recorded ones, at least that.
     last: Micros
 
 
@@ -48,45 +48,52 @@ def earliest_new(cursor: Cursor, after: Micros, upto: Micros) -> dict[Source, Mi
     return {Source(host, imported): at for host, imported, at in cursor.fetchall()}
 
 
-def finished_minutes(cursor: Cursor, hosts: Sequence[Wanted], imported: bool) -> Iterator[pl.DataFrame]:
-    """Samples up to each host's newest minute, which may still be filling, in frames of bounded size."""
-    rows = [
-        (key, number, gpu != NO_GPU, host.since, host.last + 1)
-        for number, host in enumerate(hosts)
-        for gpu, key in host.keys.items()
-    ]
-    wanted = dict(zip(("gpu_key", "host", "is_gpu", "since", "before"), np.array(rows, np.int64).T, strict=True))
-    period = {"imported": imported, "low": int(wanted["since"].min()), "high": int(wanted["before"].max())}
-    with _readings(cursor, wanted, period["low"], period["high"]) as source:
-        counts = cursor.execute(
-            f"""SELECT grouping(host), coalesce(host, minute), count(*), max(minute)
-            FROM (SELECT host, ts // {MINUTE} AS minute FROM {source} {_WANTED})
-            GROUP BY GROUPING SETS (host, minute)""",
-            period,
-        ).fetchall()
-    newest = np.zeros(len(hosts), np.int64)
-    for by_minute, host, _, minute in counts:
-        if not by_minute:
-            newest[host] = minute
-    wanted["before"] = newest[wanted["host"]] * MINUTE
-    sizes = sorted((minute, count) for by_minute, minute, count, _ in counts if by_minute)
-    for first, end in _periods(sizes[:-1]):
-        with _readings(cursor, wanted, first * MINUTE, end * MINUTE) as source:
-            query = f"SELECT host, CASE WHEN is_gpu = 1 THEN gpu_key END AS gpu, ts, {_COLUMNS} FROM {source} {_WANTED}"
-            frame = pl.DataFrame(cursor.sql(query, params=period | {"low": first * MINUTE, "high": end * MINUTE}))
-        if not frame.is_empty():
-            yield frame
+def finished_minutes(cursor: Cursor, hosts: Sequence[Wanted], imported: bool) -> Iterator[Columns]:
+    """Samples up to each host's newest minute, which may still be filling, in tables of bounded size."""
+    since, last = np.array([(one.since, one.last) for one in hosts], np.int64).T
+    own = [(one.key, number) for number, wanted in enumerate(hosts) if (one := wanted.host.itself)]
+    gpus = np.array([key for one in hosts for key in one.host.slots[0]], np.int64)
+    own_keys, own_numbers = np.array(own, np.int64).reshape(-1, 2).T
+    numbers = np.append(np.repeat(np.arange(len(hosts)), [len(one.host.gpus) for one in hosts]), own_numbers)
+    devices = {
+        "gpu_key": np.append(gpus, own_keys),
+        "gpu": np.append(gpus, np.full(len(own), NO_KEY)),
+        "host": numbers,
+        "since": since[numbers],
+    }
+
+    def read(columns: str, low: Micros, high: Micros, before: NDArray[np.int64], rest: str) -> Columns:
+        with _readings(cursor, devices | {"before": before[numbers]}, imported, low, high) as readings:
+            return dict(cursor.execute(f"SELECT {columns} FROM {readings} {rest}").fetchnumpy())
+
+    if imported:
+        newest = read("host, max(ts) AS ts", int(since.min()), int(last.max()) + 1, last + 1, "GROUP BY host")
+        last = np.zeros_like(last)
+        last[newest["host"]] = newest["ts"]
+    before = last // MINUTE * MINUTE
+    if not (due := since < before).any():
+        return
+    low, high, samples = int(since[due].min()), int(before[due].max()), f"host, gpu, ts, {_COLUMNS}"
+    if high - low <= _SHORT:
+        found = read(samples, low, high, before, f"LIMIT {ROWS_AT_ONCE + 1}")
+        if len(found["ts"]) <= ROWS_AT_ONCE:
+            yield found
+            return
+        del found
+    sizes = read(f"ts // {MINUTE} AS minute, count(*) AS readings", low, high, before, "GROUP BY ALL ORDER BY minute")
+    for first, end in _periods(list(zip(sizes["minute"].tolist(), sizes["readings"].tolist(), strict=True))):
+        yield read(samples, first * MINUTE, end * MINUTE, before, "")
 
 
 @contextlib.contextmanager
-def _readings(cursor: Cursor, wanted: dict[str, Integers], since: Micros, until: Micros) -> Iterator[str]:
-    keys = wanted["gpu_key"].tolist()
+def _readings(cursor: Cursor, wanted: Columns, imported: bool, low: Micros, high: Micros) -> Iterator[str]:
     with (
         transaction(cursor),
         arrays_as(cursor, "wanted", wanted),
-        sealed.between(cursor, since, until, keys) as source,
+        sealed.between(cursor, low, high, wanted["gpu_key"].tolist()) as source,
     ):
-        yield source
+        yield f"""{source} JOIN wanted USING (gpu_key)
+            WHERE imported = {imported} AND ts >= {low:d} AND ts < {high:d} AND ts >= since AND ts < before"""
 
 
 def _periods(sizes: list[tuple[int, int]]) -> list[list[int]]:

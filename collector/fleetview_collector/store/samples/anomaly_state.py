@@ -2,99 +2,150 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import msgspec
-import polars as pl
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.anomalies.state import LAYOUT, AnomalyState
 from fleetview_analysis.anomalies.tracking import AnomalousPeriod
 from fleetview_collector.store.db import feed
-from fleetview_collector.store.db.database import as_parameter, get_meta, rows_of, set_meta, transaction
+from fleetview_collector.store.db.database import (
+    Database,
+    as_parameter,
+    get_meta,
+    horizons_of,
+    rows_of,
+    scalar,
+    set_meta,
+    transaction,
+)
+from fleetview_collector.store.samples import anomaly_files
 from fleetview_collector.store.samples.anomaly_readings import Source
-from fleetview_core.util.times import Micros
+from fleetview_collector.store.state import incidents
+from fleetview_collector.store.state.incidents import StoredIncident
+from fleetview_core.util.times import FOREVER, MINUTE, Micros
 
 # The anomaly detector's name in the change feed.
 CONSUMER = "anomalies"
+# While this key of `meta` has a value, the stored incidents cannot be relied on.
+INCIDENTS_LOST = "anomalies_incidents_lost"
 # In minutes.
 _KEPT_FOR = 60
 _DECODER = msgspec.json.Decoder(AnomalousPeriod)
 _MARKS = f"(SELECT host, imported, until AS mark FROM {rows_of('anomaly_checkpoint')})"
 
 
-class _Stream:
-    """DuckDB needs pyarrow to read a polars frame, but not to read its stream."""
+class Checkpoint(NamedTuple):
+    source: Source
+    state: AnomalyState
+    lasting: bool
 
-    def __init__(self, frame: pl.DataFrame) -> None:
-        self.__arrow_c_stream__ = frame.__arrow_c_stream__
 
-
-def watermark(cursor: Cursor) -> Micros:
+def watermark(database: Database, cursor: Cursor) -> Micros:
     """What arrived by then has been judged. A release that keeps other records starts afresh."""
+
+    def start_afresh(writing: Cursor) -> None:
+        with transaction(writing):
+            writing.execute("DELETE FROM anomaly_checkpoint")
+            set_meta(writing, "anomalies_layout", LAYOUT)
+            feed.set_offset(writing, CONSUMER, 0)
+
     if get_meta(cursor, "anomalies_layout") != LAYOUT:
-        with transaction(cursor):
-            cursor.execute("DELETE FROM anomaly_checkpoint")
-            set_meta(cursor, "anomalies_layout", LAYOUT)
-            feed.set_offset(cursor, CONSUMER, 0)
+        database.write(start_afresh)
     return feed.offset(cursor, CONSUMER)
 
 
-def rewind(cursor: Cursor, minutes: Mapping[Source, int]) -> dict[Source, AnomalyState]:
+def rewind(database: Database, cursor: Cursor, minutes: Mapping[Source, int]) -> dict[Source, AnomalyState]:
     """Goes back to each source's last checkpoint before that minute, and forgets all that followed it."""
-    memories = {source: AnomalyState() for source in minutes}
-    if not minutes:
-        return memories
-    with transaction(cursor):
-        _delete(cursor, "anomaly_checkpoint", "until > mark", minutes)
-        latest = cursor.execute(
-            f"""SELECT host, imported, max(until) FROM anomaly_checkpoint
-            JOIN {_MARKS} USING (host, imported) GROUP BY ALL""",
-            _marks(minutes),
-        ).fetchall()
-        if marks := {Source(host, imported): until for host, imported, until in latest}:
-            cursor.execute(
-                f"""SELECT host, imported, gpu_keys, records, until FROM anomaly_checkpoint
-                JOIN {_MARKS} USING (host, imported) WHERE until = mark AND until >= $low""",
-                _marks(marks) | {"low": min(marks.values())},
-            )
-            for host, imported, keys, records, until in cursor.fetchall():
-                memories[Source(host, imported)] = AnomalyState(tuple(keys), records, until)
-        _delete(cursor, "anomaly_stretch", "decided >= mark", {source: one.until for source, one in memories.items()})
-    return memories
+    states, sought = {source: AnomalyState() for source in minutes}, minutes
+    while sought:
+        cursor.execute(
+            f"""SELECT host, imported, max(until), arg_max((gpu_keys, file, records), until) FROM anomaly_checkpoint
+            JOIN {_MARKS} USING (host, imported) WHERE until <= mark GROUP BY ALL""",
+            _marks(sought),
+        )
+        sought = {}
+        for host, imported, until, (keys, file, records) in cursor.fetchall():
+            if (records := anomaly_files.read(database.folder, file) if file else records) is None:
+                sought[Source(host, imported)] = until - 1
+            else:
+                states[Source(host, imported)] = AnomalyState(tuple(keys), records, until)
+    marks = {source: state.until for source, state in states.items()}
+    # In this order, no checkpoint ever lacks the anomalies that ended before it.
+    for table, condition in (("anomaly_checkpoint", "until > mark"), ("anomaly_stretch", "decided >= mark")):
+        following = f"SELECT count(*) FROM {table} JOIN {_MARKS} USING (host, imported) WHERE {condition}"
+        if marks and scalar(cursor, following, _marks(marks)):
+            database.write(_delete, table, condition, marks)
+    return states
 
 
 def save(
-    cursor: Cursor,
-    checkpoints: Iterable[tuple[Source, AnomalyState, bool]],
-    ended: Iterable[tuple[Source, AnomalousPeriod]],
+    database: Database, checkpoints: Iterable[Checkpoint], ended: Iterable[tuple[Source, AnomalousPeriod]]
 ) -> None:
-    """Each checkpoint comes with whether it is to last."""
-    saved = [(*source, one.until, lasting, list(one.gpus), one.records) for source, one, lasting in checkpoints]
+    rows: list[dict[str, Any]] = []
+    for source, state, lasting in checkpoints:
+        file, size = anomaly_files.write(database.folder, state.records)
+        rows.append(
+            source._asdict()
+            | {"until": state.until, "lasting": lasting, "gpu_keys": state.gpus, "file": file, "bytes": size}
+        )
     anomalies = [
         source._asdict() | {"decided": anomaly.decided, "stretch": msgspec.json.encode(anomaly).decode()}
         for source, anomaly in ended
     ]
-    with transaction(cursor):
-        if anomalies:
-            cursor.execute(f"INSERT INTO anomaly_stretch FROM {rows_of('anomaly_stretch')}", as_parameter(anomalies))
-        if saved:
-            outdated = {Source(host, imported): until - _KEPT_FOR for host, imported, until, *_ in saved}
-            _delete(cursor, "anomaly_checkpoint", "NOT lasting AND until < mark", outdated)
-            frame = pl.DataFrame(saved, ["host", "imported", "until", "lasting", "gpu_keys", "records"], orient="row")
-            cursor.register("saved", _Stream(frame))
-            cursor.execute("INSERT INTO anomaly_checkpoint BY NAME FROM saved")
-            cursor.unregister("saved")
+
+    def commit(cursor: Cursor) -> None:
+        with transaction(cursor):
+            if rows:
+                outdated = {Source(row["host"], row["imported"]): row["until"] - _KEPT_FOR for row in rows}
+                _delete(cursor, "anomaly_checkpoint", "NOT lasting AND until < mark", outdated)
+            for table, new in (("anomaly_stretch", anomalies), ("anomaly_checkpoint", rows)):
+                if new:
+                    cursor.execute(f"INSERT INTO {table} BY NAME FROM {rows_of(table)}", as_parameter(new))
+
+    if rows or anomalies:
+        database.write(commit)
 
 
-def ended_anomalies(cursor: Cursor, hosts: list[str], imported: bool) -> defaultdict[str, list[AnomalousPeriod]]:
-    found = defaultdict(list)
+def recent_past(
+    cursor: Cursor, horizons: Mapping[str, Micros], imported: bool
+) -> tuple[dict[str, list[AnomalousPeriod]], list[StoredIncident]]:
+    """Each host's ended anomalies, and the incidents, from its horizon on.
+
+    A horizon is moved back until neither crosses it, so the anomalies make exactly these incidents.
+    """
+    anomalies: dict[str, list[AnomalousPeriod]] = {}
+    stored: dict[str, list[StoredIncident]] = {}
+    while horizons:
+        ended, known = _from_horizons(cursor, horizons, imported)
+        moved = {}
+        for host, horizon in horizons.items():
+            anomalies[host], stored[host] = ended[host], known[host]
+            starts = [one.incident.opened for one in known[host] if not one.retracted]
+            if (earliest := min([horizon, *starts, *(one.opened for one in ended[host])])) < horizon:
+                moved[host] = earliest
+        horizons = moved
+    return anomalies, [one for own in stored.values() for one in own]
+
+
+def _from_horizons(
+    cursor: Cursor, horizons: Mapping[str, Micros], imported: bool
+) -> tuple[defaultdict[str, list[AnomalousPeriod]], defaultdict[str, list[StoredIncident]]]:
+    ended, known = defaultdict(list), defaultdict(list)
+    (joined, parameters), low = horizons_of("host", horizons), min(horizons.values())
     cursor.execute(
-        "SELECT host, stretch FROM anomaly_stretch WHERE imported = ? AND host IN (SELECT unnest(?::VARCHAR[]))",
-        [imported, hosts],
+        f"""SELECT host, stretch FROM anomaly_stretch JOIN {joined} USING (host)
+        WHERE imported = {imported} AND decided >= {low // MINUTE:d} AND decided >= horizon // {MINUTE}""",
+        parameters,
     )
     for host, anomaly in cursor.fetchall():
-        found[host].append(_DECODER.decode(anomaly))
-    return found
+        ended[host].append(_DECODER.decode(anomaly))
+    clauses = f"""JOIN {joined} USING (host) WHERE job = '{CONSUMER}' AND imported = {imported}
+        AND greatest(opened, coalesce(closed, {FOREVER})) >= horizon ORDER BY opened, id"""
+    for one in incidents.select(cursor, clauses, parameters):
+        known[one.incident.host].append(one)
+    return ended, known
 
 
 def _marks(minutes: Mapping[Source, int]) -> dict[str, object]:

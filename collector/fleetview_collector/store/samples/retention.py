@@ -5,7 +5,7 @@ from pathlib import Path
 
 from duckdb import DuckDBPyConnection as Cursor
 
-from fleetview_collector.store.db.database import transaction
+from fleetview_collector.store.db.database import scalar, transaction
 from fleetview_collector.store.db.layout import FILE_NAME, UNKNOWN, move
 from fleetview_collector.store.samples import sealed
 from fleetview_core.config.settings import RetentionSettings
@@ -25,6 +25,7 @@ def expire(cursor: Cursor, data: Path, kept: RetentionSettings, now: Micros, is_
     over = sum(path.stat().st_size for path in (data / FILE_NAME, data / f"{FILE_NAME}.wal") if path.exists()) - round(
         kept.disk_gib * 2**30
     )
+    over += scalar(cursor, "SELECT coalesce(sum(bytes), 0) FROM anomaly_checkpoint")
     over += sum(raw + rollup for _, _, raw, rollup, _ in files)
     files = [file[:-1] for file in files if not file[-1]]
     thinned, dropped = [], []
