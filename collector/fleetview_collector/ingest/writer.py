@@ -12,13 +12,14 @@ from msgspec.structs import replace
 from fleetview_collector.ingest.host_clocks import HostClocks
 from fleetview_collector.model.batch import IngestBatch
 from fleetview_collector.model.clock import Clock
+from fleetview_collector.model.latest import source_of
 from fleetview_collector.model.registry import Device, Host, Registry, source_health
 from fleetview_collector.model.registry_draft import RegistryDraft
 from fleetview_collector.store.db import feed
 from fleetview_collector.store.db.database import Database, transaction
 from fleetview_collector.store.db.feed import ChangeKind
 from fleetview_collector.store.samples import component_readings, readings
-from fleetview_collector.store.samples.readings import IMPORTED, KEY, TIME, Table
+from fleetview_collector.store.samples.readings import BATCH, IMPORTED, KEY, TIME, Table
 from fleetview_collector.store.state import declarations, records, registry, storms
 from fleetview_collector.store.store import Store
 from fleetview_core import schemas
@@ -74,13 +75,14 @@ class Writer:
                 and (at := self._clocks.correct(cursor, draft.hosts[batch.facts.host], batch, arrived))
             ]
             incoming = _table(admitted)
-            written = readings.write(cursor, incoming, draft.latest.highest, arrived) if incoming else None
+            written = readings.write(cursor, incoming, draft.latest, arrived) if incoming else None
             events = _write_events(cursor, draft, admitted, arrived)
             keyed = [(devices[one.gpu].key, one) for batch, devices in admitted for one in batch.facts.snapshots]
             snapshots = records.write_snapshots(cursor, keyed, arrived)
             # From what was stored, since an agent sends its boot again at every start, and that changes nothing.
             changes = _changes_of(
                 draft,
+                batches,
                 written.rows if written else None,
                 records.events_of_commit(cursor, arrived) if events else [],
                 records.snapshots_of_commit(cursor, arrived) if snapshots else [],
@@ -96,8 +98,9 @@ class Writer:
             ]
             feed.append(cursor, arrived, {kind: feed.earliest(pairs) for kind, pairs in changes.items()})
         if written:
-            head = written.rows.head
-            draft.latest = draft.latest.with_readings(head[:, KEY], head[:, TIME], written.rows.values, arrived)
+            keys, moments, steps, imported, _ = written.rows.head.T
+            sources = source_of(steps, imported)
+            draft.latest = draft.latest.with_readings(keys, moments, sources, written.rows.values, arrived)
         self._note_hosts(draft.hosts, batches)
         self.store.publish(registry=draft.result(), position=arrived)
         return schemas.Imported(readings=written.new if written else 0, events=events, snapshots=snapshots)
@@ -150,17 +153,17 @@ def _write_events(cursor: Cursor, draft: RegistryDraft, admitted: list[_Admitted
 
 def _changes_of(
     draft: RegistryDraft,
+    batches: list[IngestBatch],
     rows: Table | None,
     events: list[tuple[str, str, Micros]],
     snapshots: list[tuple[int, Topic, Micros]],
 ) -> defaultdict[ChangeKind, list[tuple[str, Micros]]]:
     changes = defaultdict(list)
     if rows:
-        # The rows are in order, so each device's first is its earliest.
-        firsts = np.unique(rows.head[:, KEY] * 2 + rows.head[:, IMPORTED], return_index=True)[1]
-        for key, at, imported in rows.head[firsts][:, [KEY, TIME, IMPORTED]].tolist():
-            kind = ChangeKind.RECORDED_READINGS if imported else ChangeKind.READINGS
-            changes[kind].append((draft.device(key).host_name, at))
+        earliest = np.full((2, len(batches)), FOREVER)
+        np.minimum.at(earliest, (rows.head[:, IMPORTED], rows.head[:, BATCH]), rows.head[:, TIME])
+        for kind, moments in zip((ChangeKind.READINGS, ChangeKind.RECORDED_READINGS), earliest.tolist(), strict=True):
+            changes[kind] = [(one.facts.host, at) for one, at in zip(batches, moments, strict=True) if at < FOREVER]
     for host, event_kind, at in events:
         changes[ChangeKind.EVENTS].append((host, at))
         if event_kind in MILESTONES:
@@ -177,8 +180,8 @@ def _table(admitted: list[_Admitted]) -> Table | None:
     if not parts:
         return None
     sizes = [len(rows.times) for rows, _, _ in parts]
-    head = np.array([(0, 0, one.facts.interval, one.imported, n) for n, (_, one, _) in enumerate(parts)], np.int64)
-    head = head.repeat(sizes, axis=0)
+    shared = [(0, 0, one.facts.interval, one.imported, n) for n, (one, _) in enumerate(admitted) if one.rows]
+    head = np.array(shared, np.int64).repeat(sizes, axis=0)
     keys = np.array([devices[gpu].key for rows, _, devices in parts for gpu in rows.gpus])
     starts = np.cumsum([0, *(len(rows.gpus) for rows, _, _ in parts[:-1])]).repeat(sizes)
     head[:, KEY] = keys[starts + np.concatenate([rows.gpu_index for rows, _, _ in parts])]

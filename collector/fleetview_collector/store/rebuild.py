@@ -112,6 +112,7 @@ class _Files:
         arrivals = dict(cursor.execute("SELECT name, arrived FROM sealed_file").fetchall())
         periods = cursor.execute("SELECT name, since, until FROM sealed_file WHERE raw").fetchall()
         has_spans = "span" not in self._outcome.lost_tables
+        state_runs.unmark(cursor, everything=not has_spans)
         cursor.execute("DELETE FROM sealed_file; DELETE FROM discarded_file; CREATE TEMP TABLE seen (gpu_key INTEGER)")
         # Newest first: a file that was written again has gained values.
         paths = sorted(data.glob("sealed/*/*.parquet"), key=lambda path: -path.stat().st_mtime_ns)
@@ -201,8 +202,6 @@ def _tidy(cursor: Cursor, outcome: Outcome) -> None:
         )
         for table in ("span", "snapshot"):
             cursor.execute(f"DELETE FROM {table} WHERE gpu_key NOT IN (SELECT gpu_key FROM device)")
-        if "span" in outcome.lost_tables:
-            cursor.execute("DELETE FROM meta WHERE key = 'spans_upto'")
     outcome.unnamed_devices = len(unnamed)
 
 

@@ -109,10 +109,10 @@ def test_every_version_of_the_latest_readings_equals_a_plain_copy(seed):
     chance, latest, expected, versions = random.Random(seed), LatestReadings.empty(), {}, []
     for step in range(1, 80):
         size = 1 + step // 4
-        keys = np.array(chance.choices(range(size), k=chance.randint(1, 9)))
+        keys = np.sort(chance.choices(range(size), k=chance.randint(1, 9)))
         moments = np.full(len(keys), step if chance.random() < 0.8 else 0)
         values = np.array([[chance.random()] * len(batch.COLUMN) for _ in keys])
-        latest = latest.with_room_for(size).with_readings(keys, moments, values, FOREVER // 2)
+        latest = latest.with_room_for(size).with_readings(keys, moments, keys, values, FOREVER // 2)
         for key, at, row in zip(keys.tolist(), moments.tolist(), values, strict=True):
             expected[key] = max((at, row[0]), expected.get(key, (-1,)), key=lambda pair: pair[0])
         versions.append((latest, dict(expected)))

@@ -15,12 +15,14 @@ from fleetview_core.util.times import FOREVER
 TIME = "INT64"
 
 # `arrived` is the time of the commit, and rises with every commit. A row that `replaces` has gained values, and stands
-# in for any frozen or sealed row of the same device and time.
+# in for any frozen or sealed row of the same device and time. `follows` is the time of the reading before it in its
+# state run, or its own time if it starts a run, or null if it came late or in parts.
 _READING = {
     "gpu_key": "INTEGER",
     **dict.fromkeys(("ts", "arrived", "step"), "BIGINT"),
     **dict.fromkeys(("imported", "replaces"), "BOOLEAN"),
     **dict.fromkeys((metric.key for metric in METRICS), "BIGINT"),
+    "follows": "BIGINT",
 }
 
 
@@ -81,7 +83,7 @@ TABLES = {
     "discarded_file": {"path": "VARCHAR"},
     # Sealed files that the archive has, and those that were rewritten and so must leave it.
     **{table: {"name": "VARCHAR"} for table in ("archived_file", "replaced_file")},
-    # State runs.
+    # State runs. `until` and `last_energy` are behind for a run that goes on: read them with `state_runs.of_devices`.
     "span": {
         "gpu_key": "INTEGER",
         **dict.fromkeys(("since", "until", "step", "first_energy", "last_energy"), "BIGINT"),

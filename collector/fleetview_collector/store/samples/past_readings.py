@@ -5,7 +5,7 @@ from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_collector.model.batch import Floats, Integers
 from fleetview_collector.store.db.database import arrays_as, fetch_floats, transaction
-from fleetview_collector.store.samples import sealed
+from fleetview_collector.store.samples import sealed, state_runs
 from fleetview_collector.store.samples.sealed import ROLLED_UP, ROLLUP_STEP
 from fleetview_core.catalog.metrics import METRICS, Metric
 from fleetview_core.model.facts import longest_gap
@@ -17,13 +17,12 @@ _FEW_DEVICES = 64
 def as_of(cursor: Cursor, keys: list[int], at: Micros, size: int) -> tuple[Integers, Floats]:
     """By device key, as the registry has them: the time and values of its last reading by `at`."""
     newest, latest = np.zeros(size, np.int64), np.full((size, len(METRICS)), np.nan)
-    with arrays_as(cursor, "wanted", {"gpu_key": np.array(keys, np.int64)}):
-        cursor.execute(
-            """SELECT gpu_key, max(least(until, $at)), arg_max(step, since) FROM span SEMI JOIN wanted USING (gpu_key)
-            WHERE since <= $at GROUP BY gpu_key""",
-            {"at": at},
-        )
-        known, last, step = fetch_floats(cursor).astype(np.int64).T
+    cursor.execute(
+        f"""SELECT gpu_key, max(least(until, $at)), arg_max(step, since) FROM {state_runs.of_devices(cursor, keys)}
+        WHERE since <= $at GROUP BY gpu_key""",
+        {"at": at},
+    )
+    known, last, step = fetch_floats(cursor).astype(np.int64).T
     newest[known] = last
     # Old values are worth a search for one host's page, and not for a whole fleet's.
     wanted = (last >= at - 4 * step) | (len(keys) <= _FEW_DEVICES)

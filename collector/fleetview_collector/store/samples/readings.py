@@ -8,8 +8,9 @@ import numpy as np
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_collector.model.batch import Floats, Integers, same_reading_within
+from fleetview_collector.model.latest import LatestReadings
 from fleetview_collector.store.db.database import arrays_as, fetch_floats
-from fleetview_collector.store.samples import sealed
+from fleetview_collector.store.samples import run_marks, sealed
 from fleetview_core.catalog.metrics import METRICS
 from fleetview_core.util.times import MINUTE, Micros
 
@@ -45,28 +46,30 @@ def concatenate(tables: list[Table]) -> Table:
     return Table(np.concatenate([table.head for table in tables]), np.concatenate([table.values for table in tables]))
 
 
-def write(cursor: Cursor, incoming: Table, newest: Integers, arrived: Micros) -> Written:
+def write(cursor: Cursor, incoming: Table, latest: LatestReadings, arrived: Micros) -> Written:
     table = incoming.sorted()
     keys, times = table.head[:, KEY], table.head[:, TIME]
     # A file's rows are readings as they stand, however close.
     within = np.where(table.head[:, IMPORTED], 0, same_reading_within(table.head[:, STEP]))  # type: ignore[arg-type]
     close = (keys[1:] == keys[:-1]) & (np.diff(times) <= np.maximum(within[1:], within[:-1]))
-    doubtful = (times <= newest[keys] + within) | np.append(close, False) | np.append(False, close)
+    doubtful = (times <= latest.highest[keys] + within) | np.append(close, False) | np.append(False, close)
     new, late_keys, replaces = len(table), [], np.zeros(len(table), bool)
+    is_late = replaces
     if doubtful.any():
         rows = np.flatnonzero(doubtful)
         merged, replaced = _merge(cursor, table.take(rows), within[rows], bool(close.any()))
         table = concatenate([merged, table.take(np.flatnonzero(~doubtful))])
         order = np.lexsort((table.head[:, TIME], table.head[:, KEY]))
-        table, replaces = table.take(order), order < replaced
+        table, replaces, is_late = table.take(order), order < replaced, order < len(merged)
         new, late_keys = len(table) - replaced, np.unique(merged.head[:, KEY]).tolist()
     if len(table):
-        columns = {"gpu_key": table.head[:, KEY], "ts": table.head[:, TIME], "step": table.head[:, STEP]}
+        keys, times, steps, imported, _ = table.head.T
+        follows = run_marks.follows(latest, keys, times, steps, imported, table.values)
+        follows[is_late] = np.nan
+        columns = {"gpu_key": keys, "ts": times, "step": steps, "imported": imported, "replaces": replaces}
         values = dict(zip((metric.key for metric in METRICS), np.ascontiguousarray(table.values.T), strict=True))
-        with arrays_as(
-            cursor, "incoming", {**columns, "imported": table.head[:, IMPORTED], "replaces": replaces, **values}
-        ):
-            cursor.execute("INSERT INTO reading BY NAME SELECT *, ? AS arrived FROM incoming", [arrived])
+        with arrays_as(cursor, "incoming", {**columns, "follows": follows, **values}):
+            cursor.execute(f"INSERT INTO reading BY NAME SELECT *, {arrived:d} AS arrived FROM incoming")
     return Written(table, new, late_keys)
 
 
@@ -94,6 +97,7 @@ def _merge(cursor: Cursor, incoming: Table, within: Integers, any_close: bool) -
                 gained = np.isnan(values[other]) & ~np.isnan(values[row])
                 if gained.any():
                     values[other, gained] = values[row, gained]
+                    table.head[other, BATCH] = batch
                     changed.add(other)
                 joined.add((other, batch))
                 break

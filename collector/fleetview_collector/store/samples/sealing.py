@@ -41,6 +41,7 @@ def freeze(cursor: Cursor) -> None:
 
 
 def seal(database: Database, cursor: Cursor, stop: threading.Event) -> None:
+    state_runs.store_ends(database, cursor)
     _seal_gpus(database, cursor, database.folder.resolve(), stop)
     for kind in other_kinds():
         _seal_other(database, cursor, database.folder.resolve(), kind, stop)

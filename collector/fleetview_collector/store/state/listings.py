@@ -9,6 +9,7 @@ from fleetview_analysis.model.periods import Period
 from fleetview_collector.model.selection import Selection
 from fleetview_collector.store.db import schema
 from fleetview_collector.store.db.database import OF_HOSTS, scalar
+from fleetview_collector.store.samples import state_runs
 from fleetview_collector.store.state import incidents
 from fleetview_collector.store.state.incidents import StoredIncident
 from fleetview_core.model.facts import IMPORTED
@@ -119,15 +120,13 @@ def incident_page(
 
 def run_periods(cursor: Cursor, keys: list[int]) -> dict[int, Period]:
     """By device key: its first and its last reading."""
-    cursor.execute(
-        "SELECT gpu_key, min(since), max(until) FROM span WHERE list_contains(?, gpu_key) GROUP BY ALL", [keys]
-    )
+    cursor.execute(f"SELECT gpu_key, min(since), max(until) FROM {state_runs.of_devices(cursor, keys)} GROUP BY ALL")
     return {key: (first, last) for key, first, last in cursor.fetchall()}
 
 
 def last_answered(cursor: Cursor, key: int) -> Micros | None:
     at: Micros | None = scalar(
-        cursor, f"SELECT max(until) FROM span WHERE gpu_key = {key:d} AND coalesce(nvml_error, 0) = 0"
+        cursor, f"SELECT max(until) FROM {state_runs.of_devices(cursor, [key])} WHERE coalesce(nvml_error, 0) = 0"
     )
     return at
 

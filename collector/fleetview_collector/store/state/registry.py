@@ -8,6 +8,7 @@ from duckdb import DuckDBPyConnection as Cursor
 from msgspec.structs import replace
 
 from fleetview_collector.model.batch import COLUMN
+from fleetview_collector.model.latest import source_of
 from fleetview_collector.model.registry import Device, Host, Registry, source_health
 from fleetview_collector.model.registry_draft import RegistryDraft
 from fleetview_collector.store.db.database import fetch_floats, replace_rows
@@ -34,12 +35,13 @@ def load(cursor: Cursor) -> Registry:
     cursor.execute(f"""
         SELECT gpu_key, ts, arrived, step, imported, {", ".join(COLUMN)} FROM {known}
         SEMI JOIN (SELECT gpu_key, max(ts) AS ts FROM {known} GROUP BY ALL) newest USING (gpu_key, ts)
-        ORDER BY arrived
+        ORDER BY gpu_key, arrived
     """)
     table = fetch_floats(cursor)
     head = table[:, :5].astype(np.int64)
     draft.make_room()
-    draft.latest = draft.latest.with_readings(head[:, 0], head[:, 1], table[:, 5:], FOREVER)
+    sources = source_of(head[:, 3], head[:, 4])
+    draft.latest = draft.latest.with_readings(head[:, 0], head[:, 1], sources, table[:, 5:], FOREVER)
     for key, at, arrived, step, imported in head.tolist():
         host = draft.hosts[draft.device(key).host_name]
         if not imported and at > host.newest:
