@@ -40,12 +40,15 @@ class Database:
         config: dict[str, Any] = {
             "autoinstall_known_extensions": False,
             "autoload_known_extensions": False,
-            # Fewer, larger checkpoints stall the writer less and compress better.
-            "checkpoint_threshold": "128MB",
+            # The commit that passes this does the checkpoint, which takes about 0.1 s. A start replays at most as much.
+            "checkpoint_threshold": "32MB",
+            # See `compact`.
+            "max_vacuum_tasks": 0,
             "python_enable_replacements": False,
             # Past this, DuckDB drops cached blocks and spills to disk.
             "memory_limit": "512MB",
-            "threads": min(4, os.cpu_count() or 1),
+            # A query runs in its caller's thread. More threads cost more CPU time, and take it from ingest.
+            "threads": min(4, max(1, (os.cpu_count() or 1) // 2)),
             "enable_external_file_cache": False,
         }
         try:
@@ -95,6 +98,21 @@ class Database:
         self._writer.shutdown()
         with contextlib.suppress(duckdb.Error):
             self._connection.close()
+
+
+def compact(cursor: Cursor) -> None:
+    """For the writer's thread, when few readings are unsealed: gives back the space of some deleted rows.
+
+    Left to itself, DuckDB does this in any checkpoint. It then also merges an hour's small row groups of readings,
+    which are about to be dropped, and no commit is acknowledged for many seconds.
+    """
+    cursor.execute("SET max_vacuum_tasks = 2")
+    try:
+        # It is refused while another cursor's write is open, and the next time will do.
+        with contextlib.suppress(duckdb.TransactionException):
+            cursor.execute("CHECKPOINT")
+    finally:
+        cursor.execute("SET max_vacuum_tasks = 0")
 
 
 def _damaged(path: Path, why: str) -> FleetviewError:

@@ -12,7 +12,7 @@ from typing import Any
 from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_collector.store.db import feed, schema
-from fleetview_collector.store.db.database import Database, quoted, replace_rows, scalar, transaction
+from fleetview_collector.store.db.database import Database, compact, quoted, replace_rows, scalar, transaction
 from fleetview_collector.store.samples import inventory, sealed, state_runs
 from fleetview_collector.store.samples.sealed import COLUMNS, ROLLED_UP, ROLLUP_STEP, SHARD_KEYS
 from fleetview_core.catalog.components import GPU, ComponentKind, other_kinds
@@ -123,6 +123,7 @@ def _seal_gpus(database: Database, cursor: Cursor, data: Path, stop: threading.E
             _list_in_place_of(cursor, written + rewritten, "frozen_reading")
 
         database.write_prepared(cursor, commit)
+        database.write(compact)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 

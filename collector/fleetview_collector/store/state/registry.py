@@ -40,8 +40,9 @@ def load(cursor: Cursor) -> Registry:
     table = fetch_floats(cursor)
     head = table[:, :5].astype(np.int64)
     draft.make_room()
-    sources = source_of(head[:, 3], head[:, 4])
-    draft.latest = draft.latest.with_readings(head[:, 0], head[:, 1], sources, table[:, 5:], FOREVER)
+    draft.latest = draft.latest.with_readings(
+        head[:, 0], head[:, 1], source_of(head[:, 3], head[:, 4]), table[:, 5:], FOREVER
+    )
     for key, at, arrived, step, imported in head.tolist():
         host = draft.hosts[draft.device(key).host_name]
         if not imported and at > host.newest:
