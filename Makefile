@@ -35,14 +35,18 @@ bench: .venv/.dev
 	$(BIN)/python -m bench.analysis_round
 	$(BIN)/python -m bench.dashboard
 	$(BIN)/python -m bench.api_latency
-	$(BIN)/python -m bench.disk_size
+	$(BIN)/python -m bench.worst_day
+	$(BIN)/python -m bench.noisy_host
+	$(BIN)/python -m bench.backlog
 	$(BIN)/python -m bench.archive
 	$(if $(FLEETVIEW_CORPUS),$(BIN)/python -m bench.anomaly_corpus $(FLEETVIEW_CORPUS)/series)
 	$(BIN)/python -m bench.anomaly_faults
 	$(BIN)/python -m bench.anomaly_week
 
 bench-ingest: .venv/.dev
-	@$(BIN)/python -m bench.ingest
+	@$(BIN)/python -m bench.ingest 16384
+	@$(BIN)/python -m bench.ingest 65536
+	@$(BIN)/python -m bench.disk_size
 
 docs: .venv/.dev
 	$(BIN)/python scripts/generate_docs.py

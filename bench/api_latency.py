@@ -1,37 +1,34 @@
-"""The API's answers over a simulated fleet that keeps reporting. Every GPU has a sparse month; some have a full day.
+"""The API's answers over a simulated fleet that keeps reporting. Every GPU has a month's past; some have a full day.
 
-python -m bench.api_latency
+python -m bench.api_latency [GPUS]
 """
 
 import json
-import multiprocessing
+import sys
 import tempfile
 import time
 
 import numpy as np
 
-from bench.dashboard import HOSTS, keep_reporting
+from bench import old_fleet
 from bench.fleet import LargeFleet
+from bench.senders import Senders, record
+from bench.site import PRESENT, BenchSite
 from fleetview_collector.ingest.writer import Writer
 from fleetview_collector.store.db.database import Database
-from fleetview_core.util import times
 from fleetview_core.util.times import DAY, HOUR
-from tests.rig.programs import Site, eventually
 
 # Nearly one shard. A GPU's query opens no other shard's files.
-DETAILED_HOSTS = 112
-CALLS = 200
+DETAILED_HOSTS = 135
+CALLS, MINUTES = 200, 6
 
 
-def fill(data):
-    data.mkdir()
-    fleet, database, end = LargeFleet(HOSTS), Database(data), times.now()
-    writer, start, yesterday = Writer(database), end - 30 * DAY, end - DAY
-    writer.commit(fleet.described(start))
-    writer.commit(fleet.old_readings(start, yesterday, DAY) + fleet.trouble(start, end))
-    writer.commit(fleet.old_readings(yesterday, end, 12 * HOUR)[DETAILED_HOSTS:])
-    for hour in range(yesterday, end, HOUR):
-        writer.commit(fleet.hour(hour, DETAILED_HOSTS))
+def fill(data, fleet):
+    old_fleet.write(data, fleet, days=30, minutes=0)
+    database = Database(data)
+    writer = Writer(database, clock=lambda: PRESENT)
+    for hour in range(PRESENT - DAY, PRESENT, HOUR):
+        writer.commit(fleet.played(hour, hour + HOUR, slice(DETAILED_HOSTS)))
     database.close()
 
 
@@ -45,30 +42,22 @@ def milliseconds(call):
     return {f"p{n}": round(1000 * np.percentile(taken, n)) for n in (50, 95)}
 
 
-def main():
-    with tempfile.TemporaryDirectory() as folder, Site(folder) as site:
-        fill(site.data)
-        client = site.start_collector().client
-        client.seal()
-        senders = multiprocessing.get_context("spawn").Process(
-            target=keep_reporting, args=(site.url, site.token("agent"))
-        )
-        senders.start()
-        try:
-            eventually(lambda: client.status()["gpus"]["unknown"] == 0, timeout=300, step=2)
+def main(gpus=16_384):
+    fleet, recordings = LargeFleet(gpus), record(gpus, MINUTES)
+    cards = [(host.name, host.cards[n % 4].identity.id) for n, host in enumerate(fleet.hosts[:DETAILED_HOSTS])]
+    with tempfile.TemporaryDirectory() as folder, BenchSite(folder) as site:
+        fill(site.data, fleet)
+        old_fleet.diagnose(site, seal=True)
+        client = site.start_clock().start_collector().client
+        with Senders(site.url, site.token("agent"), recordings, site.started) as senders:
             client.analyze()
-            cards = [
-                (host.name, host.cards[n % 8].identity.id) for n, host in enumerate(LargeFleet(DETAILED_HOSTS).hosts)
-            ]
+            senders.wait_until_caught_up()
             calls = {
-                "status_ms": lambda _: client.status(),
                 "one_gpu_24h_ms": lambda n: client.series(*cards[n % len(cards)], since="24h"),
                 "availability_30d_ms": lambda _: client.availability(since="30d"),
             }
-            print(json.dumps({"gpus": HOSTS * 8} | {name: milliseconds(call) for name, call in calls.items()}))
-        finally:
-            senders.kill()
+            print(json.dumps({"gpus": gpus} | {name: milliseconds(call) for name, call in calls.items()}))
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

@@ -79,10 +79,12 @@ def write(data, fleet, days, minutes, until=PRESENT, trouble=usual_trouble):
     database.close()
 
 
-def diagnose(site, at=PRESENT):
+def diagnose(site, at=PRESENT, seal=False):
     """The collector's clock almost stands still, so that no host seems to fall silent."""
     site.start_clock(at, slower=1000).start_collector()
     site.client.analyze()
+    if seal:
+        site.client.seal()
     assert not (errors := site.client.status()["collector_errors"]), errors
     site.collector.process.terminate()
     assert site.collector.process.wait(600) == 0, site.collector.output

@@ -5,6 +5,7 @@ import functools
 import gc
 import gzip
 import itertools
+import math
 import random
 import re
 import resource
@@ -153,37 +154,43 @@ class Senders:
     async def _agent(self, number):
         own, backlog = self._recordings[number], self._backlogs[number]
         steps, due = [own.steps[step] for step in reversed(self._steps)], self._started + own.phase
-        spool, is_fresh, backoff = [], False, 0
+        spool, is_fresh, backoff, paused_until = [], False, 0, 0
         if backlog:
             # It has long been failing, and is somewhere in its longest backoff.
             await asyncio.sleep(random.uniform(0, LONGEST_BACKOFF))
         while spool or (not self._is_stopping and (steps or backlog)):
-            if steps and due <= time.monotonic() and not self._is_stopping:
+            now, next_step = time.monotonic(), due if steps and not self._is_stopping else math.inf
+            next_send = now if is_fresh else paused_until if spool or backlog else math.inf
+            if next_step <= now:
                 metrics, logs = steps.pop()
                 spool += [_Request(wire.LOGS_PATH, logs, 0, due)] if logs and self._token else []
                 spool.append(_Request(self._url.path or wire.METRICS_PATH, metrics, own.points, due))
                 self._unanswered.update(spool)
                 due, is_fresh = due + INTERVAL, True
-            elif not (spool or backlog):
-                await asyncio.sleep(due - time.monotonic())
+            elif next_send > now:
+                await asyncio.sleep(min(next_step, next_send) - now)
             else:
                 try:
                     await self._send_next(number, spool, is_fresh)
-                    backoff = 0
-                except _RetryLater as asked:
-                    self.refusals += 1
+                    # A step's logs follow its readings at once.
+                    backoff, is_fresh = 0, is_fresh and bool(spool) and spool[-1].path == wire.LOGS_PATH
+                except (_RetryLater, OSError, EOFError) as failure:
                     backoff = min(2 * backoff, LONGEST_BACKOFF) or FIRST_BACKOFF
-                    pause = asked.args[0] * random.uniform(1, 1.5) or FIRST_BACKOFF / 2 + random.uniform(0, backoff)
-                    await asyncio.sleep(pause)
-                except (OSError, EOFError):
-                    self._close(number)
-                    backoff = min(2 * backoff, LONGEST_BACKOFF) or FIRST_BACKOFF
-                    pause = FIRST_BACKOFF / 2 + random.uniform(0, backoff)
-                    for request in spool:
-                        request.since = time.monotonic() + pause
-                    await asyncio.sleep(pause)
-                is_fresh = False
+                    paused_until = time.monotonic() + self._pause_after(failure, number, spool, backoff)
+                    # A refused backlog does not hold up new readings.
+                    if is_fresh or not isinstance(failure, _RetryLater):
+                        await asyncio.sleep(paused_until - time.monotonic())
         self._close(number)
+
+    def _pause_after(self, failure, number, spool, backoff):
+        pause = FIRST_BACKOFF / 2 + random.uniform(0, backoff)
+        if isinstance(failure, _RetryLater):
+            self.refusals += 1
+            return failure.args[0] * random.uniform(1, 1.5) or pause
+        self._close(number)
+        for request in spool:
+            request.since = time.monotonic() + pause
+        return pause
 
     async def _send_next(self, number, spool, is_fresh):
         if not spool:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import duckdb
 
-from bench import usage
+from bench import payloads, usage
 from fleetview_core.catalog.metrics import METRICS
 from fleetview_core.model import wire
 from fleetview_core.util import times
@@ -17,6 +17,7 @@ from tests.rig.programs import Site
 
 # Ten minutes before the hour, so that the collector does not seal by itself during a short benchmark.
 PRESENT = times.from_iso("2026-03-04T12:50:00Z")
+LONGEST_WAIT_SECONDS = 300
 
 
 class BenchSite(Site):
@@ -44,10 +45,10 @@ class BenchSite(Site):
     def post_logs(self, request):
         """Tries until it is acknowledged."""
         headers = {"Content-Type": wire.PROTOBUF, "Content-Encoding": "gzip"}
-        body, deadline = gzip.compress(request, 1), time.monotonic() + 300
+        body, deadline = gzip.compress(request, 1), time.monotonic() + LONGEST_WAIT_SECONDS
         headers["Authorization"] = f"Bearer {self.token('agent')}"
         while time.monotonic() < deadline:
-            connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=300)
+            connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=LONGEST_WAIT_SECONDS)
             try:
                 connection.request("POST", wire.LOGS_PATH, body, headers)
                 if (answer := connection.getresponse()).status == 200:
@@ -59,6 +60,16 @@ class BenchSite(Site):
             finally:
                 connection.close()
         raise TimeoutError("the collector did not acknowledge")
+
+    def seconds_to_incident(self, host):
+        """From sending the host's Xid 79 until the API lists its incident."""
+        host.fall_off_the_bus(self.now())
+        request, began = payloads.logs(host.take()), time.monotonic()
+        self.post_logs(request)
+        while not any(one["cause"] == "gpu-lost" for one in self.client.incidents(hosts=host.name)):
+            assert time.monotonic() - began < LONGEST_WAIT_SECONDS, f"{host.name} has no incident"
+            time.sleep(0.02)
+        return time.monotonic() - began
 
     def sealed_files(self):
         return [str(path) for path in self.data.glob("*/*/*.parquet") if ".rollup" not in path.name]
