@@ -10,6 +10,7 @@ import msgspec
 from aiohttp import web
 from duckdb import DuckDBPyConnection as Cursor
 
+from fleetview_collector.api import expired_periods
 from fleetview_collector.api.http import Handler, Refusal, json_response, read_body
 from fleetview_collector.model.registry import Host, Registry
 from fleetview_collector.model.selection import Selection
@@ -56,6 +57,7 @@ class Routes:
         at = times.parse_moment(request.query["at"], now) if "at" in request.query else now
         if at > now + times.HOUR:
             raise FleetviewError(f"{times.to_iso(at)[:19]}Z is in the future.")
+        self._store.snapshot.cutoffs.check(at, *expired_periods.PAST_STATE)
         return max(1, at) if at < now else None
 
     @property
@@ -81,6 +83,8 @@ class Routes:
         until = times.parse_moment(query["until"], now) if "until" in query else times.FOREVER
         if since > until:
             raise FleetviewError(f"since ({times.to_iso(since)[:19]}Z) is after until ({times.to_iso(until)[:19]}Z).")
+        if needed := expired_periods.needed_by(request.path):
+            self._store.snapshot.cutoffs.check(since if "since" in query else until, *needed)
         limit = DEFAULT_PAGE_SIZE if limit is None else min(limit, PAGE_SIZE)
         terms, offset = filters.parse(query.get("filter", "")), number(request, "offset") or 0
         typed = [term for term in terms if term.words[0] not in self._registry.hosts]

@@ -40,12 +40,13 @@ from fleetview_collector.model.health import ALERTING, Health
 from fleetview_collector.model.refusals import Refusals
 from fleetview_collector.reports.scheduler import ReportScheduler
 from fleetview_collector.store.db.database import Database
-from fleetview_core.config.settings import Settings
+from fleetview_core.config.settings import Settings, check_retention
 from fleetview_core.util import times
 
 
 class Collector:
     def __init__(self, database: Database, settings: Settings, clock: Clock = times.now) -> None:
+        check_retention(settings)
         self._settings = settings
         self.health, self._refusals = Health(), Refusals()
         self.workers = Workers(self.health)

@@ -1,8 +1,8 @@
-"""Seals readings, expires old ones and checks the sealed files, in a thread of its own."""
+"""Seals readings, expires old data and checks the sealed files, in a thread of its own."""
 
 import asyncio
 import contextlib
-import random
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,21 +13,24 @@ from fleetview_collector.evaluation.loops import Evaluation
 from fleetview_collector.model.health import ARCHIVE, SEALING, Health
 from fleetview_collector.store import upkeep
 from fleetview_collector.store.db import feed, layout
-from fleetview_collector.store.db.database import get_meta, set_meta
-from fleetview_collector.store.samples import inventory, retention, sealed, sealing
+from fleetview_collector.store.db.database import get_meta, quoted, scalar, set_meta
+from fleetview_collector.store.expiry import Expiry
+from fleetview_collector.store.samples import inventory, retention, sealing
 from fleetview_collector.store.state import archive_progress
 from fleetview_collector.store.store import Store
 from fleetview_core.config.settings import Settings
 from fleetview_core.util.errors import FleetviewError
 from fleetview_core.util.text import counted
-from fleetview_core.util.times import DAY, SECOND, Micros
+from fleetview_core.util.times import DAY, FOREVER, SECOND, Micros
 
 ROUND_SECONDS = 20
 # An hour is sealed once its stragglers have stopped coming.
 QUIET = 30 * SECOND
 # A read that began before a file was let go may still need it.
 LINGER_SECONDS = 120
-FILES_CHECKED_A_ROUND = 16
+# Each with its rollup.
+FILES_CHECKED_A_ROUND = 8
+DAYS_SEARCHED_A_ROUND = 8
 # A longer pause between two runs may be a wrong clock.
 LONGEST_DOWNTIME = DAY
 
@@ -44,9 +47,13 @@ class Housekeeper:
         self._thread, self._stop, self._lock = ThreadPoolExecutor(1, "housekeeper"), threading.Event(), asyncio.Lock()
         # When each file was found to be no longer wanted. At a start nobody is reading.
         self._lingering: dict[Path, float] = dict.fromkeys(
-            retention.unlisted(self._cursor, self._data)[0], -LINGER_SECONDS
+            retention.discarded(self._cursor, self._data), -LINGER_SECONDS
         )
-        self._unchecked: list[sealed.File] = []
+        self._expiry = Expiry(store, settings, self._cursor, self._stop)
+        # The last sealed file whose checksum was checked. A start at random gives each its turn despite restarts.
+        self._checked = scalar(self._cursor, "SELECT name FROM sealed_file USING SAMPLE 1") or ""
+        # By day: when its folder had last changed, as of its last search for unknown files.
+        self._searched: dict[str, int] = {}
         stopped = int(get_meta(self._cursor, "aged_upto") or self._clock())
         self._aged = min(self._clock(), stopped + LONGEST_DOWNTIME), time.monotonic()
 
@@ -79,22 +86,29 @@ class Housekeeper:
 
     def _tidy(self) -> None:
         kept, is_archiving = self._settings.retention, self._is_archiving()
-        over = self._write(retention.expire, self._data, kept, self._age(), is_archiving)
+        aged = self._age()
+        due = retention.due(self._cursor, self._data, kept, aged, is_archiving)
+        if due.thinned or due.dropped:
+            self._write(retention.expire, due, retention.raw_cutoff(kept, aged))
+            self._expiry.process_lists(retention.raw_cutoff(kept, aged))
         what = "with the readings that are not yet archived" if is_archiving else "alone"
         too_large = f"The database {what} exceeds retention.disk_gib ({kept.disk_gib:g}). Raise it."
-        self._health.report("budget", too_large if over else None)
+        self._health.report("budget", too_large if due.over else None)
         now = time.monotonic()
-        discarded, unknown = retention.unlisted(self._cursor, self._data)
-        self._lingering = {path: self._lingering.get(path, now) for path in discarded}
-        retention.set_aside(self._data, unknown)
-        self._write(
-            retention.remove, {path for path, since in self._lingering.items() if now - since >= LINGER_SECONDS}
+        self._lingering = {
+            path: self._lingering.get(path, now) for path in retention.discarded(self._cursor, self._data)
+        }
+        self._set_aside_unknown_files()
+        retention.remove(
+            self._database, {path for path, since in self._lingering.items() if now - since >= LINGER_SECONDS}
         )
+        progress = archive_progress.stored(self._cursor) if is_archiving else None
+        self._expiry.run(aged, progress.position if progress else FOREVER)
         # Last, so that a full disk does not stop the steps that make room.
         self._write(feed.trim, self._evaluation.consumers)
         self._write(set_meta, "aged_upto", self._aged[0])
         # A folder from an earlier release has sealed files, and no copy of their names yet.
-        if not (self._data / layout.INVENTORY).exists() and sealed.listed(self._cursor, rollups=True):
+        if not (self._data / layout.INVENTORY).exists() and scalar(self._cursor, "SELECT count(*) FROM sealed_file"):
             inventory.save(self._cursor, self._data)
         self._check_some_files()
         strays, damaged = len(list(self._data.glob(f"{layout.UNKNOWN}/*/*"))), sorted(self._data.glob("damaged/*"))
@@ -133,12 +147,29 @@ class Housekeeper:
         self._aged = before + max(0, min(self._clock() - before, round(2 * (now - ticks) * SECOND))), now
         return min(self._aged[0], self._clock())
 
+    def _set_aside_unknown_files(self) -> None:
+        """A folder's time changes when a file is put there."""
+        if not (root := self._data / "sealed").exists():
+            return
+        with os.scandir(root) as entries:
+            days = {entry.name: entry.stat().st_mtime_ns for entry in entries if entry.is_dir()}
+        changed = [day for day, at in days.items() if self._searched.get(day) != at]
+        for day in sorted(changed, key=days.__getitem__)[-DAYS_SEARCHED_A_ROUND:]:
+            retention.set_aside(self._data, retention.unknown(self._cursor, root / day))
+            self._searched[day] = days[day]
+
     def _check_some_files(self) -> None:
-        listed = {file for rollups in (False, True) for file in sealed.listed(self._cursor, rollups=rollups)}
-        self._unchecked = self._unchecked or random.sample(sorted(listed), len(listed))
-        chosen, self._unchecked = self._unchecked[:FILES_CHECKED_A_ROUND], self._unchecked[FILES_CHECKED_A_ROUND:]
-        aside = {path.name for path in self._data.glob("damaged/*")}
-        chosen += [file for file in listed if file.path.name in aside]
-        for file in (file for file in listed.intersection(chosen) if not file.is_sound()):
-            file.set_aside()
-            self._write(upkeep.unlist, file)
+        following = f"SELECT name FROM sealed_file WHERE name > ? ORDER BY name LIMIT {FILES_CHECKED_A_ROUND}"
+        names = [name for (name,) in self._cursor.execute(following, [self._checked]).fetchall()]
+        if len(names) < FILES_CHECKED_A_ROUND:
+            names += [name for (name,) in self._cursor.execute(following, [""]).fetchall()]
+        if not names:
+            return
+        self._checked, condition = names[-1], f"name IN ({', '.join(map(quoted, names))})"
+        # A query has set these aside, and they may still be listed.
+        if aside := {path.name.partition(".")[0] for path in self._data.glob("damaged/*")}:
+            condition += f" OR split_part(name, '/', 2) IN ({', '.join(map(quoted, aside))})"
+        for file in retention.listed_among(self._cursor, condition):
+            if not file.is_sound():
+                file.set_aside()
+                self._write(upkeep.unlist, file)

@@ -1,6 +1,7 @@
 """Turns the collector's store into the archive's files."""
 
 import io
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -9,12 +10,14 @@ import msgspec
 import polars as pl
 from duckdb import DuckDBPyConnection as Cursor
 
+from fleetview_collector.archive import changes
 from fleetview_collector.archive.layout import WHOLE, Manifest, Part, SampleFile
 from fleetview_collector.archive.tables import TABLES, Table
 from fleetview_collector.store.db import schema
 from fleetview_collector.store.db.database import quoted, scalar, transaction
 from fleetview_collector.store.samples import sealed
 from fleetview_collector.store.samples.sealed import SHARD_KEYS
+from fleetview_collector.store.state import cutoffs
 from fleetview_core.catalog.components import GPU, KINDS, ComponentKind
 from fleetview_core.model.facts import stable_id
 from fleetview_core.util.times import FOREVER, Micros
@@ -44,38 +47,119 @@ class Waiting(NamedTuple):
     kind: ComponentKind
 
 
+class Merge(NamedTuple):
+    """A month whose file in the archive has rows that must stay, and that the store has not given."""
+
+    table: str
+    month: str
+    # The store's rows.
+    new: Path
+    # Which of the archive's rows stay, as a condition on `old`.
+    staying: str
+
+
 @dataclass
 class Update:
     """One instant of the store."""
 
+    seen: changes.Seen
     tables: dict[str, dict[str, Part]] = field(default_factory=dict)
     # By path in the archive: the parts that it lacks.
     files: dict[str, Path] = field(default_factory=dict)
+    # These are not in `tables` until `merge` has had them.
+    merges: list[Merge] = field(default_factory=list)
     samples: list[Waiting] = field(default_factory=list)
     # The names of sealed files that have been rewritten.
     replaced: list[str] = field(default_factory=list)
     shards: int = 0
 
 
-def prepare(cursor: Cursor, archived: Manifest, hosts: list[HostRecord], folder: Path) -> Update:
-    update = Update()
-    cursor.execute(f"SET VARIABLE begins = {archived.begins:d}::BIGINT")
+class Archived(NamedTuple):
+    # Without the parts that must be written again.
+    manifest: Manifest
+    # By table, then month: those parts, and what else may hold rows that the store no longer has.
+    lost: dict[str, dict[str, Part]]
+    # The store when the manifest was made, if that is known.
+    seen: changes.Seen | None
+
+
+def prepare(cursor: Cursor, archived: Archived, hosts: list[HostRecord], position: Micros, folder: Path) -> Update:
+    """All that was committed before `position` must be visible."""
+    cursor.execute(f"SET VARIABLE begins = {archived.manifest.begins:d}::BIGINT")
     with transaction(cursor):
         cursor.execute(
             f"CREATE OR REPLACE TEMP TABLE host_now AS SELECT unnest(from_json(?, '{_HOST_NOW}'), recursive := true)",
             [msgspec.json.encode(hosts).decode()],
         )
-        for name, table in TABLES.items():
-            update.tables[name] = parts = _parts(cursor, archived, name, table)
-            for month, part in parts.items():
-                if part != archived.parts(name).get(month):
-                    path = update.files[part.path] = folder / f"{name}{month}"
-                    rows = f"FROM ({table.rows}) WHERE {_month(table)} = {quoted(month)} ORDER BY ALL"
-                    _write(cursor, rows, path)
+        update = Update(changes.look(cursor, position))
+        changed = changes.between(cursor, archived.seen, update.seen)
+        for name in TABLES:
+            _prepare_table(cursor, archived, update, name, changed, folder)
         update.samples = waiting(cursor)
         update.replaced = [name for (name,) in cursor.execute("FROM replaced_file").fetchall()]
         update.shards = scalar(cursor, f"SELECT max(gpu_key) // {SHARD_KEYS} + 1 FROM device") or 0
     return update
+
+
+def _prepare_table(
+    cursor: Cursor, archived: Archived, update: Update, name: str, changed: changes.Changed, folder: Path
+) -> None:
+    table, months, before = TABLES[name], changed.months.get(name), archived.manifest.parts(name)
+    update.tables[name] = parts = {
+        month: part for month, part in before.items() if months is not None and month not in months
+    }
+    if months is not None and not months:
+        return
+    rows, (staying, until) = f"({table.rows})", _expired(cursor, table)
+    if name == "config" and changed.configured:
+        rows, until = "changed_config", FOREVER
+        staying += f" OR old.host NOT IN ({', '.join(map(quoted, changed.configured))})"
+    earlier = {month: part for month, part in (before | archived.lost.get(name, {})).items() if month not in parts}
+    merged = {month for month, part in earlier.items() if part.since < until}
+    found = _parts(cursor, archived.manifest, name, f"(FROM {rows} WHERE {_in_months(table, months)})")
+    for month in sorted(found.keys() | merged):
+        part, path = found.get(month), folder / f"{name}{month}"
+        is_expired = month in before and table.expires and before[month].until < _cutoff(cursor, table)
+        if month in before and (part == before[month] or (part is None and is_expired)):
+            parts[month] = before[month]
+            continue
+        own = f"FROM {rows} WHERE {_in_months(table, [month])}"
+        if part and month not in merged:
+            parts[month], update.files[part.path] = part, path
+            _write(cursor, f"{own} ORDER BY ALL", path)
+        else:
+            cursor.execute(f"COPY ({own}) TO {quoted(path)} (FORMAT parquet)")
+            update.merges.append(Merge(name, month, path, staying))
+
+
+def _cutoff(cursor: Cursor, table: Table) -> Micros:
+    return getattr(cutoffs.load(cursor), table.expires) if table.expires else 0
+
+
+def _expired(cursor: Cursor, table: Table) -> tuple[str, Micros]:
+    """A condition on `old` for the rows that retention may have deleted, and a time before which they all began."""
+    cutoff, removed = _cutoff(cursor, table), scalar(cursor, "SELECT max(removed) FROM removed_host") or 0
+    if not table.key:
+        return "false", 0
+    began = f"epoch_us(old.{table.since})" if table.since else "0"
+    condition = f"EXISTS (FROM removed_host gone WHERE gone.host = old.host AND {began} < gone.removed)"
+    return f"{condition} OR epoch_us(old.{table.until}) < {cutoff:d}" if cutoff else condition, max(cutoff, removed)
+
+
+def merge(cursor: Cursor, archived: Manifest, update: Update, one: Merge, content: bytes | None) -> None:
+    """Makes the month from the store's rows and the archive's file, which is `content`, and adds it to the update."""
+    rows, old, merged = f"FROM {sealed.parquet([one.new])}", one.new.with_suffix(".old"), one.new.with_suffix(".merged")
+    if content is not None:
+        old.write_bytes(content)
+        same = " AND ".join(f'new."{column}" IS NOT DISTINCT FROM old."{column}"' for column in TABLES[one.table].key)
+        rows = f"""{rows} UNION ALL BY NAME
+            FROM {sealed.parquet([old])} old WHERE ({one.staying}) AND NOT EXISTS ({rows} new WHERE {same})"""
+    for month, part in _parts(cursor, archived, one.table, f"({rows})").items():
+        update.tables[one.table][month] = part
+        if part != archived.parts(one.table).get(month):
+            _write(cursor, f"FROM ({rows}) ORDER BY ALL", merged)
+            update.files[part.path] = merged
+    old.unlink(missing_ok=True)
 
 
 def waiting(cursor: Cursor) -> list[Waiting]:
@@ -132,14 +216,20 @@ def _month(table: Table) -> str:
     return f"strftime({table.since}::TIMESTAMP, '%Y-%m')" if table.since else quoted(WHOLE)
 
 
-def _parts(cursor: Cursor, archived: Manifest, name: str, table: Table) -> dict[str, Part]:
+def _in_months(table: Table, months: Iterable[str] | None) -> str:
+    if months is None or not table.since:
+        return "true"
+    firsts = (f"TIMESTAMPTZ '{month}-01 00:00:00+00'" for month in months)
+    return " OR ".join(f"({table.since} >= {at} AND {table.since} < {at} + INTERVAL 1 MONTH)" for at in firsts)
+
+
+def _parts(cursor: Cursor, archived: Manifest, name: str, rows: str) -> dict[str, Part]:
     """Each is named by its content, so that uploading it again changes nothing."""
+    table = TABLES[name]
     period = f"0, {FOREVER}"
     if table.since:
         period = f"min(epoch_us({table.since})), max(coalesce(epoch_us({table.until}), {FOREVER}))"
-    cursor.execute(
-        f"SELECT {_month(table)} AS month, sum(hash(t)), count(*), {period} FROM ({table.rows}) t GROUP BY month"
-    )
+    cursor.execute(f"SELECT {_month(table)} AS month, sum(hash(t)), count(*), {period} FROM {rows} t GROUP BY month")
     return {
         month: Part(archived.version_path(name, month, stable_id(total, *figures)[:16]), *figures)
         for month, total, *figures in cursor.fetchall()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from duckdb import DuckDBPyConnection as Cursor
 
+from fleetview_collector.model.cutoffs import History
 from fleetview_collector.store.db import schema
 from fleetview_collector.store.db.schema import MILESTONE_KINDS, VIEWS, timestamp
 from fleetview_core.catalog.causes import AVAILABILITY_DROP, HOST_SILENT
@@ -28,6 +29,9 @@ class Table(NamedTuple):
     # The rows to load, from the table `part`, and further statements.
     source: str = "part"
     then: str = ""
+    # The columns that name a row, if retention can delete it from the store; and the cutoff by which it does.
+    key: tuple[str, ...] = ()
+    expires: History | None = None
 
 
 # In the order in which they are loaded.
@@ -39,6 +43,7 @@ TABLES = {
         "device",
         derived={"gpu_index": '"index"', "described": "0"},
         then="INSERT INTO retired SELECT host, gpu FROM part WHERE retired",
+        key=("host", "gpu"),
     ),
     "hosts": Table(
         f"""SELECT host, pool, machine_id, imported, simulated,
@@ -49,6 +54,7 @@ TABLES = {
         then="""INSERT INTO device BY NAME SELECT host, '' AS gpu, 0 AS described,
             row_number() OVER (ORDER BY host) + (SELECT coalesce(max(gpu_key), -1) FROM device) AS gpu_key FROM part;
         INSERT INTO seen SELECT host, epoch_us(first_seen), epoch_us(last_seen), epoch_us(departed) FROM part""",
+        key=("host",),
     ),
     "events": Table(
         f"""SELECT {timestamp("ts")} AS ts, host, gpu, pci, kind, code, count, message,
@@ -57,12 +63,21 @@ TABLES = {
         WHERE kind NOT IN ({MILESTONE_KINDS}) AND arrived >= {_BEGINS}""",
         *("driver_event", "ts", "last_ts"),
         then='INSERT INTO event_owner SELECT host, id, job, "user" FROM part WHERE coalesce(job, "user") IS NOT NULL',
+        key=("host", "id"),
+        expires="events",
     ),
-    "restarts": Table(f"FROM ({VIEWS['restarts']}) WHERE epoch_us(ts) >= {_BEGINS}", "driver_event", "ts", "ts"),
+    "restarts": Table(
+        f"FROM ({VIEWS['restarts']}) WHERE epoch_us(ts) >= {_BEGINS}",
+        *("driver_event", "ts", "ts"),
+        key=("host", "ts", "kind"),
+        expires="events",
+    ),
     "config": Table(
         *(VIEWS["config"], "snapshot", "since", "until"),
         source="""(SELECT gpu_key, 'config' AS topic, epoch_us(since) AS ts, json_group_object(key, value) AS body
         FROM part JOIN device ON device.host = part.host AND device.gpu = coalesce(part.gpu, '') GROUP BY ALL)""",
+        key=("host", "gpu", "key", "since"),
+        expires="configuration",
     ),
     "availability": Table(
         f"""SELECT host, gpu, state, cause, driver, {timestamp(f"greatest(since, {_BEGINS})")} AS since,
@@ -80,6 +95,7 @@ TABLES = {
         # Nothing is known of the time after the update.
         source=f"""(SELECT *, greatest(epoch_us(since), opens) AS first, least(epoch_us(until), {_AS_OF}, ends) AS last
             FROM part LEFT JOIN owned_period USING (host) WHERE first < last)""",
+        key=("host", "gpu", "since"),
     ),
     "incidents": Table(
         f"""FROM ({VIEWS["incidents"]}) JOIN (SELECT id, episode AS detail FROM incident) USING (id)
@@ -92,6 +108,8 @@ TABLES = {
             LEFT JOIN owned_period USING (host)
             WHERE opens IS NULL OR least(later, {_AS_OF} - 1) BETWEEN opens AND ends - 1
         ))""",
+        key=("id",),
+        expires="incidents",
     ),
     **{name: Table(one.rows(), one.table, one.since, one.until) for name, one in schema.PUBLISHED.items()},
 }

@@ -12,13 +12,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import duckdb
 import msgspec
 from msgspec.structs import replace
 
-from fleetview_collector.archive import export, layout
+from fleetview_collector.archive import changes, export, layout
 from fleetview_collector.archive.bucket import Bucket, Missing
-from fleetview_collector.archive.layout import READINGS, SAMPLES, Damaged, Manifest
+from fleetview_collector.archive.layout import READINGS, SAMPLES, WHOLE, Damaged, Manifest, Part
 from fleetview_collector.archive.sample_uploads import SampleUploads
+from fleetview_collector.archive.tables import TABLES
 from fleetview_collector.evaluation.comparison import ConfigComparison
 from fleetview_collector.model.health import ARCHIVE, Health
 from fleetview_collector.store.state import archive_progress
@@ -26,7 +28,7 @@ from fleetview_collector.store.store import Store
 from fleetview_core import schemas
 from fleetview_core.config.settings import Settings
 from fleetview_core.util import times
-from fleetview_core.util.errors import FleetviewError
+from fleetview_core.util.errors import FleetviewError, first_line
 from fleetview_core.util.times import FOREVER, Micros
 
 log = logging.getLogger(__name__)
@@ -54,6 +56,8 @@ class Uploader:
         self._thread, self._lock = ThreadPoolExecutor(1, "archiver"), asyncio.Lock()
         self._progress = store.database.write(archive_progress.load, f"{self._bucket.url} {self._site}")
         self._updated = -math.inf
+        # The store as of the manifest. The first update after a start, or after a failure, compares everything.
+        self._seen: changes.Seen | None = None
         # When each version was found to be in no manifest any more.
         self._lingering: dict[str, float] = {}
 
@@ -111,8 +115,13 @@ class Uploader:
         await asyncio.wrap_future(self._store.database.submit(work, *arguments))
 
     async def _update(self, as_of: Micros, recovery: Recovery | None, folder: Path) -> None:
-        known, before = self._progress, await self._archived(recovery)
-        update = await self._in_store(lambda cursor: export.prepare(cursor, before, self._hosts(), folder))
+        known, archived = self._progress, await self._archived(recovery)
+        before, self._seen = archived.manifest, None
+        # On the writer's thread, so that no earlier commit is still under way.
+        position = await asyncio.wrap_future(self._store.database.submit(lambda _: self._store.next_position()))
+        update = await self._in_store(lambda cursor: export.prepare(cursor, archived, self._hosts(), position, folder))
+        for one in update.merges:
+            await self._merge(archived, update, one)
         samples = SampleUploads(self._bucket, self._in_store, before, folder / SAMPLES, recovery == "afresh")
         indexes = await samples.run_all(update)
         for path, file in update.files.items():
@@ -135,11 +144,25 @@ class Uploader:
         await self._write(archive_progress.save, known)
         await self._bucket.put(manifest.path, msgspec.json.encode(manifest))
         known.generation, known.attempted, known.as_of = manifest.generation, "", manifest.as_of
+        known.position = position
         await self._write(archive_progress.save, known, samples.uploaded)
+        self._seen = update.seen
         await self._publish(manifest, update)
         await self._remove_old_versions(manifest)
 
-    async def _archived(self, recovery: Recovery | None) -> Manifest:
+    async def _merge(self, archived: export.Archived, update: export.Update, one: export.Merge) -> None:
+        """A part that is to be written again is taken from whichever of its two copies can still be read."""
+        manifest, lost = archived.manifest, archived.lost.get(one.table, {}).get(one.month)
+        path = (lost or manifest.parts(one.table)[one.month]).path
+        for copy in (path, manifest.hive_path(one.table, one.month)) if lost else (path,):
+            try:
+                return await self._in_store(export.merge, manifest, update, one, await self._bucket.get_listed(copy))
+            except (Damaged, duckdb.InvalidInputException, duckdb.IOException, UnicodeDecodeError) as error:
+                if not lost:
+                    raise Damaged(copy, first_line(error)) from None
+        return await self._in_store(export.merge, manifest, update, one, None)
+
+    async def _archived(self, recovery: Recovery | None) -> export.Archived:
         """The archive's own word on what it has. What the store remembers counts only while the two agree."""
         known, afresh = self._progress, recovery == "afresh"
         if afresh or not known.generation:
@@ -151,7 +174,8 @@ class Uploader:
                 raise FleetviewError(_DIVERGED)
             known.succeed_itself(manifest.as_of)
             manifest = None
-        if afresh or not manifest or manifest.generation not in (known.generation, known.attempted):
+        is_new = afresh or not manifest or manifest.generation not in (known.generation, known.attempted)
+        if is_new:
             await self._write(archive_progress.forget, known)
         if known.predecessors and not await self._bucket.has(layout.manifest_path(self._site, known.predecessors[-1])):
             # Another archive, or an emptied one, lacks the time before.
@@ -163,7 +187,23 @@ class Uploader:
             table: {name: part for name, part in parts.items() if table in READINGS or part.path in there}
             for table, parts in manifest.tables.items()
         }
-        return replace(manifest, tables=tables, predecessors=known.predecessors, begins=known.begins)
+        lost = await self._published_parts(manifest) if afresh else {}
+        for table in TABLES:
+            gone = {name: part for name, part in manifest.parts(table).items() if name not in tables[table]}
+            lost[table] = lost.get(table, {}) | gone
+        seen = None if is_new or any(lost.values()) else self._seen
+        manifest = replace(manifest, tables=tables, predecessors=known.predecessors, begins=known.begins)
+        return export.Archived(manifest, lost, seen)
+
+    async def _published_parts(self, manifest: Manifest) -> dict[str, dict[str, Part]]:
+        """By table and month. They can be found without a manifest."""
+        found: dict[str, dict[str, Part]] = {}
+        for table in TABLES:
+            for path in await self._bucket.paths(f"{layout.ROOT}/{table}/site={self._site}"):
+                month = path.split("/")[-2].removeprefix("month=") if "/month=" in path else WHOLE
+                if path == manifest.hive_path(table, month):
+                    found.setdefault(table, {})[month] = Part(path, 0)
+        return found
 
     async def _check_destination(self) -> None:
         await self._bucket.create()

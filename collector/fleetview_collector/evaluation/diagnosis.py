@@ -113,7 +113,10 @@ class Diagnoser:
         for one in incidents.from_horizons(self._cursor, incidents.HOST_DIAGNOSIS, starts):
             stored[one.incident.host].append(one)
         horizons = {host.name: window.horizon for host, window in windows.items()}
-        intervals = availability.stored(self._cursor, horizons)
+        # Before the floor, the events behind the stored availability may have expired.
+        floor = fleet.cutoffs.final_before
+        replaced_from = {host.name: max(window.horizon, floor * host.live) for host, window in windows.items()}
+        intervals = availability.stored(self._cursor, replaced_from)
         results, cut_short = {}, []
         for (host, own), diagnoses in zip(loaded.items(), self._apply_rules(fleet, list(loaded.values())), strict=True):
             name, horizon, state = host.name, horizons[host.name], states[host.name]
@@ -134,7 +137,7 @@ class Diagnoser:
                     [one for one in stored[name] if one.incident.imported or one.incident.opened >= horizon],
                     [one for one in found if one.imported or one.opened >= horizon],
                 ),
-                availability.replacement(intervals[name], diagnoses[0].intervals, horizon),
+                availability.replacement(intervals[name], diagnoses[0].intervals, replaced_from[name]),
             )
         return results, cut_short
 

@@ -1,6 +1,6 @@
 """Every known host and GPU, with its latest reading. None of it ever changes: the writer makes a new version."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -128,6 +128,12 @@ class Registry:
     def counts_recordings(self, named: object) -> bool:
         """Beside live hosts, only where hosts are named. One ticket must not change a fleet's figures."""
         return bool(named) or not self.live_hosts
+
+    def without(self, names: Collection[str]) -> "Registry":
+        devices = {key: one for key, one in self.devices.items() if one.host_name not in names}
+        places = {card: tuple(key for key in keys if key in devices) for card, keys in self.places.items()}
+        hosts = {name: host for name, host in self.hosts.items() if name not in names}
+        return Registry(hosts, devices, {card: keys for card, keys in places.items() if keys}, self.latest)
 
     def host_of(self, device: Device) -> Host:
         return self.hosts[device.host_name]

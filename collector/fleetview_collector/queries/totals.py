@@ -27,13 +27,15 @@ def availability_of(
 def xid_rates_of(
     cursor: Cursor, fleet: FleetSnapshot, site: str | None, selection: Selection, by: schemas.XidGrouping, now: Micros
 ) -> list[schemas.XidRate]:
-    since, until = selection.since, min(selection.until, now)
+    since, until = max(selection.since, fleet.cutoffs.events), min(selection.until, now)
+    # A period whose events are not all kept is no basis for a comparison.
+    earlier = since if 0 < fleet.cutoffs.events > since - (until - since) else since - (until - since)
     recordings = fleet.registry.counts_recordings(selection.hosts)
-    hits = xid_hits.read(cursor, selection.hosts, since - (until - since), selection.until, recordings)
+    hits = xid_hits.read(cursor, selection.hosts, earlier, selection.until, recordings)
     # The database may be ahead of the snapshot.
     hits = [hit for hit in hits if hit.host in fleet.registry.hosts]
     configs = configs_of(cursor, fleet, hits)
-    intervals = stored.frame(cursor, selection.hosts, since - (until - since), until, site)
+    intervals = stored.frame(cursor, selection.hosts, earlier, until, site)
     # Among some hosts only, the others' Xids are not at hand to compare with.
     onsets = xid_rates.onsets(hits, since, fleet.xids) if selection.hosts is None else {}
     return xid_rates.rates(

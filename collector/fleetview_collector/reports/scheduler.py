@@ -116,6 +116,7 @@ class ReportScheduler:
         last: _Last | None,
         now: Micros,
     ) -> tuple[Report, list[Drift] | None]:
+        fleet.cutoffs.check(selection.since, "events", "configuration")
         named = None if selection.hosts is None else set(selection.hosts)
         hosts = [host for host in fleet.registry.hosts.values() if named is None or host.name in named]
         report = Report(

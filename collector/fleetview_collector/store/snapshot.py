@@ -8,6 +8,7 @@ from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.model.configuration import HostConfig
 from fleetview_analysis.model.incidents import Incident
+from fleetview_collector.model.cutoffs import Cutoffs
 from fleetview_collector.model.evaluation import NOT_DIAGNOSED, HostEvalState
 from fleetview_collector.model.registry import Host, Registry
 from fleetview_collector.store.state.audit_log import AuditLog
@@ -35,6 +36,7 @@ class FleetSnapshot:
     position: Micros = 0
     # False after a start while some host has no checkpoint, until each has been diagnosed.
     is_evaluated: bool = False
+    cutoffs: Cutoffs = field(default_factory=Cutoffs)
     _configs: ConfigCache = field(default_factory=ConfigCache)
 
     @cached_property
@@ -48,6 +50,9 @@ class FleetSnapshot:
     def present_gpus(self, host: Host) -> list[Gpu]:
         retired = self.evaluation(host).retired
         return [gpu for gpu in host.slots[1] if gpu.id not in retired] if retired else host.slots[1]
+
+    def forget_configs(self, names: Iterable[str]) -> None:
+        self._configs.forget(names)
 
     def configs(self, cursor: Cursor, hosts: Iterable[Host] | None = None) -> list[HostConfig]:
         """The configuration history of these hosts; by default, of all."""

@@ -12,13 +12,23 @@ from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.model.incidents import Incident
 from fleetview_collector.model.clock import Clock
+from fleetview_collector.model.cutoffs import Cutoffs
 from fleetview_collector.model.evaluation import HostEvalState
 from fleetview_collector.store.db import feed
 from fleetview_collector.store.db.database import Database, transaction
 from fleetview_collector.store.db.feed import ChangeKind
 from fleetview_collector.store.samples import inventory
 from fleetview_collector.store.snapshot import FleetSnapshot
-from fleetview_collector.store.state import audit_log, availability, checkpoints, declarations, incidents, registry
+from fleetview_collector.store.state import (
+    audit_log,
+    availability,
+    checkpoints,
+    cutoffs,
+    declarations,
+    departed_hosts,
+    incidents,
+    registry,
+)
 from fleetview_collector.store.state.audit_log import OperatorAction
 from fleetview_collector.store.state.incidents import StoredIncident
 from fleetview_core.catalog.causes import HOST_SILENT
@@ -54,8 +64,12 @@ class Store:
     def changed_incidents(self, stored: list[StoredIncident], found: Iterable[Incident]) -> list[StoredIncident]:
         """What to save so that what was found takes the place of `stored`."""
         before, said = {one.id: one for one in stored}, self.snapshot.audit_log
+        floor = self.snapshot.cutoffs.final_before
         return [
-            one for one in incidents.reconcile(stored, found) if incidents.as_resolved(one, said) != before.get(one.id)
+            one
+            for one in incidents.reconcile(stored, found)
+            if incidents.as_resolved(one, said) != before.get(one.id)
+            and not incidents.is_final(before.get(one.id), one, floor)
         ]
 
     def replace_incidents(self, detector: str, stored: list[StoredIncident], found: Iterable[Incident]) -> None:
@@ -102,6 +116,29 @@ class Store:
 
         self.database.write(record)
 
+    def set_cutoffs(self, new: Cutoffs) -> None:
+        def save(cursor: Cursor) -> None:
+            cutoffs.save(cursor, new)
+            self.publish(cutoffs=new)
+
+        self.database.write(save)
+
+    def remove_hosts(self, basis: FleetSnapshot, names: list[str]) -> None:
+        """Those of them that have not been heard from, or acted on, since that snapshot."""
+
+        def remove(cursor: Cursor) -> None:
+            fleet = self.snapshot
+            gone = {name for name in names if fleet.registry.hosts.get(name) is basis.registry.hosts[name]}
+            gone -= departed_hosts.mentioned(cursor, basis.position + 1)
+            with transaction(cursor):
+                departed_hosts.delete(cursor, sorted(gone), self.clock())
+            states = {name: one for name, one in fleet.evaluations.items() if name not in gone}
+            still_open = {key: one for key, one in fleet.open_incidents.items() if one.incident.host not in gone}
+            self.publish(registry=fleet.registry.without(gone), evaluations=states, open_incidents=still_open)
+            fleet.forget_configs(gone)
+
+        self.database.write(remove)
+
     def _commit(
         self,
         cursor: Cursor,
@@ -118,7 +155,7 @@ class Store:
         with transaction(cursor):
             also()
             for detector, own in saved.items():
-                incidents.save(cursor, detector, own)
+                incidents.save(cursor, detector, own, position)
             feed.append(cursor, position, changes)
         if changed := {one.id: one for own in saved.values() for one in own}:
             known = {**self.snapshot.open_incidents, **changed}
@@ -138,6 +175,7 @@ class Store:
             {one.id: one for one in still_open},
             dict.fromkeys(unreachable, HostEvalState(has_stopped=True, is_unreachable=True)) | states,
             position=feed.head(cursor),
+            cutoffs=cutoffs.load(cursor),
             is_evaluated=len(states) == len(known.hosts) and all(one.diagnosed for one in states.values()),
         )
 

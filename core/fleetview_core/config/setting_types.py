@@ -34,6 +34,7 @@ def _host_list(value: object) -> object:
 
 # These are not msgspec's custom types, because those cannot have bounds.
 Duration = Annotated[float, _seconds]
+OptionalDuration = Annotated[float | None, _seconds]
 FilePath = Annotated[str, _home_expanded]
 OptionalPath = Annotated[str | None, _home_expanded]
 PathList = Annotated[list[str], lambda value: value.split(os.pathsep) if isinstance(value, str) else value]

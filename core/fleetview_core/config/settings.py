@@ -17,6 +17,7 @@ from fleetview_core.config.setting_types import (
     Duration,
     FilePath,
     HostList,
+    OptionalDuration,
     OptionalPath,
     PathList,
     PciAddresses,
@@ -31,6 +32,7 @@ from fleetview_core.util.errors import FleetviewError, suggestion
 DEFAULT_PORT = 4318
 DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}"
 MAX_FILE_BYTES = 2**20
+SHORTEST_HISTORY = 30 * 86400
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
 SiteName = Annotated[str, Meta(pattern=sites.NAME_PATTERN)]
@@ -69,6 +71,11 @@ class RetentionSettings(Struct, forbid_unknown_fields=True):
     samples: Annotated[Duration, Meta(ge=1)] = 30 * 86400.0
     rollups: Annotated[Duration, Meta(ge=1)] = 400 * 86400.0
     disk_gib: Annotated[float, Meta(gt=0)] = 100.0
+    # Each of these is kept for ever unless it is set.
+    events: OptionalDuration = None
+    incidents: OptionalDuration = None
+    configuration: OptionalDuration = None
+    hosts: OptionalDuration = None
 
 
 class ScrapeSettings(Struct, forbid_unknown_fields=True):
@@ -129,6 +136,32 @@ class Settings(Struct, forbid_unknown_fields=True):
     sxid: dict[int, Override] = {}
     pool: dict[Name, PoolSettings] = {}
     report: dict[Annotated[str, Meta(pattern=r"^\w[\w-]{0,63}$")], ReportSettings] = {}
+
+
+def check_retention(settings: Settings) -> None:
+    """Refuses settings under which something would outlast what it rests on."""
+    kept = msgspec.structs.asdict(settings.retention)
+    needs = {
+        "events": (),
+        "incidents": ("events",),
+        "configuration": (),
+        "hosts": ("samples", "incidents", "configuration"),
+    }
+    for name in (name for name in needs if kept[name] is not None):
+        if not SHORTEST_HISTORY <= kept[name] <= 36500 * 86400:
+            raise FleetviewError(
+                f"retention.{name} must be from 30d to 36500d, since faults are compared with the last 30 days. "
+                "Leave it out to keep them for ever."
+            )
+        for other in needs[name]:
+            if kept[other] is None or kept[other] > kept[name]:
+                raise FleetviewError(
+                    f"retention.{name} needs retention.{other} to be set, and to be no longer. "
+                    f"Otherwise {other} would be kept without their {name}."
+                )
+        for title, report in settings.report.items():
+            if report.cron and report.period > kept[name]:
+                raise FleetviewError(f"report.{title}.period is longer than retention.{name}, so it would have gaps.")
 
 
 def _fields(struct: Any) -> dict[str, Any]:

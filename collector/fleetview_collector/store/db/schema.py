@@ -62,6 +62,8 @@ TABLES = {
         "own_token": "BOOLEAN",
         "first_sent": "BIGINT",
     },
+    # The hosts that retention has removed, each with the highest device key that was in use then.
+    "removed_host": {"host": "VARCHAR", "removed": "BIGINT", "last_key": "INTEGER"},
     "device": {
         "gpu_key": "INTEGER",
         **dict.fromkeys(("host", "gpu", "model", "pci", "serial"), "VARCHAR"),
@@ -99,7 +101,7 @@ TABLES = {
     "folded_line": dict.fromkeys(("hash", "ts", "count"), "BIGINT"),
     "snapshot": {"gpu_key": "INTEGER", "topic": "VARCHAR", "ts": "BIGINT", "body": "VARCHAR", "arrived": "BIGINT"},
     "import_fingerprint": {"host": "VARCHAR", "fingerprint": "VARCHAR", "first_reading": "BIGINT"},
-    # `revision` is unused, but a rebuild from format 1 copies every column.
+    # `revision` is the position of the commit that last changed it.
     "incident": {
         **dict.fromkeys(("id", "job", "host", "cause", "severity", "state", "episode"), "VARCHAR"),
         **dict.fromkeys(("opened", "closed"), TIME),
@@ -208,6 +210,21 @@ def public_readings(kind: ComponentKind, readings: str) -> str:
     return f'SELECT {timestamp("ts")} AS ts, host, id AS "{kind.name}", serves, {metrics}, imported FROM {readings}'
 
 
+def config_from(snapshots: str) -> str:
+    """Each value of each key, with the period in which it held."""
+    return f"""
+        WITH point AS (
+            SELECT gpu_key, ts, unnest(map_entries(body::JSON::MAP(VARCHAR, VARCHAR)), recursive := true)
+            FROM {snapshots} WHERE topic = 'config'
+        ), change AS (
+            FROM point QUALIFY value IS DISTINCT FROM lag(value) OVER (PARTITION BY gpu_key, key ORDER BY ts, value)
+        )
+        SELECT host, nullif(gpu, '') AS gpu, key, value, {timestamp("ts")} AS since,
+            {timestamp("lead(ts) OVER (PARTITION BY gpu_key, key ORDER BY ts, value)")} AS until
+        FROM change JOIN device USING (gpu_key)
+    """
+
+
 # By view. Its query reads `every_reading`, which its reader makes from the tables and the sealed files.
 READING_VIEWS = {kind.view: kind for kind in (GPU, *other_kinds())}
 
@@ -238,17 +255,7 @@ VIEWS = {
     "restarts": f"""
         SELECT {timestamp("ts")} AS ts, host, kind, message FROM driver_event WHERE kind IN ({MILESTONE_KINDS})
     """,
-    "config": f"""
-        WITH point AS (
-            SELECT gpu_key, ts, unnest(map_entries(body::JSON::MAP(VARCHAR, VARCHAR)), recursive := true)
-            FROM snapshot WHERE topic = 'config'
-        ), change AS (
-            FROM point QUALIFY value IS DISTINCT FROM lag(value) OVER (PARTITION BY gpu_key, key ORDER BY ts, value)
-        )
-        SELECT host, nullif(gpu, '') AS gpu, key, value, {timestamp("ts")} AS since,
-            {timestamp("lead(ts) OVER (PARTITION BY gpu_key, key ORDER BY ts, value)")} AS until
-        FROM change JOIN device USING (gpu_key)
-    """,
+    "config": config_from("snapshot"),
     "availability": f"""
         SELECT host, gpu, state, cause, driver, {timestamp("since")} AS since,
             {timestamp(f"nullif(until, {FOREVER})")} AS until

@@ -48,7 +48,8 @@ def catch_up(cursor: Cursor, data: Path) -> None:
         return
     with transaction(cursor):
         cursor.execute(
-            f"""INSERT INTO device BY NAME FROM {rows_of("device")}
+            f"""INSERT INTO device BY NAME FROM {rows_of("device")} copy
+            ANTI JOIN removed_host gone ON gone.host = copy.host AND copy.gpu_key <= gone.last_key
             ANTI JOIN device USING (gpu_key) ANTI JOIN device same USING (host, gpu)""",
             as_parameter(copy.get("device", [])),
         )

@@ -27,6 +27,8 @@ class Progress(Struct):
     begins: Micros = 0
     # By Hive path: the version that it holds.
     published: dict[str, str] = {}
+    # The archive has all that was committed before this position in the change feed.
+    position: Micros = 0
 
     def wrote(self, generation: str) -> bool:
         return generation in (self.generation, self.attempted, *self.elsewhere)
@@ -59,6 +61,7 @@ def load(cursor: Cursor, destination: str) -> Progress:
 def forget(cursor: Cursor, progress: Progress) -> None:
     """Every sealed file waits again, until the archive is seen to have it."""
     progress.published.clear()
+    progress.position = 0
     with transaction(cursor):
         cursor.execute("DELETE FROM archived_file")
         set_meta(cursor, _KEY, msgspec.json.encode(progress).decode())

@@ -1,6 +1,7 @@
 """Hosts' configuration histories, kept in memory and read again only for hosts that have sent more."""
 
 import threading
+from collections.abc import Iterable
 
 import msgspec
 from duckdb import DuckDBPyConnection as Cursor
@@ -16,6 +17,11 @@ class ConfigCache:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._read: dict[str, tuple[int, HostConfig]] = {}
+
+    def forget(self, names: Iterable[str]) -> None:
+        with self._lock:
+            for name in names:
+                self._read.pop(name, None)
 
     def of(self, cursor: Cursor, hosts: list[tuple[Host, list[Gpu]]]) -> list[HostConfig]:
         """Takes each host with the GPUs that it now has. An unchanged host gives the very same object."""

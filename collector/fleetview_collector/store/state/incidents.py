@@ -40,8 +40,21 @@ def as_resolved(stored: StoredIncident, audit_log: AuditLog) -> StoredIncident:
     return stored
 
 
-def save(cursor: Cursor, detector: str, changed: list[StoredIncident]) -> None:
-    replace_rows(cursor, "incident", "id", [_row(one, detector) for one in changed])
+def is_final(before: StoredIncident | None, after: StoredIncident, floor: Micros) -> bool:
+    """Whether this change must not be made, because evidence from before the floor may have expired."""
+
+    def ended(one: StoredIncident) -> Micros:
+        return one.incident.closed or FOREVER
+
+    if after.incident.imported:
+        return False
+    if after.retracted:
+        return after.incident.opened < floor and ended(after) != FOREVER
+    return ended(after) < floor and (before is None or before.retracted or ended(before) < floor)
+
+
+def save(cursor: Cursor, detector: str, changed: list[StoredIncident], position: Micros) -> None:
+    replace_rows(cursor, "incident", "id", [_row(one, detector) | {"revision": position} for one in changed])
 
 
 def all_open(cursor: Cursor) -> list[StoredIncident]:
