@@ -52,31 +52,38 @@ class Loss:
     impacts: tuple[Impact, ...]
 
 
-class FleetSizes:
-    """The fleet's hosts, and the losses that are falls: not those that were there when their pool was first seen."""
+class Headcounts:
+    """The fleet's hosts, and how many hosts and GPUs it and each pool had at any time."""
 
-    def __init__(self, members: Mapping[str, FleetHost], incidents: Mapping[str, Incident]) -> None:
+    def __init__(self, members: Mapping[str, FleetHost]) -> None:
         self.members = members
-        self._first_seen: dict[Scope, Micros] = {}
+        self.first_seen: dict[Scope, Micros] = {}
         # By scope: when hosts and GPUs came, and with a minus sign when they went.
         moves: defaultdict[Scope, list[tuple[Micros, int, int]]] = defaultdict(list)
         for member in members.values():
-            self._first_seen[member.pool] = min(member.first_seen, self._first_seen.get(member.pool, FOREVER))
+            self.first_seen[member.pool] = min(member.first_seen, self.first_seen.get(member.pool, FOREVER))
             for scope in {member.pool, None} if member.first_seen < member.left else ():
-                moves[scope] += [(member.first_seen, 1, member.gpus), (member.left, -1, -member.gpus)]
-        # By scope: from each time on, how many hosts and GPUs it had.
+                moves[scope].append((member.first_seen, 1, member.gpus))
+                moves[scope] += [(member.left, -1, -member.gpus)] if member.left < FOREVER else []
         self._sizes = {
             scope: list(accumulate(sorted(found), lambda a, b: (b[0], a[1] + b[1], a[2] + b[2]), initial=(0, 0, 0)))
             for scope, found in moves.items()
         }
-        known = ((key, incident) for key, incident in incidents.items() if incident.host in members)
-        found = (loss for key, incident in known for loss in _losses(key, incident, members[incident.host]))
-        self.losses = sorted(filter(self._is_a_fall, found), key=lambda loss: (loss.since, loss.host, loss.incident_id))
-        self._hourly: defaultdict[Scope, Counter[int]] = defaultdict(Counter)
 
     def size(self, scope: Scope, at: Micros) -> Size:
         sizes = self._sizes.get(scope, [(0, 0, 0)])
         return Size(*sizes[bisect_right(sizes, at, key=lambda size: size[0]) - 1][1:])
+
+
+class FleetSizes:
+    """The fleet's hosts, and the losses that are falls: not those that were there when their pool was first seen."""
+
+    def __init__(self, headcounts: Headcounts, incidents: Mapping[str, Incident]) -> None:
+        self.members, self.size, self._first_seen = headcounts.members, headcounts.size, headcounts.first_seen
+        known = ((key, incident) for key, incident in incidents.items() if incident.host in self.members)
+        found = (loss for key, incident in known for loss in _losses(key, incident, self.members[incident.host]))
+        self.losses = sorted(filter(self._is_a_fall, found), key=lambda loss: (loss.since, loss.host, loss.incident_id))
+        self._hourly: defaultdict[Scope, Counter[int]] = defaultdict(Counter)
 
     def holds(self, scope: Scope, loss: Loss) -> bool:
         return scope is None or self.members[loss.host].pool == scope
@@ -122,6 +129,10 @@ class FleetSizes:
             return True
         # Hosts that join an established pool broken, from a bad image say, do lower it.
         return loss.cause != causes.HOST_SILENT.id and member.first_seen > self._first_seen[member.pool] + SUDDEN
+
+
+def has_losses(incident: Incident) -> bool:
+    return incident.cause == causes.HOST_SILENT.id or any(hit.critical and hit.gpu for hit in incident.impacts)
 
 
 def _losses(incident_id: str, incident: Incident, member: FleetHost) -> list[Loss]:

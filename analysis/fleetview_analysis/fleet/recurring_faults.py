@@ -1,6 +1,5 @@
 """Finds the GPUs whose faults keep coming back."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -57,6 +56,11 @@ class Record:
 
 def find(record: Record) -> list[Incident]:
     return [*_returning(record), *_across_jobs(record)]
+
+
+def has_repeats(incidents: list[Incident]) -> bool:
+    breaking = [one.cause for one in incidents if Trait.BREAKS_GPU in causes.CAUSES[one.cause].traits]
+    return len(set(breaking)) < len(breaking)
 
 
 def _returning(record: Record) -> Iterator[Incident]:
@@ -132,18 +136,20 @@ def _across_jobs(record: Record) -> Iterator[Incident]:
             by_card[hit.gpu, hit.code].append(hit)
     for (gpu, code), hits in by_card.items():
         for run in xid_hits.runs(hits, QUIET):
-            known_at = next((hit.at for n, hit in enumerate(run) if _unrelated_jobs(run[: n + 1])), None)
-            if known_at is not None:
+            if (known_at := _shown_unrelated(run)) is not None:
                 yield _blamed(record, gpu, code, run, known_at)
 
 
-def _unrelated_jobs(hits: list[Hit]) -> bool:
+def _shown_unrelated(hits: list[Hit]) -> Micros | None:
     """One user who submits one program again and again is debugging it. In containers everyone is root."""
-    anonymous = all(hit.user in (None, "root") for hit in hits)
-    differ = len({(hit.user, hit.process) for hit in hits}) > 1
-    return len({hit.culprit for hit in hits}) >= (
-        FEWEST_JOBS if differ else FEWEST_ALIKE_JOBS if anonymous else math.inf
-    )
+    jobs, programs, anonymous = set(), set(), True
+    for hit in hits:
+        jobs.add(hit.culprit)
+        programs.add((hit.user, hit.process))
+        anonymous &= hit.user in (None, "root")
+        if (len(programs) > 1 and len(jobs) >= FEWEST_JOBS) or (anonymous and len(jobs) >= FEWEST_ALIKE_JOBS):
+            return hit.at
+    return None
 
 
 def _blamed(record: Record, gpu: str, code: int, hits: list[Hit], opened: Micros) -> Incident:

@@ -25,9 +25,10 @@ _FEWEST_GPUS = 3
 Explain = Callable[[Mapping[str, Micros]], Attribution | None]
 # By host: its own incidents, by id.
 Incidents = Mapping[str, Mapping[str, Incident]]
+IncidentsOf = Callable[[set[str]], Incidents]
 
 
-def find(hits: list[Hit], table: XidTable, explain: Explain, incidents: Incidents, latest: Micros) -> list[Incident]:
+def find(hits: list[Hit], table: XidTable, explain: Explain, incidents: IncidentsOf, latest: Micros) -> list[Incident]:
     """`hits` are oldest first."""
     by_job, by_code = defaultdict(list), defaultdict(list)
     for hit in hits:
@@ -50,7 +51,12 @@ def find(hits: list[Hit], table: XidTable, explain: Explain, incidents: Incident
     return found
 
 
-def _one_job(hits: list[Hit], incidents: Incidents, latest: Micros) -> Incident:
+def closes_at(incident: Incident) -> Micros:
+    """If no more Xids come."""
+    return (incident.last_evidence or 0) + (RISE if incident.cause == causes.XID_RISE.id else APPLICATION_QUIET)
+
+
+def _one_job(hits: list[Hit], incidents: IncidentsOf, latest: Micros) -> Incident:
     gpus, hosts = {(hit.host, hit.gpu) for hit in hits}, {hit.host for hit in hits}
     codes = ", ".join(map(str, dict.fromkeys(hit.code for hit in hits)))
     incident = _parent(causes.APPLICATION_BUG, hits, incidents, latest, APPLICATION_QUIET)
@@ -63,7 +69,7 @@ def _one_job(hits: list[Hit], incidents: Incidents, latest: Micros) -> Incident:
     return incident
 
 
-def _rises(hits: list[Hit], explain: Explain, incidents: Incidents, latest: Micros) -> Iterator[Incident]:
+def _rises(hits: list[Hit], explain: Explain, incidents: IncidentsOf, latest: Micros) -> Iterator[Incident]:
     """Only a recent change makes an incident of it: hosts that have always differed are a matter for the report."""
     while len({hit.host for hit in hits}) >= attribution.FEWEST_HOSTS:
         window = [hit for hit in hits if hit.at >= hits[-1].at - RISE]
@@ -80,14 +86,15 @@ def _rises(hits: list[Hit], explain: Explain, incidents: Incidents, latest: Micr
         hits = [hit for hit in hits if hit.at < min(run[0].at, window[0].at)]
 
 
-def _parent(cause: causes.Cause, hits: list[Hit], incidents: Incidents, latest: Micros, quiet: Micros) -> Incident:
+def _parent(cause: causes.Cause, hits: list[Hit], incidents: IncidentsOf, latest: Micros, quiet: Micros) -> Incident:
     end = max(hit.last for hit in hits) + quiet
     closed = end if end <= latest else None
     first = {(hit.host, hit.gpu, hit.pci): hit.at for hit in reversed(hits)}
+    by_host = incidents({hit.host for hit in hits})
     children = {
         key: child
         for hit in hits
-        for key, child in incidents.get(hit.host, {}).items()
+        for key, child in by_host.get(hit.host, {}).items()
         if child.opened <= hit.at < (child.closed or FOREVER)
         and any(impact.gpu in (hit.gpu, None) for impact in child.impacts)
         and hit.code in child.codes

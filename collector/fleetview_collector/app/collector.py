@@ -29,6 +29,7 @@ from fleetview_collector.evaluation.detectors.identities import IdentityDetector
 from fleetview_collector.evaluation.detectors.recurring_faults import RecurringFaultDetector
 from fleetview_collector.evaluation.detectors.xids import XidDetector
 from fleetview_collector.evaluation.loops import Evaluation
+from fleetview_collector.evaluation.rules_hash import settings_hash
 from fleetview_collector.evaluation.schedule import Schedule
 from fleetview_collector.evaluation.workers import Workers
 from fleetview_collector.ingest.bodies import MAX_BODY_BYTES
@@ -52,11 +53,17 @@ class Collector:
         self.workers = Workers(self.health)
         self.writer = Writer(database, settings, clock)
         self.store = store = self.writer.store
+        rules = settings_hash(settings.xid, settings.sxid, settings.pool)
         self._comparison = ConfigComparison(settings.pool, settings.collector.baseline)
         self._reports = ReportScheduler(store, settings, self._comparison)
         # Each list has a thread, so that the quick detectors never wait for a slow one.
         detectors: list[list[Detector]] = [
-            [IdentityDetector(store), OutageDetector(store), XidDetector(store), RecurringFaultDetector(store)],
+            [
+                IdentityDetector(store),
+                OutageDetector(store, rules),
+                XidDetector(store, rules),
+                RecurringFaultDetector(store, rules),
+            ],
             [DriftDetector(store, self._comparison)],
             [AnomalyDetector(store, self.workers)],
             [self._reports],

@@ -16,7 +16,7 @@ _LINKS = "SELECT id AS parent, revision, state, unnest(children) AS id FROM inci
 # The numbers are summed for each day, so a row that is deleted or moved shows as well as a new one.
 _CHECKSUMS = {
     "SELECT ts, hash(arrived, count, last_ts) FROM driver_event": ("events", "restarts"),
-    'SELECT ts, hash(job, "user", ts) FROM event_owner WHERE ts IS NOT NULL': ("events",),
+    'SELECT logged, hash(job, "user", logged) FROM event_owner WHERE logged IS NOT NULL': ("events",),
     # Where a slot has had several cards, the readings decide whose an event is.
     f"""WITH own AS MATERIALIZED (FROM driver_event WHERE host IN ({_SHARED_SLOTS}))
     SELECT ts, hash(id, gpu, pci) FROM ({schema.resolved("own")})""": ("events",),
@@ -94,7 +94,8 @@ def _days_of_config(cursor: Cursor, configured: dict[str, Micros]) -> set[int]:
     cursor.execute(f"CREATE OR REPLACE TEMP TABLE changed_config AS {schema.config_from('configured')}")
     cursor.execute(
         f"""SELECT ts // {DAY} FROM configured WHERE ts >= horizon UNION
-        SELECT epoch_us(since) // {DAY} FROM changed_config JOIN {joined} USING (host) WHERE epoch_us(until) >= horizon""",
+        SELECT epoch_us(since) // {DAY} FROM changed_config JOIN {joined} USING (host)
+        WHERE epoch_us(until) >= horizon""",
         parameters,
     )
     days = {day for (day,) in cursor.fetchall()}

@@ -62,7 +62,8 @@ TABLES = {
         FROM ({schema.RESOLVED_EVENTS}) LEFT JOIN event_owner USING (host, id)
         WHERE kind NOT IN ({MILESTONE_KINDS}) AND arrived >= {_BEGINS}""",
         *("driver_event", "ts", "last_ts"),
-        then='INSERT INTO event_owner SELECT host, id, job, "user" FROM part WHERE coalesce(job, "user") IS NOT NULL',
+        then="""INSERT INTO event_owner BY NAME SELECT host, id, job, "user" FROM part
+        WHERE coalesce(job, "user") IS NOT NULL""",
         key=("host", "id"),
         expires="events",
     ),

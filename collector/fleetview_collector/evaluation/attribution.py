@@ -14,15 +14,16 @@ from fleetview_core.util.times import HOUR, Micros
 
 def explain(cursor: Cursor, fleet: FleetSnapshot, began: Mapping[str, Micros]) -> Attribution | None:
     """They are compared with the others that were there: live hosts, or recordings if they are recordings."""
+    known = fleet.registry.hosts
+    began = {name: at for name, at in began.items() if name in known}
     if len(began) < attribution.FEWEST_HOSTS:
         return None
-    first, last, live = min(began.values()), max(began.values()), fleet.registry.hosts[next(iter(began))].live
+    first, last, live = min(began.values()), max(began.values()), known[next(iter(began))].live
+    milestones = records.milestones(cursor, None, first - HOUR, last)
 
     def was_there(host: Host) -> bool:
         is_concurrent = fleet.evaluation(host).first_seen <= last and host.newest >= first - HOUR
         return host.live == live and (is_concurrent or not live)
 
-    hosts = [host for host in fleet.registry.hosts.values() if host.name in began or was_there(host)]
-    return attribution.explain(
-        began, fleet.configs(cursor, hosts), records.milestones(cursor, None, first - HOUR, last)
-    )
+    hosts = [host for host in known.values() if host.name in began or was_there(host)]
+    return attribution.explain(began, fleet.configs(cursor, hosts), milestones)

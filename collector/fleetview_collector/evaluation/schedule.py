@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fleetview_collector.evaluation.detectors.detector import Detector
+from fleetview_collector.evaluation.detectors.detector import Detector, Replaying
 from fleetview_collector.model.health import Health, Level
 from fleetview_collector.store.db import feed
 from fleetview_collector.store.store import Store
@@ -27,6 +27,8 @@ class Schedule:
     def __init__(self, store: Store, health: Health, detectors: list[Detector]) -> None:
         self._store, self._health, self._cursor, self.detectors = store, health, store.database.cursor(), detectors
         self._due = {one.name: 0.0 for one in detectors}
+        self._replaying = {one.name: one for one in detectors if isinstance(one, Replaying)}
+        self._replay_due = 0.0
         self._offsets = {one.name: feed.Offset(store.database, one.name) for one in detectors}
         # By detector. It is replaced, never changed, so any thread may read it.
         self.last_runs: Mapping[str, LastRun] = {}
@@ -49,3 +51,22 @@ class Schedule:
             self.last_runs = {**self.last_runs, name: LastRun(took, failed)}
             rest = max(detector.every / SECOND, (1 + REST) * took, min(LONG_REST * took, LONGEST_REST_SECONDS))
             self._due[name] = started + rest
+            while everything and self._replay(name):
+                pass
+        # One piece at a time, so that the present never waits for long. Later detectors read what earlier ones find.
+        if not everything and (started := time.monotonic()) >= self._replay_due:
+            any(self._replay(name) for name in self._replaying)
+            self._replay_due = started + (1 + REST) * (time.monotonic() - started)
+
+    def _replay(self, name: str) -> bool:
+        """Whether a piece of the detector's backlog was dealt with."""
+        detector, last = self._replaying.get(name), self.last_runs.get(name)
+        if not (detector and detector.backlog and last) or last.failed:
+            return False
+        try:
+            detector.replay(self._cursor, self._store.snapshot, self._store.clock())
+        except Exception as error:
+            self._health.failed(f"replay {name}", f"The {name} detector fails on past data:", error, Level.DEGRADED)
+            return False
+        self._health.report(f"replay {name}", None)
+        return True

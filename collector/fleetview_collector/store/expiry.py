@@ -121,7 +121,7 @@ class Expiry:
         cursor.execute(f"CREATE OR REPLACE TEMP TABLE floor AS {table}", parameters)
 
     def _delete(self, tables: dict[str, str], keys: str, rows: str) -> None:
-        """Deletes the `rows`, which have the `keys` and `ts`, oldest first. Each table comes with a further condition."""
+        """Deletes the `rows`, which have the `keys` and `ts`, oldest first. Each table comes with its condition."""
         cursor = self._cursor
         cursor.execute(
             f"""CREATE OR REPLACE TEMP TABLE old AS
@@ -181,13 +181,9 @@ class Expiry:
                 )
             )""",
         )
-
-        self._write(
-            partial(
-                self._cursor.execute,
-                f"DELETE FROM anomaly_stretch WHERE NOT imported AND decided < {cutoff // MINUTE:d} AND host NOT IN (SELECT host FROM floor WHERE horizon < {cutoff:d})",
-            )
-        )
+        stretches = f"""DELETE FROM anomaly_stretch WHERE NOT imported AND decided < {cutoff // MINUTE:d}
+            AND host NOT IN (SELECT host FROM floor WHERE horizon < {cutoff:d})"""
+        self._write(partial(self._cursor.execute, stretches))
 
     def _superseded(self, topics: str, cutoff: Micros, floors: str) -> None:
         """Each device keeps the snapshot that was in force at its host's floor."""

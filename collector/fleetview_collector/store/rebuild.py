@@ -68,8 +68,8 @@ def _salvage(cursor: Cursor, database: Database, outcome: Outcome) -> None:
         return
     cursor.execute("DELETE FROM meta WHERE key = 'format'")
     # With a new id, agents describe themselves again and repeat this boot's events.
-    unless = {"meta": "WHERE key != 'store_id'"}
-    # The history behind a checkpoint may be lost, or have grown.
+    unless = {"meta": "WHERE key != 'store_id' AND NOT starts_with(key, 'backlog ')"}
+    # The history behind a checkpoint or a detector's backlog may be lost, or have grown.
     unless[checkpoints.TABLE] = "WHERE false"
     for table in (table for table in schema.TABLES if table in known):
         try:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from duckdb import DuckDBPyConnection as Cursor
 
+from fleetview_analysis.fleet.capacity_loss import has_losses
 from fleetview_analysis.model.incidents import Incident
 from fleetview_collector.model.clock import Clock
 from fleetview_collector.model.cutoffs import Cutoffs
@@ -151,7 +152,7 @@ class Store:
         position, said = self.next_position(), published.get("audit_log", self.snapshot.audit_log)
         # Here, since an operator may have resolved one while it was being found.
         saved = {name: [incidents.as_resolved(one, said) for one in own] for name, own in by_detector.items()}
-        changes = {**due, **_changes_of(saved)}
+        changes = {**due, **_changes_of(saved, self.snapshot.open_incidents)}
         with transaction(cursor):
             also()
             for detector, own in saved.items():
@@ -180,13 +181,23 @@ class Store:
         )
 
 
-def _changes_of(by_detector: Mapping[str, list[StoredIncident]]) -> dict[ChangeKind, dict[str, Micros]]:
+def _changes_of(
+    by_detector: Mapping[str, list[StoredIncident]], were_open: Mapping[str, StoredIncident]
+) -> dict[ChangeKind, dict[str, Micros]]:
     own = [one.incident for one in by_detector.get(incidents.HOST_DIAGNOSIS, ())]
     by_kind = {
         ChangeKind.HOST_INCIDENTS: [one for one in own if not one.imported],
         ChangeKind.RECORDED_INCIDENTS: [one for one in own if one.imported],
         ChangeKind.OUTAGES: [one.incident for one in by_detector.get(incidents.OUTAGES, ())],
     }
+    impacts, losses = [], []
+    for new in (one for one in by_detector.get(incidents.HOST_DIAGNOSIS, ()) if not one.incident.imported):
+        old = were_open.get(new.id)
+        if (at := incidents.changed_from(old, new)) < FOREVER:
+            impacts.append((new.incident.host, at))
+            # What a closed one was before is not at hand.
+            if has_losses(new.incident) or (has_losses(old.incident) if old else new.state != "open"):
+                losses.append(impacts[-1])
     return {
         kind: feed.earliest((host, one.opened) for one in some for host in one.hosts) for kind, some in by_kind.items()
-    }
+    } | {ChangeKind.IMPACTS: feed.earliest(impacts), ChangeKind.LOSSES: feed.earliest(losses)}

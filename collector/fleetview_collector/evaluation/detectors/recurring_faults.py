@@ -7,6 +7,7 @@ from duckdb import DuckDBPyConnection as Cursor
 from fleetview_analysis.fleet import recurring_faults
 from fleetview_analysis.fleet.recurring_faults import Record
 from fleetview_analysis.model.incidents import Incident
+from fleetview_collector.evaluation.backlog import Backlog
 from fleetview_collector.evaluation.hosts import HOSTS_PER_QUERY
 from fleetview_collector.model.registry import Host
 from fleetview_collector.store.db import feed
@@ -18,6 +19,8 @@ from fleetview_collector.store.store import Store
 from fleetview_core.catalog.causes import REPEAT_OFFENDER, Owner
 from fleetview_core.catalog.events import RESTARTS, EventKind
 from fleetview_core.util.times import FOREVER, HOUR, SECOND, Micros
+
+HOSTS_PER_REPLAY = 64
 
 
 class RecurringFaultDetector:
@@ -31,36 +34,38 @@ class RecurringFaultDetector:
         ChangeKind.OUTAGES,
     )
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, rules: str) -> None:
         self._store = store
-        self._has_run = False
+        # Each of its pieces is a host.
+        self.backlog = Backlog(store.database, self.name, rules)
         # By host with an open one: its newest reading and its cards when it was last looked at.
         self._watched: dict[str, tuple[Micros, frozenset[str]]] = {}
 
     def run(self, cursor: Cursor, fleet: FleetSnapshot, changes: Changes, now: Micros) -> None:
-        logged = xid_hits.earliest_by_host(
-            cursor, changes.of(ChangeKind.EVENTS, ChangeKind.PROCESSES) if self._has_run else None
-        )
+        hosts, edge = fleet.registry.hosts, now - recurring_faults.QUIET
+        logged = xid_hits.earliest_by_host(cursor, changes.of(ChangeKind.EVENTS, ChangeKind.PROCESSES))
         found = changes.of(ChangeKind.HOST_INCIDENTS, ChangeKind.RECORDED_INCIDENTS, ChangeKind.OUTAGES)
-        # The rules or the settings may have changed since the last start.
-        stored = {} if self._has_run else incidents.earliest_by_host(cursor, incidents.HOST_DIAGNOSIS)
-        earliest = feed.earliest(
-            pair for some in (logged, found, stored) for pair in some.items() if pair[0] in fleet.registry.hosts
-        )
-        for incident in (one for one in fleet.live_incidents.values() if one.cause == REPEAT_OFFENDER.id):
-            host = fleet.registry.hosts[incident.host]
-            looked, retired = self._watched.get(host.name, (0, frozenset()))
-            if host.newest - looked >= HOUR or retired != fleet.evaluation(host).retired:
-                earliest.setdefault(host.name, host.newest)
-        # Recordings and late data reach further back than the rest, and are read apart from it.
-        recent = {name for name, at in earliest.items() if at >= now - recurring_faults.QUIET}
-        for names in (sorted(recent), sorted(earliest.keys() - recent)):
-            for start in range(0, len(names), HOSTS_PER_QUERY):
-                batch = names[start : start + HOSTS_PER_QUERY]
-                self._judge(
-                    cursor, fleet, [fleet.registry.hosts[name] for name in batch], min(map(earliest.__getitem__, batch))
-                )
-        self._has_run = True
+        earliest = feed.earliest([*logged.items(), *found.items()])
+        past = {name: at for name, at in earliest.items() if at < edge}
+        if self.backlog.is_outdated:
+            past = feed.earliest([*past.items(), *incidents.earliest_by_host(cursor).items()])
+            earliest = {one.host: now for one in fleet.live_incidents.values()} | earliest
+        self.backlog.add(past)
+        for name in (one.host for one in fleet.live_incidents.values() if one.cause == REPEAT_OFFENDER.id):
+            looked, retired = self._watched.get(name, (0, frozenset()))
+            if (host := hosts.get(name)) and (
+                host.newest - looked >= HOUR or retired != fleet.evaluation(host).retired
+            ):
+                earliest.setdefault(name, host.newest)
+        present = sorted(((max(at, edge), name) for name, at in earliest.items() if name in hosts), reverse=True)
+        for start in range(0, len(present), HOSTS_PER_QUERY):
+            batch = present[start : start + HOSTS_PER_QUERY]
+            self._judge(cursor, fleet, [hosts[name] for _, name in batch], batch[-1][0])
+
+    def replay(self, cursor: Cursor, fleet: FleetSnapshot, now: Micros) -> None:
+        batch, known = self.backlog.newest(HOSTS_PER_REPLAY), fleet.registry.hosts
+        self._judge(cursor, fleet, [known[name] for name in batch if name in known], min(batch.values()))
+        self.backlog.remove(batch)
 
     def _judge(self, cursor: Cursor, fleet: FleetSnapshot, hosts: list[Host], since: Micros) -> None:
         since, start, stored = incidents.replay_window(cursor, self.name, since, [host.name for host in hosts])
@@ -79,11 +84,11 @@ class RecurringFaultDetector:
     def _records(self, cursor: Cursor, fleet: FleetSnapshot, hosts: list[Host], since: Micros) -> list[Record]:
         names = [host.name for host in hosts]
         in_outages, own = incidents.in_outages(cursor, since), defaultdict[tuple[str, bool], list[Incident]](list)
-        for imported in (False, True):
-            for name, one in incidents.found_by(cursor, incidents.HOST_DIAGNOSIS, since, names, imported).items():
-                planned = any(start <= one.opened < end for start, end in fleet.audit_log.maintenance(one.host))
-                if not (planned or name in in_outages):
-                    own[one.host, imported].append(one)
+        for stored in incidents.of_detector(cursor, incidents.HOST_DIAGNOSIS, names, since):
+            one = stored.incident
+            planned = any(start <= one.opened < end for start, end in fleet.audit_log.maintenance(one.host))
+            if not (planned or stored.retracted or stored.id in in_outages):
+                own[one.host, one.imported].append(one)
         hits = [
             hit
             for hit in xid_hits.read(cursor, names, since)
@@ -93,8 +98,11 @@ class RecurringFaultDetector:
         by_host = defaultdict(list)
         for hit in (hit for hit in hits if hit.job not in buggy):
             by_host[hit.host, hit.imported].append(hit)
-        milestones = records.milestones(cursor, names, since, FOREVER)
-        resets = state_runs.resets(cursor, [device.key for host in hosts for device in host.gpus], since)
+        # Resets matter only where a fault has come twice.
+        again = {name for (name, _), some in own.items() if recurring_faults.has_repeats(some)}
+        keys = [device.key for host in hosts if host.name in again for device in host.gpus]
+        milestones = records.milestones(cursor, list(again), since, FOREVER) if again else {}
+        resets = state_runs.resets(cursor, keys, since) if again else {}
         found = []
         for host in hosts:
             restarts = [one.at for one in milestones.get(host.name, []) if one.kind in RESTARTS]
@@ -109,7 +117,7 @@ class RecurringFaultDetector:
                         max((one.closed or one.opened for one in own[key]), default=0) if imported else host.newest,
                         own[key],
                         by_host[key],
-                        {None: restarts, **{device.gpu.id: resets[device.key] for device in host.gpus}},
+                        {None: restarts, **{device.gpu.id: resets.get(device.key, []) for device in host.gpus}},
                         {d.gpu.id: fleet.registry.newest.item(d.key) for d in host.gpus if d.gpu.id in retired},
                     )
                 )

@@ -33,6 +33,9 @@ class ChangeKind(StrEnum):
     HOST_INCIDENTS = "host-incidents"
     RECORDED_INCIDENTS = "recorded-incidents"
     OUTAGES = "outages"
+    # Of those in live data: from when their course has changed, words aside; and the same of those that cost GPUs.
+    IMPACTS = "impacts"
+    LOSSES = "losses"
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,7 @@ TABLES = {
         **{"maintenance": "BOOLEAN", "until": TIME, "ended_by": "VARCHAR", "detail": "VARCHAR"},
     },
     # Who was running on a GPU when it logged an event.
-    "event_owner": dict.fromkeys(("host", "id", "job", "user"), "VARCHAR"),
+    "event_owner": dict.fromkeys(("host", "id", "job", "user"), "VARCHAR") | {"logged": "BIGINT"},
     # Each host's checkpoint, as JSON.
     "host_evaluation": {"host": "VARCHAR", "state": "VARCHAR"},
     # The change feed: see store/db/feed.py.
@@ -153,10 +153,12 @@ UNSEALED = "(FROM reading UNION ALL BY NAME FROM frozen_reading)"
 
 MILESTONE_KINDS = ", ".join(f"'{kind}'" for kind in MILESTONES)
 
-# Each event with its GPU. A kernel line gives only an address, which means the card that was there at the time.
-RESOLVED_EVENTS = f"""
+
+def resolved(events: str) -> str:
+    """Each event with its GPU. A kernel line gives only an address, which means the card that was there at the time."""
+    return f"""
     SELECT e.* REPLACE (coalesce(named.gpu, slot.gpu, e.gpu) AS gpu, coalesce(e.pci, named.pci) AS pci)
-    FROM driver_event e
+    FROM {events} e
     LEFT JOIN device named ON named.host = e.host AND named.gpu = e.gpu
     LEFT JOIN (
         SELECT host, pci, gpu, CASE WHEN row_number() OVER by_arrival = 1 THEN 0 ELSE fitted END AS since,
@@ -164,7 +166,7 @@ RESOLVED_EVENTS = f"""
         FROM (
             WITH card AS (
                 SELECT *, count(*) OVER (PARTITION BY host, pci) AS cards
-                FROM device SEMI JOIN driver_event USING (host, pci)
+                FROM device SEMI JOIN {events} USING (host, pci)
             ), stay AS (SELECT gpu_key, since FROM span SEMI JOIN (FROM card WHERE cards > 1) USING (gpu_key))
             SELECT host, pci, gpu, coalesce(since, described) AS fitted FROM card LEFT JOIN stay USING (gpu_key)
             QUALIFY gpu IS DISTINCT FROM lag(gpu) OVER (PARTITION BY host, pci ORDER BY fitted, gpu)
@@ -172,14 +174,16 @@ RESOLVED_EVENTS = f"""
     ) slot ON slot.host = e.host AND slot.pci = e.pci AND e.ts >= slot.since AND e.ts < slot.until
 """
 
-# Each incident with the id of its parent.
-INCIDENTS_WITH_PARENT = """
-    SELECT incident.*, link.parent FROM incident LEFT JOIN (
-        SELECT child, arg_max(id, (cause = 'availability-drop', opened)) AS parent
-        FROM (SELECT id, cause, opened, unnest(children) AS child FROM incident WHERE state != 'retracted')
-        GROUP BY child
-    ) link ON link.child = incident.id
+
+RESOLVED_EVENTS = resolved("driver_event")
+
+# Each child's id with its parent's. Only an incident of several hosts has children.
+PARENTS = """
+    SELECT child, arg_max(id, (cause = 'availability-drop', opened)) AS parent
+    FROM (SELECT id, cause, opened, unnest(children) AS child FROM incident WHERE host = '' AND state != 'retracted')
+    GROUP BY child
 """
+INCIDENTS_WITH_PARENT = f"SELECT incident.*, parent FROM incident LEFT JOIN ({PARENTS}) ON child = id"
 
 
 def _looked_up(key: str, values: dict[str, str]) -> str:

@@ -1,7 +1,7 @@
 """Keeps incidents: each detector's fresh findings are matched against its stored ones, so that ids stay."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,8 +10,9 @@ from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.model.incidents import FLEET, Incident
 from fleetview_collector.store.db.database import OF_HOSTS, horizons_of, replace_rows, scalar
-from fleetview_collector.store.db.schema import INCIDENTS_WITH_PARENT
+from fleetview_collector.store.db.schema import PARENTS
 from fleetview_collector.store.state.audit_log import AuditLog
+from fleetview_core.catalog.causes import HOST_SILENT
 from fleetview_core.model.facts import stable_id
 from fleetview_core.util.times import FOREVER, Micros
 
@@ -86,11 +87,7 @@ def detectors_of(cursor: Cursor, ids: list[str]) -> dict[str, list[str]]:
 
 def parents_of(cursor: Cursor, ids: list[str]) -> dict[str, StoredIncident]:
     """By child. Unlike `grouping.parents`, it knows closed incidents too."""
-    links = cursor.execute(
-        f"""SELECT id, parent FROM ({INCIDENTS_WITH_PARENT})
-        WHERE parent IS NOT NULL AND id IN (SELECT unnest(?::VARCHAR[]))""",
-        [ids],
-    ).fetchall()
+    links = cursor.execute(f"FROM ({PARENTS}) WHERE child IN (SELECT unnest(?::VARCHAR[]))", [ids]).fetchall()
     parents = {one.id: one for one in by_ids(cursor, {parent for _, parent in links})} if links else {}
     return {child: parents[parent] for child, parent in links}
 
@@ -105,10 +102,8 @@ def periods_by_host(cursor: Cursor, causes: list[str]) -> dict[str, list[tuple[s
     return dict(cursor.fetchall())
 
 
-def earliest_by_host(cursor: Cursor, detector: str) -> dict[str, Micros]:
-    return dict(
-        cursor.execute("SELECT host, min(opened) FROM incident WHERE job = ? GROUP BY host", [detector]).fetchall()
-    )
+def earliest_by_host(cursor: Cursor) -> dict[str, Micros]:
+    return dict(cursor.execute("SELECT host, min(opened) FROM incident WHERE host != '' GROUP BY host").fetchall())
 
 
 def select(cursor: Cursor, clauses: str, parameters: object = None) -> list[StoredIncident]:
@@ -121,22 +116,83 @@ def decoded(incident_id: str, incident: str, state: str) -> StoredIncident:
 
 
 def of_detector(
-    cursor: Cursor, detector: str, hosts: list[str] | None = None, since: Micros = 0
+    cursor: Cursor, detector: str, hosts: list[str] | None = None, since: Micros = 0, until: Micros = FOREVER
 ) -> list[StoredIncident]:
     """Those not closed before `since`, oldest first, with the retracted ones so that their ids can come back."""
     return select(
         cursor,
-        f"""WHERE job = $job AND coalesce(closed, {FOREVER}) >= $since AND {OF_HOSTS} ORDER BY opened, id""",
-        {"job": detector, "hosts": hosts, "since": since},
+        f"""WHERE job = $job AND coalesce(closed, {FOREVER}) >= $since AND opened <= $until AND {OF_HOSTS}
+        ORDER BY opened, id""",
+        {"job": detector, "hosts": hosts, "since": since, "until": until},
     )
 
 
 def found_by(
-    cursor: Cursor, detector: str, since: Micros, hosts: list[str] | None = None, imported: bool = False
+    cursor: Cursor,
+    detector: str,
+    since: Micros,
+    hosts: list[str] | None = None,
+    imported: bool = False,
+    until: Micros = FOREVER,
 ) -> dict[str, Incident]:
     """By id: those that stand, in live data or else in recordings, and had not closed before `since`."""
-    stored = of_detector(cursor, detector, hosts, since)
+    stored = of_detector(cursor, detector, hosts, since, until)
     return {one.id: one.incident for one in stored if not one.retracted and one.incident.imported == imported}
+
+
+def with_losses(cursor: Cursor, since: Micros, until: Micros) -> dict[str, Incident]:
+    """By id: the hosts' own incidents in that time which may have cost GPUs. Most do not, and are not decoded."""
+    found = select(
+        cursor,
+        f"""WHERE job = '{HOST_DIAGNOSIS}' AND state != 'retracted' AND NOT imported
+        AND coalesce(closed, {FOREVER}) >= {since:d} AND opened <= {until:d}
+        AND (cause = '{HOST_SILENT.id}' OR contains(episode, '"critical":true')) ORDER BY opened, id""",
+    )
+    return {one.id: one.incident for one in found}
+
+
+def ends_since(cursor: Cursor, detector: str, since: Micros, by_host: Mapping[str, Micros]) -> list[Micros]:
+    """The ends of its incidents that lasted until `since`, or until the time that is given for one of their hosts."""
+    if not by_host and since == FOREVER:
+        return []
+    cursor.execute(
+        f"""SELECT coalesce(closed, {FOREVER}) AS ended, hosts FROM incident
+        WHERE job = ? AND state != 'retracted' AND ended >= {min([since, *by_host.values()]):d}""",
+        [detector],
+    )
+    return [
+        end
+        for end, hosts in cursor.fetchall()
+        if since <= min(end, FOREVER - 1) or any(end >= by_host[name] for name in by_host.keys() & hosts)
+    ]
+
+
+def weeks_with_any(cursor: Cursor, since: Micros, until: Micros, week: Micros) -> list[Micros]:
+    """The start of each week in that time in which a live incident was open, and of the week after."""
+    cursor.execute(
+        f"""SELECT DISTINCT {week:d} * unnest(generate_series(first, last)) FROM (
+            SELECT DISTINCT greatest(opened, {since:d}) // {week:d} AS first,
+                least(coalesce(closed, {FOREVER}) + {week:d}, {until:d}) // {week:d} AS last
+            FROM incident WHERE NOT imported AND first <= last
+        )"""
+    )
+    return [start for (start,) in cursor.fetchall()]
+
+
+def changed_from(old: StoredIncident | None, new: StoredIncident) -> Micros:
+    """From when it took another course than was known: FOREVER if only its words have changed."""
+    before, after = (old or new).incident, new.incident
+    if (
+        old is None
+        or new.retracted
+        or (before.cause, before.opened, before.codes) != (after.cause, after.opened, after.codes)
+    ):
+        return min(before.opened, after.opened)
+    differing = set(before.impacts) ^ set(after.impacts)
+    starts = Counter(msgspec.structs.replace(hit, until=None) for hit in differing)
+    # One that both have, with another end, differs from that end on.
+    times = (hit.until if starts[msgspec.structs.replace(hit, until=None)] == 2 else hit.since for hit in differing)
+    return min(filter(None, (*times, after.closed)), default=FOREVER)
 
 
 def in_outages(cursor: Cursor, since: Micros) -> set[str]:
@@ -224,6 +280,13 @@ def replay_window(cursor: Cursor, detector: str, changed_from: Micros, hosts: li
     since = min(changed_from, scalar(cursor, earliest, {"job": detector, "hosts": hosts}) or FOREVER)
     stored = of_detector(cursor, detector, hosts, since)
     return ReplayWindow(since, min([since, *(one.incident.opened for one in stored if not one.retracted)]), stored)
+
+
+def past_window(cursor: Cursor, detector: str, since: Micros, until: Micros) -> tuple[Micros, list[StoredIncident]]:
+    """When the first began of those that closed in that time, and all that were open in it."""
+    stored = of_detector(cursor, detector, None, since, until)
+    closed = (one.incident for one in stored if not one.retracted and (one.incident.closed or FOREVER) < until)
+    return min([since, *(one.opened for one in closed)]), stored
 
 
 def open_at(cursor: Cursor, at: Micros) -> list[StoredIncident]:

@@ -1,7 +1,7 @@
 """Reads Xids as occurrences, and notes which job each came from."""
 
+from bisect import bisect_right
 from collections.abc import Mapping
-from typing import Any
 
 import msgspec
 from duckdb import DuckDBPyConnection as Cursor
@@ -9,57 +9,70 @@ from duckdb import DuckDBPyConnection as Cursor
 from fleetview_analysis.fleet import xid_hits
 from fleetview_analysis.fleet.xid_hits import ONE_OCCURRENCE, Hit
 from fleetview_collector.store.db.database import OF_HOSTS, as_parameter, horizons_of, rows_of, transaction
-from fleetview_collector.store.db.schema import RESOLVED_EVENTS
+from fleetview_collector.store.db.schema import resolved
 from fleetview_core.catalog.xids import details
 from fleetview_core.model.facts import IMPORTED
-from fleetview_core.util.times import FOREVER, MINUTE, Micros
+from fleetview_core.util.times import DAY, FOREVER, MINUTE, Micros
 
 # A process may first be listed just after it has crashed the GPU.
 _LISTED_LATE = MINUTE
 _CODED = "kind IN ('xid', 'sxid')"
 
 
-def earliest_by_host(cursor: Cursor, since: Mapping[str, Micros] | None = None) -> dict[str, Micros]:
-    """Each host's first Xid; or that of these hosts, among those that what happened `since` then can bear on."""
-    if since is None:
-        return dict(cursor.execute(f"SELECT host, min(ts) FROM driver_event WHERE {_CODED} GROUP BY host").fetchall())
+def earliest_by_host(cursor: Cursor, since: Mapping[str, Micros]) -> dict[str, Micros]:
+    """Each of these hosts' first Xid, among those that what happened `since` then can bear on."""
     if not since:
         return {}
     joined, parameters = horizons_of("host", since)
     cursor.execute(
         f"""SELECT host, min(ts) FROM driver_event JOIN {joined} USING (host)
-        WHERE {_CODED} AND last_ts >= horizon - {_LISTED_LATE} GROUP BY host""",
+        WHERE {_CODED} AND last_ts >= {min(since.values()) - _LISTED_LATE:d} AND last_ts >= horizon - {_LISTED_LATE}
+        GROUP BY host""",
         parameters,
     )
     return dict(cursor.fetchall())
 
 
-def find_owners(cursor: Cursor, since: dict[str, Micros]) -> list[dict[str, str | None]]:
+def find_owners(cursor: Cursor, since: dict[str, Micros]) -> list[dict[str, object]]:
     """Rows for `save_owners`."""
     joined, parameters = horizons_of("host", since)
     cursor.execute(
-        f"""WITH event AS MATERIALIZED (
-            SELECT e.host, id, ts, message, gpu_key FROM ({RESOLVED_EVENTS}) e
-            JOIN {joined} h ON h.host = e.host JOIN device ON device.host = e.host AND device.gpu = e.gpu
-            WHERE {_CODED} AND ts >= horizon AND source != '{IMPORTED}'
-        ), listing AS MATERIALIZED (
-            SELECT gpu_key, ts, body FROM snapshot SEMI JOIN event USING (gpu_key) WHERE topic = 'processes'
-        )
-        SELECT host, id, message, earlier.body, CASE WHEN later.ts - event.ts <= {_LISTED_LATE} THEN later.body END
-        FROM event
-        ASOF LEFT JOIN listing earlier ON earlier.gpu_key = event.gpu_key AND earlier.ts <= event.ts
-        ASOF LEFT JOIN listing later ON later.gpu_key = event.gpu_key AND later.ts > event.ts""",
+        f"""WITH own AS MATERIALIZED (
+            SELECT driver_event.* FROM driver_event JOIN {joined} USING (host)
+            WHERE {_CODED} AND ts >= {min(since.values()):d} AND ts >= horizon AND source != '{IMPORTED}'
+        ) SELECT gpu_key, host, id, ts, message FROM ({resolved("own")}) JOIN device USING (host, gpu)
+        ORDER BY ts DESC""",
         parameters,
     )
-    rows = []
-    for host, event, message, *bodies in cursor.fetchall():
-        listings: list[Any] = [msgspec.json.decode(body).get("list", []) if body else [] for body in bodies]
-        job, user = xid_hits.owner_of(details(message).pid, listings)
-        rows += [{"host": host, "id": event, "job": job, "user": user}] if job or user else []
+    events, rows = cursor.fetchall(), list[dict[str, object]]()
+    listings = _process_lists(cursor, {key: at for key, _, _, at, _ in events})
+    for key, host, event, at, message in events:
+        own = listings.get(key, [])
+        after = bisect_right(own, at, key=lambda listing: listing[0])
+        bodies = [own[after - 1][1] if after else "{}"]
+        bodies += [body for listed, body in own[after : after + 1] if listed - at <= _LISTED_LATE]
+        job, user = xid_hits.owner_of(details(message).pid, [msgspec.json.decode(b).get("list", []) for b in bodies])
+        rows += [{"host": host, "id": event, "logged": at, "job": job, "user": user}] if job or user else []
     return rows
 
 
-def save_owners(cursor: Cursor, rows: list[dict[str, str | None]]) -> None:
+def _process_lists(cursor: Cursor, since: Mapping[int, Micros]) -> dict[int, list[tuple[Micros, str]]]:
+    """By device key, oldest first, from the one in force at its time on. It looks no further back than it must."""
+    found: dict[int, list[tuple[Micros, str]]] = {}
+    for reach in (DAY, 30 * DAY, FOREVER):
+        wanted = {key: at for key, at in since.items() if key not in found or found[key][0][0] > at}
+        if not wanted:
+            break
+        cursor.execute(
+            f"""SELECT gpu_key, list((ts, body) ORDER BY ts, body) FROM snapshot
+            WHERE topic = 'processes' AND ts >= {min(wanted.values()) - reach:d}
+                AND gpu_key IN ({", ".join(map(str, wanted))}) GROUP BY gpu_key"""
+        )
+        found |= cursor.fetchall()
+    return found
+
+
+def save_owners(cursor: Cursor, rows: list[dict[str, object]]) -> None:
     new = rows_of("event_owner")
     with transaction(cursor):
         cursor.execute(
@@ -74,11 +87,13 @@ def read(
 ) -> list[Hit]:
     """Oldest first."""
     cursor.execute(
-        f"""WITH line AS (
+        f"""WITH own AS MATERIALIZED (
+            FROM driver_event WHERE {_CODED} AND {OF_HOSTS} AND last_ts >= $since AND ts <= $until
+                AND ($recordings OR source != '{IMPORTED}')
+        ), line AS (
             SELECT host, gpu, pci, kind, code, source = '{IMPORTED}' AS imported, job, "user", ts, last_ts, count,
                 nullif(nullif(regexp_extract(message, 'name=([^,]*)', 1), ''), '<unknown>') AS process
-            FROM ({RESOLVED_EVENTS}) LEFT JOIN event_owner USING (host, id)
-            WHERE {_CODED} AND {OF_HOSTS} AND last_ts >= $since AND ts <= $until AND ($recordings OR NOT imported)
+            FROM ({resolved("own")}) LEFT JOIN event_owner USING (host, id)
         ), marked AS (
             SELECT *, hash(host, gpu, pci, kind, code, imported, job) AS alike,
                 ts - lag(last_ts) OVER by_time > {ONE_OCCURRENCE}
@@ -96,6 +111,8 @@ def read(
 
 def widespread_jobs(cursor: Cursor, jobs: list[str]) -> set[str]:
     """Those that were running at Xids on more than one host."""
+    if not jobs:
+        return set()
     cursor.execute(
         """SELECT job FROM event_owner WHERE job IN (SELECT unnest(?::VARCHAR[]))
         GROUP BY job HAVING count(DISTINCT host) > 1""",
