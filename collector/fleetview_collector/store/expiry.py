@@ -16,12 +16,13 @@ from msgspec.structs import asdict
 
 from fleetview_analysis.fleet.recurring_faults import RETURNS_WITHIN
 from fleetview_collector.model.cutoffs import Cutoffs
+from fleetview_collector.store import departed_hosts
 from fleetview_collector.store.db import schema
 from fleetview_collector.store.db.database import as_parameter, horizons_of, rows_of, scalar
 from fleetview_collector.store.db.schema import MILESTONE_KINDS
 from fleetview_collector.store.samples import inventory
 from fleetview_collector.store.state import cutoffs as stored_cutoffs
-from fleetview_collector.store.state import declarations, departed_hosts
+from fleetview_collector.store.state import declarations
 from fleetview_collector.store.store import Store
 from fleetview_core.catalog.causes import REPEAT_OFFENDER
 from fleetview_core.config.settings import Settings

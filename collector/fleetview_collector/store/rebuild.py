@@ -15,9 +15,9 @@ from fleetview_collector.store.db.database import Database, quoted, replace_rows
 from fleetview_collector.store.db.feed import ChangeKind
 from fleetview_collector.store.db.layout import FILE_NAME, WAL_NAME
 from fleetview_collector.store.rebuild_report import UNNAMED_HOST, Outcome
-from fleetview_collector.store.samples import anomaly_state, inventory, sealed, sealing, state_runs
+from fleetview_collector.store.samples import inventory, sealed, sealing, state_runs
 from fleetview_collector.store.samples.sealed import SHARD_KEYS
-from fleetview_collector.store.state import checkpoints
+from fleetview_collector.store.state import anomaly_state, checkpoints
 from fleetview_core.model.facts import NO_GPU
 from fleetview_core.util import lockfile, times
 from fleetview_core.util.errors import FleetviewError, first_line

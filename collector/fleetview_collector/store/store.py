@@ -15,6 +15,7 @@ from fleetview_analysis.model.incidents import Incident
 from fleetview_collector.model.clock import Clock
 from fleetview_collector.model.cutoffs import Cutoffs
 from fleetview_collector.model.evaluation import HostEvalState
+from fleetview_collector.store import departed_hosts
 from fleetview_collector.store.db import feed
 from fleetview_collector.store.db.database import Database, transaction
 from fleetview_collector.store.db.feed import ChangeKind
@@ -26,7 +27,6 @@ from fleetview_collector.store.state import (
     checkpoints,
     cutoffs,
     declarations,
-    departed_hosts,
     incidents,
     registry,
 )

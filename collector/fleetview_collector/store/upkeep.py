@@ -4,7 +4,8 @@ from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_collector.store.db import feed
 from fleetview_collector.store.db.database import scalar
-from fleetview_collector.store.samples import anomaly_state, sealed, state_runs
+from fleetview_collector.store.samples import sealed, state_runs
+from fleetview_collector.store.state import anomaly_state
 from fleetview_core.util.times import HOUR, MINUTE, Micros
 
 LONGEST_UNSEALED, MOST_UNSEALED_ROWS = 65 * MINUTE, 30_000_000

@@ -2,7 +2,7 @@ import random
 
 from fleetview_analysis.diagnosis.changes import Milestone
 from fleetview_analysis.fleet import attribution, correlated_outage
-from fleetview_analysis.fleet.capacity_loss import FleetHost, FleetSizes
+from fleetview_analysis.fleet.capacity_loss import FleetHost, FleetSizes, Headcounts
 from fleetview_analysis.model.configuration import HostConfig
 from fleetview_analysis.model.incidents import Impact, Incident
 from fleetview_core.catalog import causes
@@ -23,7 +23,9 @@ def found(hosts, losses, pool=lambda host: None):
     members = {f"h{host}": FleetHost(pool(host), 8, at(0)) for host in range(hosts)}
     return [
         (sorted(int(name[1:]) for name in outage.hosts), outage.opened, outage.closed)
-        for outage in correlated_outage.find(FleetSizes(members, {str(n): one for n, one in enumerate(losses)}))
+        for outage in correlated_outage.find(
+            FleetSizes(Headcounts(members), {str(n): one for n, one in enumerate(losses)})
+        )
     ]
 
 

@@ -37,7 +37,7 @@ def held_up(monkeypatch, owner, name, thread):
 
 @pytest.mark.parametrize(
     "stuck",
-    [(state_runs, "update", "diagnosis"), (IdentityDetector, "run", "detectors"), (histories, "load", "replay")],
+    [(state_runs, "update", "diagnosis"), (IdentityDetector, "run", "identities"), (histories, "load", "replay")],
 )
 def test_an_xid_and_its_resolution_overtake_work_that_is_stuck(served, monkeypatch, stuck):
     start = times.now() - 20 * SECOND

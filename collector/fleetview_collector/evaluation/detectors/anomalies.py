@@ -15,10 +15,11 @@ from fleetview_collector.evaluation.workers import Workers
 from fleetview_collector.model.registry import Registry
 from fleetview_collector.store.db.database import get_meta, set_meta
 from fleetview_collector.store.db.feed import ChangeKind, Changes
-from fleetview_collector.store.samples import anomaly_files, anomaly_readings, anomaly_state
+from fleetview_collector.store.samples import anomaly_files, anomaly_readings
 from fleetview_collector.store.samples.anomaly_readings import Columns, Source, Wanted
-from fleetview_collector.store.samples.anomaly_state import INCIDENTS_LOST, Checkpoint
 from fleetview_collector.store.snapshot import FleetSnapshot
+from fleetview_collector.store.state import anomaly_state
+from fleetview_collector.store.state.anomaly_state import INCIDENTS_LOST, Checkpoint
 from fleetview_collector.store.store import Store
 from fleetview_core.util.times import HOUR, MINUTE, SECOND, Micros
 
