@@ -5,6 +5,7 @@ import threading
 
 from fleetview_collector.model import batch
 from fleetview_collector.store.expiry import Expiry
+from fleetview_collector.store.samples import sealing
 from fleetview_collector.store.state.audit_log import OperatorAction
 from fleetview_core.config.settings import RetentionSettings, Settings
 from fleetview_core.model.facts import Gpu, HostFacts, Reading, Snapshot, Topic
@@ -45,5 +46,7 @@ class Aging(Stepped):
         )
 
     def expire(self, kept, archived=FOREVER):
+        self.database.write(sealing.freeze)
         with self.database.cursor() as cursor:
+            sealing.seal(self.database, cursor, threading.Event())
             Expiry(self.collector.store, Settings(retention=kept), cursor, threading.Event()).run(self.now, archived)

@@ -55,7 +55,7 @@ def delete(cursor: Cursor, names: list[str], now: Micros) -> None:
     )
     keys = [key for (key,) in cursor.execute(f"SELECT gpu_key FROM device WHERE {_NAMED}", named).fetchall()]
     for table, columns in schema.TABLES.items():
-        # Unsealed readings are recent, so none are theirs, and sealing may be reading those tables.
+        # No unsealed reading is theirs, and sealing may be reading those tables.
         if table == "removed_host" or ("arrived" in columns and "step" in columns and table != "last_reading"):
             continue
         if "host" in columns:

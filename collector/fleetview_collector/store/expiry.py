@@ -229,8 +229,9 @@ class Expiry:
         self._cursor.execute(f"INSERT INTO snapshot BY NAME FROM {rows_of('snapshot')}", as_parameter(named))
 
     def _hosts(self, cutoff: Micros) -> None:
-        # A sealed file needs the names until it has expired, which may wait for the archive.
-        oldest = scalar(self._cursor, "SELECT min(arrived) FROM sealed_file WHERE raw") or FOREVER
+        # Readings need the names until they have expired, which may wait for sealing or for the archive.
+        tables = ("sealed_file WHERE raw", *(name for kind in schema.READING_VIEWS.values() for name in schema.reading_tables(kind)))
+        oldest = min(scalar(self._cursor, f"SELECT min(arrived) FROM {table}") or FOREVER for table in tables)
         fleet = self._store.snapshot
         names = departed_hosts.removable(self._cursor, fleet, min(cutoff, oldest - DAY), self._awaited)
         for start in range(0, len(names), HOSTS_AT_ONCE):

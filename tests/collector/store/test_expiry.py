@@ -51,7 +51,7 @@ def test_what_is_old_goes_and_what_the_present_rests_on_stays(fleet, monkeypatch
     fleet.live("broken", 100, 140)
     fleet.analyse()
     shown, stored = fleet.shown, fleet.rows(INCIDENTS)
-    assert ("broken", "gpu-fault") in shown or len(shown) == 1
+    assert [host for host, _ in shown] == ["broken"]
     fleet.expire(RetentionSettings(events=30 * D, incidents=60 * D, configuration=30 * D, hosts=60 * D))
     assert codes(fleet) == [("broken", 12, 95), ("mended", 6, None)]
     # The one of day 50 was found on day 100.
@@ -108,7 +108,7 @@ def test_a_question_about_an_expired_period_is_refused(tmp_path):
             ask(since="7d")
         with pytest.raises(FleetviewError, match="not kept"):
             client.status(at=then)
-        refused = served.command("events", "--since", "90d")
+        refused = served.command("events", "--since", then)
         assert (refused.exit_code, "not kept" in " ".join(refused.output.split())) == (1, True)
 
 
