@@ -230,7 +230,10 @@ class Expiry:
 
     def _hosts(self, cutoff: Micros) -> None:
         # Readings need the names until they have expired, which may wait for sealing or for the archive.
-        tables = ("sealed_file WHERE raw", *(name for kind in schema.READING_VIEWS.values() for name in schema.reading_tables(kind)))
+        tables = (
+            "sealed_file WHERE raw",
+            *(name for kind in schema.READING_VIEWS.values() for name in schema.reading_tables(kind)),
+        )
         oldest = min(scalar(self._cursor, f"SELECT min(arrived) FROM {table}") or FOREVER for table in tables)
         fleet = self._store.snapshot
         names = departed_hosts.removable(self._cursor, fleet, min(cutoff, oldest - DAY), self._awaited)

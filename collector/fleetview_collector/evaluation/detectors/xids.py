@@ -35,7 +35,7 @@ class XidDetector:
     def run(self, cursor: Cursor, fleet: FleetSnapshot, changes: Changes, now: Micros) -> None:
         hosts, names = fleet.registry.hosts, self._changed_hosts.find(fleet, changes)
         logged = xid_hits.earliest_by_host(cursor, changes.of(ChangeKind.EVENTS, ChangeKind.PROCESSES))
-        if logged and (owners := xid_hits.find_owners(cursor, logged)):
+        for owners in xid_hits.find_owners(cursor, logged) if logged else ():
             self._store.database.write(xid_hits.save_owners, owners)
         since = [at for name, at in logged.items() if name in hosts and hosts[name].live]
         since += changes.of(*_CONTEXT).values()

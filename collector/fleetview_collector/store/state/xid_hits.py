@@ -1,7 +1,9 @@
 """Reads Xids as occurrences, and notes which job each came from."""
 
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import groupby
 
 import msgspec
 from duckdb import DuckDBPyConnection as Cursor
@@ -33,42 +35,51 @@ def earliest_by_host(cursor: Cursor, since: Mapping[str, Micros]) -> dict[str, M
     return dict(cursor.fetchall())
 
 
-def find_owners(cursor: Cursor, since: dict[str, Micros]) -> list[dict[str, object]]:
-    """Rows for `save_owners`."""
+def find_owners(cursor: Cursor, since: dict[str, Micros]) -> Iterator[list[dict[str, object]]]:
+    """Rows for `save_owners`, a week at a time, since a year's process lists do not fit in memory."""
     joined, parameters = horizons_of("host", since)
     cursor.execute(
         f"""WITH own AS MATERIALIZED (
             SELECT driver_event.* FROM driver_event JOIN {joined} USING (host)
             WHERE {_CODED} AND ts >= {min(since.values()):d} AND ts >= horizon AND source != '{IMPORTED}'
-        ) SELECT gpu_key, host, id, ts, message FROM ({resolved("own")}) JOIN device USING (host, gpu)
+        ) SELECT ts, gpu_key, host, id, message FROM ({resolved("own")}) JOIN device USING (host, gpu)
         ORDER BY ts DESC""",
         parameters,
     )
-    events, rows = cursor.fetchall(), list[dict[str, object]]()
-    listings = _process_lists(cursor, {key: at for key, _, _, at, _ in events})
-    for key, host, event, at, message in events:
-        own = listings.get(key, [])
-        after = bisect_right(own, at, key=lambda listing: listing[0])
-        bodies = [own[after - 1][1] if after else "{}"]
-        bodies += [body for listed, body in own[after : after + 1] if listed - at <= _LISTED_LATE]
-        job, user = xid_hits.owner_of(details(message).pid, [msgspec.json.decode(b).get("list", []) for b in bodies])
-        rows += [{"host": host, "id": event, "logged": at, "job": job, "user": user}] if job or user else []
-    return rows
+    for _, week in groupby(cursor.fetchall(), lambda event: event[0] // (7 * DAY)):
+        events, rows = list(week), list[dict[str, object]]()
+        listings = _process_lists(cursor, {key for _, key, *_ in events}, events[-1][0], events[0][0] + _LISTED_LATE)
+        for at, key, host, event, message in events:
+            own = listings[key]
+            after = bisect_right(own, at, key=lambda listing: listing[0])
+            bodies = [own[after - 1][1] if after else "{}"]
+            bodies += [body for listed, body in own[after : after + 1] if listed - at <= _LISTED_LATE]
+            processes = [msgspec.json.decode(body).get("list", []) for body in bodies]
+            job, user = xid_hits.owner_of(details(message).pid, processes)
+            rows += [{"host": host, "id": event, "logged": at, "job": job, "user": user}] if job or user else []
+        if rows:
+            yield rows
 
 
-def _process_lists(cursor: Cursor, since: Mapping[int, Micros]) -> dict[int, list[tuple[Micros, str]]]:
-    """By device key, oldest first, from the one in force at its time on. It looks no further back than it must."""
-    found: dict[int, list[tuple[Micros, str]]] = {}
+def _process_lists(cursor: Cursor, keys: set[int], since: Micros, until: Micros) -> dict[int, list[tuple[Micros, str]]]:
+    """By device key, oldest first, from the one in force at `since` on. It looks no further back than it must."""
+
+    def lists_of(devices: set[int]) -> str:
+        return f"FROM snapshot WHERE topic = 'processes' AND gpu_key IN ({', '.join(map(str, devices))})"
+
+    found = defaultdict[int, list[tuple[Micros, str]]](list)
     for reach in (DAY, 30 * DAY, FOREVER):
-        wanted = {key: at for key, at in since.items() if key not in found or found[key][0][0] > at}
-        if not wanted:
-            break
-        cursor.execute(
-            f"""SELECT gpu_key, list((ts, body) ORDER BY ts, body) FROM snapshot
-            WHERE topic = 'processes' AND ts >= {min(wanted.values()) - reach:d}
-                AND gpu_key IN ({", ".join(map(str, wanted))}) GROUP BY gpu_key"""
-        )
-        found |= cursor.fetchall()
+        if wanted := keys - found.keys():
+            cursor.execute(
+                f"""SELECT gpu_key, max(ts), arg_max(body, ts) {lists_of(wanted)}
+                AND ts < {since:d} AND ts >= {since - reach:d} GROUP BY gpu_key"""
+            )
+            found.update({key: [(at, body)] for key, at, body in cursor.fetchall()})
+    cursor.execute(
+        f"SELECT gpu_key, ts, body {lists_of(keys)} AND ts BETWEEN {since:d} AND {until:d} ORDER BY ts, body"
+    )
+    for key, at, body in cursor.fetchall():
+        found[key].append((at, body))
     return found
 
 
