@@ -26,6 +26,7 @@ from fleetview_collector.store.db import schema
 from fleetview_collector.store.db.database import Database
 from fleetview_core.catalog.events import EventKind
 from fleetview_core.catalog.metrics import BY_KEY
+from fleetview_core.client.collector import Unreachable
 from fleetview_core.model.facts import DEFAULT_INTERVAL, NO_GPU
 from fleetview_core.util.times import DAY, HOUR, MINUTE
 
@@ -82,12 +83,19 @@ def write(data, fleet, days, minutes, until=PRESENT, trouble=usual_trouble):
 def diagnose(site, at=PRESENT, seal=False):
     """The collector's clock almost stands still, so that no host seems to fall silent."""
     site.start_clock(at, slower=1000).start_collector()
-    site.client.analyze()
+    while not _has_analysed(site):
+        assert site.collector.process.poll() is None, site.collector.output
     if seal:
         site.client.seal()
     assert not (errors := site.client.status()["collector_errors"]), errors
     site.collector.process.terminate()
     assert site.collector.process.wait(600) == 0, site.collector.output
+
+
+def _has_analysed(site):
+    """A large fleet's year takes longer than the client waits."""
+    with contextlib.suppress(Unreachable):
+        return site.client.analyze()
 
 
 def built(gpus, days, minutes):

@@ -1,5 +1,6 @@
 """Names what separates the hosts that something hit from those that it spared, where the numbers support it."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -78,10 +79,31 @@ def explain(
     if found := _explain(began, hosts, milestones):
         return found
     # A rollout that breaks every host leaves none to compare with, but on its way it did.
-    half_way = sorted(began.values())[len(began) // 2] if began else 0
-    early = {host: at for host, at in began.items() if at < half_way}
-    found = _explain(early, hosts, milestones) if len(began) * 2 > len(hosts) else None
+    found = _explain(_first_half(began), hosts, milestones) if len(began) * 2 > len(hosts) else None
     return replace(found, is_interim=True) if found and found.came_just_before else None
+
+
+def may_follow_a_change(
+    began: Mapping[str, Micros], hit: list[HostConfig], milestones: Mapping[str, list[Milestone]]
+) -> bool:
+    """False only where `explain` can name no recent change. It needs only the hosts that were hit."""
+    traits = {one.host: _traits(one, began[one.host], milestones.get(one.host, [])) for one in hit}
+    for some in (began, _first_half(began)):
+        having = Counter(key for host in some for key in traits[host])
+        changed = Counter(
+            (key, value)
+            for host in some
+            for key, (value, at) in traits[host].items()
+            if at and some[host] - at <= RECENT
+        )
+        if any(2 * n >= max(FEWEST_HOSTS, LEAST_SHARE_EXPLAINED * having[key]) for (key, _), n in changed.items()):
+            return True
+    return False
+
+
+def _first_half(began: Mapping[str, Micros]) -> dict[str, Micros]:
+    half_way = sorted(began.values())[len(began) // 2] if began else 0
+    return {host: at for host, at in began.items() if at < half_way}
 
 
 def _explain(
@@ -143,10 +165,15 @@ def _is_clear(split: Attribution) -> bool:
 
 def _chance(split: Attribution) -> float:
     """Fisher's exact test, one-sided."""
-    from scipy.stats import hypergeom  # Slow to import, and seldom needed.
+    holders, others, hit = len(split.holders), split.others.total(), len(split.hit) + split.others_hit
+    # scipy has it too, and importing that would cost the collector a second and 50 MiB.
+    as_clear = range(len(split.hit), min(hit, holders) + 1)
+    every = _log_choices(holders + others, hit)
+    return sum(math.exp(_log_choices(holders, n) + _log_choices(others, hit - n) - every) for n in as_clear)
 
-    hosts, hit = len(split.holders) + split.others.total(), len(split.hit) + split.others_hit
-    return float(hypergeom.sf(len(split.hit) - 1, hosts, len(split.holders), hit))
+
+def _log_choices(total: int, chosen: int) -> float:
+    return math.lgamma(total + 1) - math.lgamma(chosen + 1) - math.lgamma(total - chosen + 1)
 
 
 def _traits(config: HostConfig, at: Micros, milestones: list[Milestone]) -> _Traits:

@@ -27,6 +27,9 @@ class Change(NamedTuple):
     after: str
 
 
+Summary = dict[str, tuple[str, Micros | None]]
+
+
 @dataclass
 class HostConfig:
     host: str
@@ -36,6 +39,7 @@ class HostConfig:
     gpus: list[Gpu] = field(default_factory=list)
     # By component and key: each value that it has had, oldest first.
     settings: dict[tuple[Component, str], list[Setting]] = field(default_factory=dict)
+    _summarised: tuple[int, Summary] | None = field(default=None, init=False, repr=False, compare=False)
 
     @property
     def model(self) -> str | None:
@@ -72,19 +76,19 @@ class HostConfig:
                     after.since, NO_GPU if component == THE_HOST else component.id, key, before.value, after.value
                 )
 
-    def summary(self, at: Micros) -> dict[str, tuple[str, Micros | None]]:
+    def summary(self, at: Micros) -> Summary:
         """By key: its values over the host and its GPUs, and when they last changed."""
-        return self._latest_summary if at >= self._last_noted else self._summary(at)
+        # Callers ask about many times between the same two changes.
+        changes, known = bisect_right(self._moments, at), self._summarised
+        if known is None or known[0] != changes:
+            known = self._summarised = changes, self._summary(at)
+        return known[1]
 
     @cached_property
-    def _last_noted(self) -> Micros:
-        return max((timeline[-1].since for timeline in self.settings.values()), default=0)
+    def _moments(self) -> list[Micros]:
+        return sorted({setting.since for timeline in self.settings.values() for setting in timeline})
 
-    @cached_property
-    def _latest_summary(self) -> dict[str, tuple[str, Micros | None]]:
-        return self._summary(FOREVER)
-
-    def _summary(self, at: Micros) -> dict[str, tuple[str, Micros | None]]:
+    def _summary(self, at: Micros) -> Summary:
         values: defaultdict[str, dict[str, Micros | None]] = defaultdict(dict)
         present = self.components
         for (component, key), timeline in self.settings.items():

@@ -12,7 +12,9 @@ from fleetview_collector.store.state import records
 from fleetview_core.util.times import HOUR, Micros
 
 
-def explain(cursor: Cursor, fleet: FleetSnapshot, began: Mapping[str, Micros]) -> Attribution | None:
+def explain(
+    cursor: Cursor, fleet: FleetSnapshot, began: Mapping[str, Micros], only_recent: bool = False
+) -> Attribution | None:
     """They are compared with the others that were there: live hosts, or recordings if they are recordings."""
     known = fleet.registry.hosts
     began = {name: at for name, at in began.items() if name in known}
@@ -20,6 +22,9 @@ def explain(cursor: Cursor, fleet: FleetSnapshot, began: Mapping[str, Micros]) -
         return None
     first, last, live = min(began.values()), max(began.values()), known[next(iter(began))].live
     milestones = records.milestones(cursor, None, first - HOUR, last)
+    hit = fleet.configs(cursor, [known[name] for name in began]) if only_recent else None
+    if hit and not attribution.may_follow_a_change(began, hit, milestones):
+        return None
 
     def was_there(host: Host) -> bool:
         is_concurrent = fleet.evaluation(host).first_seen <= last and host.newest >= first - HOUR

@@ -84,13 +84,13 @@ class Evaluation:
         began, diagnosed = self._store.snapshot.position, await self.diagnose(thorough=True)
         if replay:
             await self._replay_some(self._replay.steps_left)
-        await self._run_detectors()
+        await self._run_detectors(replay)
         # A renamed host or a moved card calls for another diagnosis, which the detectors read in turn.
         if await asyncio.get_running_loop().run_in_executor(
             self._diagnosis_thread, self._evaluator.has_requests, began
         ):
             await self.diagnose(thorough=True)
-            await self._run_detectors()
+            await self._run_detectors(replay)
         return diagnosed
 
     async def diagnose_forever(self) -> None:
@@ -140,14 +140,16 @@ class Evaluation:
                 await asyncio.wrap_future(self._schedules[schedule].submit(schedule.run, False))
 
     def close(self) -> None:
+        for schedule in self._schedules:
+            schedule.is_stopping = True
         for thread in (*self._schedules.values(), self._replay_thread, self._urgent_thread, self._diagnosis_thread):
             thread.shutdown(cancel_futures=True)
         with contextlib.suppress(duckdb.Error):
             self._evaluator.close()
 
-    async def _run_detectors(self) -> None:
+    async def _run_detectors(self, replay: bool) -> None:
         for schedule, thread in self._schedules.items():
-            await asyncio.wrap_future(thread.submit(schedule.run, True))
+            await asyncio.wrap_future(thread.submit(schedule.run, True, replay))
 
     async def _run_urgent(self) -> None:
         try:

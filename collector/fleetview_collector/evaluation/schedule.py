@@ -28,12 +28,13 @@ class Schedule:
         self._store, self._health, self._cursor, self.detectors = store, health, store.database.cursor(), detectors
         self._due = {one.name: 0.0 for one in detectors}
         self._replaying = {one.name: one for one in detectors if isinstance(one, Replaying)}
-        self._replay_due = 0.0
+        self._replay_due, self.is_stopping = 0.0, False
         self._offsets = {one.name: feed.Offset(store.database, one.name) for one in detectors}
         # By detector. It is replaced, never changed, so any thread may read it.
         self.last_runs: Mapping[str, LastRun] = {}
 
-    def run(self, everything: bool) -> None:
+    def run(self, everything: bool, replay: bool = False) -> None:
+        """With `replay`, each detector also empties its backlog."""
         for detector in self.detectors:
             started, name, failed = time.monotonic(), detector.name, False
             if not everything and started < self._due[name]:
@@ -51,7 +52,7 @@ class Schedule:
             self.last_runs = {**self.last_runs, name: LastRun(took, failed)}
             rest = max(detector.every / SECOND, (1 + REST) * took, min(LONG_REST * took, LONGEST_REST_SECONDS))
             self._due[name] = started + rest
-            while everything and self._replay(name):
+            while replay and not self.is_stopping and self._replay(name):
                 pass
         # One piece at a time, so that the present never waits for long. Later detectors read what earlier ones find.
         if not everything and (started := time.monotonic()) >= self._replay_due:
