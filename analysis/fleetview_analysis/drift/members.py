@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from fleetview_analysis.drift import keys
-from fleetview_analysis.model.configuration import HostConfig, Setting
+from fleetview_analysis.model.configuration import HostConfig, Setting, Timeline
 from fleetview_core.catalog.components import GPU, THE_HOST, Component
 from fleetview_core.config.baseline import Baseline, Expectation
 from fleetview_core.util.times import Micros
@@ -50,11 +50,11 @@ class ComparedHost:
         self.group = PeerGroup(config.pool, config.model)
         mixed = len({gpu.model for gpu in config.gpus if gpu.model}) > 1
         models = {THE_HOST: ""} | {GPU(gpu.id): (gpu.model or "") if mixed else "" for gpu in config.gpus}
-        self._timelines: defaultdict[KeySeries, dict[Component, list[Setting]]] = defaultdict(dict)
+        self._timelines: defaultdict[KeySeries, dict[Component, Timeline]] = defaultdict(dict)
         for (component, key), timeline in config.settings.items():
             if component in models:
                 # A driver is unloaded for a moment at every boot; one that stays so is `driver-not-loaded`.
-                loaded = [one for one in timeline if one.value != "none"] if key == keys.DRIVER else timeline
+                loaded = tuple(one for one in timeline if one.value != "none") if key == keys.DRIVER else timeline
                 self._timelines[KeySeries(key, models[component])][component] = loaded
         self.steps_by_series = {series: self._steps(timelines) for series, timelines in self._timelines.items()}
 
@@ -66,7 +66,7 @@ class ComparedHost:
                 found[component] = timeline[position - 1]
         return found
 
-    def _steps(self, timelines: dict[Component, list[Setting]]) -> list[KeyValue]:
+    def _steps(self, timelines: dict[Component, Timeline]) -> list[KeyValue]:
         first, *others = timelines.values()
         moments: Iterable[tuple[Micros, Values]]
         if all(other == first for other in others):
@@ -84,7 +84,7 @@ class ComparedHost:
         return [*steps, KeyValue(self.left, ())] if self.left and steps and steps[-1].since < self.left else steps
 
 
-def _merged(timelines: dict[Component, list[Setting]]) -> Iterable[tuple[Micros, Values]]:
+def _merged(timelines: dict[Component, Timeline]) -> Iterable[tuple[Micros, Values]]:
     held: dict[Component, str] = {}
     changes = [
         (setting.since, component, setting.value) for component, timeline in timelines.items() for setting in timeline

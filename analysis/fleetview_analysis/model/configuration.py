@@ -1,10 +1,11 @@
 """A host's configuration over time."""
 
+import sys
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -27,7 +28,14 @@ class Change(NamedTuple):
     after: str
 
 
+Timeline = tuple[Setting, ...]
 Summary = dict[str, tuple[str, Micros | None]]
+
+
+@lru_cache(1024)
+def _extended(timeline: Timeline, at: Micros, value: str) -> Timeline:
+    """A host's GPUs mostly have the same timelines. Sharing them takes a third of the memory."""
+    return (*timeline, Setting(at, sys.intern(value)))
 
 
 @dataclass
@@ -38,7 +46,8 @@ class HostConfig:
     # Those that it has now.
     gpus: list[Gpu] = field(default_factory=list)
     # By component and key: each value that it has had, oldest first.
-    settings: dict[tuple[Component, str], list[Setting]] = field(default_factory=dict)
+    settings: dict[tuple[Component, str], Timeline] = field(default_factory=dict)
+    _components: dict[str, Component] = field(default_factory=dict, init=False, repr=False, compare=False)
     _summarised: tuple[int, Summary] | None = field(default=None, init=False, repr=False, compare=False)
 
     @property
@@ -51,17 +60,18 @@ class HostConfig:
 
     @property
     def drivers(self) -> list[Setting]:
-        return self.settings.get((THE_HOST, "driver.version"), [])
+        return list(self.settings.get((THE_HOST, "driver.version"), ()))
 
     def note(self, gpu: str, at: Micros, values: dict[str, str]) -> None:
         """Takes snapshots oldest first. A key keeps its value through one that could not read it."""
+        component = self._components.setdefault(gpu, gpu_or_host(gpu))
         for key, value in values.items():
-            timeline = self.settings.setdefault((gpu_or_host(gpu), key), [])
+            timeline = self.settings.get((component, key), ())
             if not timeline or timeline[-1].value != value:
-                timeline.append(Setting(at, value))
+                self.settings[component, sys.intern(key)] = _extended(timeline, at, value)
 
     def setting(self, key: str, at: Micros = FOREVER, component: Component = THE_HOST) -> Setting | None:
-        timeline = self.settings.get((component, key), [])
+        timeline = self.settings.get((component, key), ())
         position = bisect_right(timeline, at, key=lambda setting: setting.since)
         return timeline[position - 1] if position else None
 

@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -170,6 +170,12 @@ def horizons_of(column: str, horizons: Mapping[str, int] | Mapping[int, int]) ->
     shape = msgspec.json.encode([{column: schema.TABLES["device"][column], "horizon": "BIGINT"}]).decode()
     rows = [{column: key, "horizon": horizon} for key, horizon in horizons.items()]
     return f"(SELECT unnest(from_json($rows, '{shape}'), recursive := true))", as_parameter(rows)
+
+
+def among(column: str, keys: Iterable[int]) -> str:
+    """A condition on device keys. Its range is tested during the scan, so the other columns are seldom read."""
+    listed = sorted(map(int, keys)) or [-1]
+    return f"{column} BETWEEN {listed[0]} AND {listed[-1]} AND {column} IN (SELECT unnest('{listed}'::INTEGER[]))"
 
 
 def replace_rows(cursor: Cursor, table: str, key: str, rows: Sequence[Mapping[str, Any]]) -> None:

@@ -21,7 +21,7 @@ from fleetview_analysis.model import periods
 from fleetview_analysis.model.history import Origin, StateRun
 from fleetview_analysis.model.periods import Period
 from fleetview_collector.store.db import feed, schema
-from fleetview_collector.store.db.database import Database, horizons_of, scalar, transaction
+from fleetview_collector.store.db.database import Database, among, horizons_of, scalar, transaction
 from fleetview_collector.store.samples import sealed
 from fleetview_collector.store.samples.sealed import SHARD_KEYS
 from fleetview_core.catalog.components import GPU, ComponentKind, gpu_or_host, other_kinds
@@ -236,11 +236,7 @@ def _of_gpus(cursor: Cursor, after: Micros, upto: Micros) -> tuple[list[int], li
 
 def of_devices(cursor: Cursor, keys: Iterable[int] | None = None) -> str:
     """SQL for the rows of `span` of these devices, or of all, each with its end as of the last update."""
-    if keys is None:
-        return _with_ends(cursor, "span", "true", _UPDATED)
-    listed = sorted(map(int, keys)) or [-1]
-    chosen = f"gpu_key BETWEEN {listed[0]} AND {listed[-1]} AND gpu_key IN (SELECT unnest('{listed}'::INTEGER[]))"
-    return _with_ends(cursor, "span", chosen, _UPDATED)
+    return _with_ends(cursor, "span", "true" if keys is None else among("gpu_key", keys), _UPDATED)
 
 
 def _with_ends(cursor: Cursor, runs: str, chosen: str, upto: str) -> str:
