@@ -21,9 +21,10 @@ from tests.rig.programs import eventually
 from tests.rig.receivers import Hook
 
 # The collector would seal by itself soon after.
-MINUTES = 7
+MINUTES = 9
 STATUS_CALLS, STATUS_EVERY = 300, 0.2
-AFTER_RESTART_SECONDS, AFTER_STORM_SECONDS = 20, 5
+# Every detector has had its first run within the minute.
+AFTER_RESTART_SECONDS, AFTER_STORM_SECONDS = 60, 5
 # A batch is as large as the OpenTelemetry Collector's default one.
 STORM_LINES, LINES_A_REQUEST, STORM_HOST = 800_000, 8192, 3
 XID_EVERY = 0.5

@@ -55,7 +55,7 @@ class Collector:
         self.store = store = self.writer.store
         rules = settings_hash(settings.xid, settings.sxid, settings.pool)
         self._comparison = ConfigComparison(settings.pool, settings.collector.baseline)
-        self._reports = ReportScheduler(store, settings, self._comparison)
+        self._reports = ReportScheduler(store, settings, self._comparison, self.workers)
         # Each list has a thread, so that the quick detectors never wait for a slow one.
         detectors: list[list[Detector]] = [
             [

@@ -29,6 +29,8 @@ LONGEST_ROUND_SECONDS = 1800
 ROUND_REST = 12
 LONGEST_URGENT_REST, RETRY_REPLAY_AFTER = 0.2, 10
 MOST_FAILING_HOSTS_NAMED = 5
+# In seconds.
+TURN_EACH_HOST, LONGEST_TURN = 0.004, 20
 _URGENT, _REPLAY = "urgent lane", "replay"
 
 
@@ -120,6 +122,7 @@ class Evaluation:
                 await self._has_events.wait()
 
     async def replay_forever(self) -> None:
+        await self._let_agents_reconnect(len(self._schedules))
         while self._replay.hosts_left:
             started = time.monotonic()
             await self._replay_step()
@@ -129,10 +132,15 @@ class Evaluation:
 
     async def detect_forever(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for schedule in self._schedules:
-                tasks.create_task(self._follow(schedule))
+            for turn, schedule in enumerate(self._schedules):
+                tasks.create_task(self._follow(schedule, turn))
 
-    async def _follow(self, schedule: Schedule) -> None:
+    async def _let_agents_reconnect(self, turn: int) -> None:
+        """After a start every agent sends at once, and each detector's first run is its longest. So they take turns."""
+        await asyncio.sleep(turn * min(len(self._store.snapshot.registry.hosts) * TURN_EACH_HOST, LONGEST_TURN))
+
+    async def _follow(self, schedule: Schedule, turn: int) -> None:
+        await self._let_agents_reconnect(turn)
         while True:
             await asyncio.sleep(IDLE_ROUND_EVERY)
             # The detectors read what the diagnosis leaves.

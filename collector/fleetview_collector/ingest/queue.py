@@ -2,18 +2,21 @@
 
 import asyncio
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import duckdb
+from msgspec.structs import replace
 
 from fleetview_collector.ingest.otlp.requests import Decoder, Request
 from fleetview_collector.ingest.writer import Writer
 from fleetview_collector.model.batch import IngestBatch
 from fleetview_collector.model.health import Health, Level, loop_key
 from fleetview_core import schemas
+from fleetview_core.catalog.events import MILESTONES
+from fleetview_core.model.facts import DriverEvent, HostFacts
 from fleetview_core.util.errors import FleetviewError, first_line
 
 # Readings that arrive within this many seconds of a commit share the next one.
@@ -23,6 +26,8 @@ MAX_WAITING_ROWS, BYTES_PER_ROW = 200_000, 256
 # A commit takes no more requests once it has so many rows, because the other lanes wait for it.
 ROWS_PER_COMMIT = 20_000
 MAX_SMALL_ROWS = 1000
+# In a large request, more lines of one code on one host than this are a storm.
+STORM_LINES = 100
 LONGEST_COMMIT_SECONDS = 300
 # The name of its loop.
 COMMIT = "commit"
@@ -54,6 +59,9 @@ class _Lane:
     """It has one commit under way at a time, so the writer serves the lanes in turn."""
 
     commit_every: float = 0
+    rows_per_commit: int = ROWS_PER_COMMIT
+    # Whether its events are diagnosed at once, and not only in the next round.
+    is_urgent: bool = True
     waiting: deque[_Entry] = field(default_factory=deque)
     # Those of the commit under way count too.
     rows: int = 0
@@ -66,7 +74,7 @@ class _Lane:
             await self.has_waiting.wait()
         group = [self.waiting.popleft()]
         rows = ROWS_PER_COMMIT if group[0].is_import else group[0].rows
-        while self.waiting and rows < ROWS_PER_COMMIT and not self.waiting[0].is_import:
+        while self.waiting and rows < self.rows_per_commit and not self.waiting[0].is_import:
             group.append(self.waiting.popleft())
             rows += group[-1].rows
         return group
@@ -80,9 +88,12 @@ class IngestQueue:
         self._writer, self._health, self._on_events = writer, health, on_events
         self.decoder, self._decoder_thread = Decoder(writer.store), ThreadPoolExecutor(1, "decoder")
         self._live, self._events, self._backlogs = _Lane(COMMIT_EVERY), _Lane(), _Lane()
+        self._storms = _Lane(is_urgent=False, rows_per_commit=MAX_SMALL_ROWS)
 
     async def put(self, batches: list[IngestBatch], is_backlog: bool = False) -> schemas.Imported:
         """Returns once the batches are durable, with how much the commit held that was new."""
+        storms = [one for one in batches if not one.imported and len(one.facts.events) > MAX_SMALL_ROWS]
+        pieces = [piece for batch in storms for piece in _take_storm(batch)]
         rows = sum(batch.size for batch in batches)
         if rows > MAX_SMALL_ROWS or batches[0].imported:
             lane = self._backlogs
@@ -90,7 +101,11 @@ class IngestQueue:
             lane = self._events
         else:
             lane = self._backlogs if is_backlog else self._live
-        return await self._enter(lane, batches, None, rows)
+        new = await self._enter(lane, batches, None, rows)
+        # One by one, so that another host's Xid never waits long for the writer.
+        for piece in pieces:
+            await self._enter(self._storms, [piece], None, piece.size)
+        return new
 
     def put_readings(self, request: Request) -> "asyncio.Future[schemas.Imported]":
         """For `Decoder.decode_readings`, which then gets all the requests of a commit at once."""
@@ -110,7 +125,7 @@ class IngestQueue:
 
     async def run_forever(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for lane in (self._events, self._live, self._backlogs):
+            for lane in (self._events, self._live, self._backlogs, self._storms):
                 tasks.create_task(self._run(lane))
 
     async def _run(self, lane: _Lane) -> None:
@@ -121,7 +136,7 @@ class IngestQueue:
             if group := [entry for entry in group if entry.batches]:
                 # The lanes share the writer, so while one's commit hangs, no other's ends and withdraws the report.
                 with self._health.deadline("A commit", LONGEST_COMMIT_SECONDS, Level.STUCK):
-                    await self._commit(group)
+                    await self._commit(group, lane)
             lane.rows -= rows
             del group
             # Pausing gathers a larger group, which is worth it only where there are many senders.
@@ -142,7 +157,7 @@ class IngestQueue:
             else:
                 _answer([entry], schemas.Imported(readings=0, events=0, snapshots=0))
 
-    async def _commit(self, group: list[_Entry]) -> None:
+    async def _commit(self, group: list[_Entry], lane: _Lane) -> None:
         try:
             new = await asyncio.wrap_future(self._writer.submit([batch for entry in group for batch in entry.batches]))
         except FleetviewError as refusal:
@@ -152,15 +167,26 @@ class IngestQueue:
             if len(group) > 1 and not isinstance(error, duckdb.OperationalError | duckdb.FatalException | OSError):
                 # One request's data must not keep the others out.
                 for entry in group:
-                    await self._commit([entry])
+                    await self._commit([entry], lane)
                 return
             self._health.failed(COMMIT, "Cannot store data:", error, Level.FAULT)
             _answer(group, NotStored(first_line(error)))
         else:
             self._health.report(COMMIT, None)
-            if new["events"]:
+            if new["events"] and lane.is_urgent:
                 self._on_events()
             _answer(group, new)
+
+
+def _take_storm(batch: IngestBatch) -> list[IngestBatch]:
+    """Removes the lines of the codes that flood the batch, and returns them in small batches."""
+    facts, size, storm = batch.facts, MAX_SMALL_ROWS, list[DriverEvent]()
+    counts = Counter((one.kind, one.code) for one in facts.events if one.kind not in MILESTONES)
+    events, facts.events = facts.events, []
+    for one in sorted(events, key=lambda one: one.at):
+        (storm if counts[one.kind, one.code] > STORM_LINES else facts.events).append(one)
+    blank = HostFacts(facts.host, interval=facts.interval)
+    return [IngestBatch(replace(blank, events=storm[start : start + size])) for start in range(0, len(storm), size)]
 
 
 def _answer(group: list[_Entry], outcome: schemas.Imported | Exception) -> None:

@@ -1,8 +1,9 @@
 """How some hosts and their GPUs stand at one instant, now or in the past. Every view of the fleet is made from this."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 from duckdb import DuckDBPyConnection as Cursor
@@ -19,7 +20,7 @@ from fleetview_collector.store.snapshot import FleetSnapshot
 from fleetview_collector.store.state import availability, incidents, records
 from fleetview_collector.store.state.incidents import StoredIncident
 from fleetview_core import schemas
-from fleetview_core.catalog.causes import Remedy
+from fleetview_core.catalog.causes import Owner, Remedy, Severity
 from fleetview_core.catalog.nvml_codes import DriverState
 from fleetview_core.model.facts import Gpu, longest_gap
 from fleetview_core.model.source_health import SourceHealth, SourceState
@@ -125,7 +126,8 @@ class FleetState:
         planned = {name for one in self.fleet.audit_log.silences(self.at) if one.maintenance for name in one.hosts}
         oldest_fresh = []
         for host in hosts:
-            first, own = len(keys), [one for one in by_host.get(host.name, ()) if one.incident.imported != host.live]
+            first, own = len(keys), by_host.get(host.name, [])
+            own = own and [one for one in own if one.incident.imported != host.live]
             own_keys, own_gpus = self._expected(host)
             keys += own_keys
             self.gpus += own_gpus
@@ -155,13 +157,8 @@ class FleetState:
             self._past.correct(self)
         counts = np.bincount(owner * len(GPU_STATES) + self.states, minlength=len(hosts) * len(GPU_STATES))
         for status, row in zip(self.hosts, counts.reshape(-1, len(GPU_STATES)).tolist(), strict=True):
-            status.counts = gpu_counts(row)
-            status.state = usability.host_state(
-                maintenance=status.maintenance,
-                observed=not status.stale and bool(sum(row) or status.incidents),
-                gpus=status.counts,
-                incidents=[(one.incident.severity, one.incident.owner) for one in status.incidents],
-            )
+            own_kinds = tuple([(one.incident.severity, one.incident.owner) for one in status.incidents])
+            status.counts, status.state = _summed_up(tuple(row), status.maintenance, status.stale, own_kinds)
 
     def _incidents_by_host(self) -> dict[str, list[StoredIncident]]:
         """A parent adds nothing to what its children say of a host."""
@@ -221,7 +218,16 @@ class _Past:
             state.states[status.slots] = [GPU_STATES.index(held[gpu.id]) for gpu in state.gpus[status.slots]]
 
 
-def gpu_counts(by_state: list[int]) -> schemas.GpuCounts:
+@lru_cache(1024)
+def _summed_up(
+    by_state: tuple[int, ...], maintenance: bool, stale: bool, kinds: tuple[tuple[Severity, Owner], ...]
+) -> tuple[schemas.GpuCounts, schemas.HostState]:
+    """Most of a fleet's hosts are alike in all this."""
+    counts, observed = gpu_counts(by_state), not stale and bool(sum(by_state) or kinds)
+    return counts, usability.host_state(maintenance=maintenance, observed=observed, gpus=counts, incidents=kinds)
+
+
+def gpu_counts(by_state: Sequence[int]) -> schemas.GpuCounts:
     available, unavailable, unknown, maintenance = by_state
     return schemas.GpuCounts(
         total=sum(by_state), available=available, unavailable=unavailable, unknown=unknown, maintenance=maintenance

@@ -1,6 +1,7 @@
 """The fleet's headline: what `status` shows."""
 
 from collections import Counter, defaultdict
+from functools import lru_cache
 
 import numpy as np
 
@@ -14,6 +15,12 @@ from fleetview_core.util.times import FOREVER, to_iso
 
 
 def headline(state: FleetState, cause: str | None, errors: list[str], role: str) -> schemas.Status:
+    return _of_fleet(state, cause) | {"collector_errors": errors, "role": role}
+
+
+# A large fleet's state is kept for a moment, and serves everyone who asks meanwhile.
+@lru_cache(1)
+def _of_fleet(state: FleetState, cause: str | None) -> schemas.Status:
     live = [status for status in state.hosts if status.host.live]
     is_live = np.repeat(
         [status.host.live for status in state.hosts], [status.counts["total"] for status in state.hosts]
@@ -54,7 +61,7 @@ def headline(state: FleetState, cause: str | None, errors: list[str], role: str)
         imported_incidents=sum(
             one.incident.imported and not listed.isdisjoint(one.incident.hosts) for one in state.incidents
         ),
-        collector_errors=errors,
+        collector_errors=[],
         past=state.is_past,
-        role=role,
+        role="",
     )

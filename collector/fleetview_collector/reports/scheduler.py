@@ -9,6 +9,7 @@ from duckdb import DuckDBPyConnection as Cursor
 from msgspec import Struct
 
 from fleetview_collector.evaluation.comparison import ConfigComparison
+from fleetview_collector.evaluation.workers import Workers
 from fleetview_collector.model.selection import Selection
 from fleetview_collector.queries import listings, totals
 from fleetview_collector.reports import content, formats
@@ -49,7 +50,8 @@ class ReportScheduler:
     every = SECOND
     reads = ()
 
-    def __init__(self, store: Store, settings: Settings, comparison: ConfigComparison) -> None:
+    def __init__(self, store: Store, settings: Settings, comparison: ConfigComparison, workers: Workers) -> None:
+        self._workers = workers
         self._store, self._drift, self._site = store, comparison, settings.archive.site
         self.kept = ReportStore(store.database.folder)
         self._schedules = {name: one for name, one in (DEFAULT_SCHEDULES | settings.report).items() if one.cron}
@@ -69,7 +71,8 @@ class ReportScheduler:
             try:
                 selection = Selection(since=max(0, now - round(schedule.period * SECOND)))
                 report, drift = self._make(cursor, fleet, schedule.kind, selection, _recall(cursor, name), now)
-                self.kept.add(name, now, schedule.format, formats.render(report, schedule.format), schedule.keep)
+                text = self._workers.run(formats.render, report, schedule.format, long=True)
+                self.kept.add(name, now, schedule.format, text, schedule.keep)
             except (OSError, FleetviewError) as error:
                 failures.append(f"{name}: {first_line(error)}")
                 continue

@@ -17,13 +17,16 @@ class SourceState(StrEnum):
     OTHER = ""
 
 
+_HIDE_NOTHING = frozenset({SourceState.OK, SourceState.UNSUPPORTED})
+
+
 class SourceHealth(NamedTuple):
     state: SourceState = SourceState.OK
     detail: str = ""
 
     @property
     def is_blind_spot(self) -> bool:
-        return self.state not in (SourceState.OK, SourceState.UNSUPPORTED)
+        return self.state not in _HIDE_NOTHING
 
     def to_wire(self) -> str:
         return ": ".join(filter(None, self))
