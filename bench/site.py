@@ -68,7 +68,7 @@ class BenchSite(Site):
         self.post_logs(request)
         while not any(one["cause"] == "gpu-lost" for one in self.client.incidents(hosts=host.name)):
             assert time.monotonic() - began < LONGEST_WAIT_SECONDS, f"{host.name} has no incident"
-            time.sleep(0.02)
+            time.sleep(0.05)
         return time.monotonic() - began
 
     def sealed_files(self):

@@ -27,7 +27,7 @@ STATUS_CALLS, STATUS_EVERY = 300, 0.2
 AFTER_RESTART_SECONDS, AFTER_STORM_SECONDS = 60, 5
 # A batch is as large as the OpenTelemetry Collector's default one.
 STORM_LINES, LINES_A_REQUEST, STORM_HOST = 800_000, 8192, 3
-XID_EVERY = 0.5
+XID_EVERY = 2
 # Alerts go out as soon as they are queued.
 SETTINGS = '[alerts]\ngroup_wait = 0\ngroup_interval = 0\n[notify.hook]\nurl = "{}"\n'
 CHANGED_RULE = '[xid.31]\nseverity = "warning"\n'

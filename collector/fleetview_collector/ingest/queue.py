@@ -27,7 +27,7 @@ MAX_WAITING_ROWS, BYTES_PER_ROW = 200_000, 256
 ROWS_PER_COMMIT = 20_000
 MAX_SMALL_ROWS = 1000
 # In a large request, more lines of one code on one host than this are a storm.
-STORM_LINES = 100
+STORM_LINES, STORM_LINES_PER_COMMIT = 100, 2048
 LONGEST_COMMIT_SECONDS = 300
 # The name of its loop.
 COMMIT = "commit"
@@ -88,7 +88,7 @@ class IngestQueue:
         self._writer, self._health, self._on_events = writer, health, on_events
         self.decoder, self._decoder_thread = Decoder(writer.store), ThreadPoolExecutor(1, "decoder")
         self._live, self._events, self._backlogs = _Lane(COMMIT_EVERY), _Lane(), _Lane()
-        self._storms = _Lane(is_urgent=False, rows_per_commit=MAX_SMALL_ROWS)
+        self._storms = _Lane(is_urgent=False, rows_per_commit=STORM_LINES_PER_COMMIT)
 
     async def put(self, batches: list[IngestBatch], is_backlog: bool = False) -> schemas.Imported:
         """Returns once the batches are durable, with how much the commit held that was new."""
@@ -180,7 +180,7 @@ class IngestQueue:
 
 def _take_storm(batch: IngestBatch) -> list[IngestBatch]:
     """Removes the lines of the codes that flood the batch, and returns them in small batches."""
-    facts, size, storm = batch.facts, MAX_SMALL_ROWS, list[DriverEvent]()
+    facts, size, storm = batch.facts, STORM_LINES_PER_COMMIT, list[DriverEvent]()
     counts = Counter((one.kind, one.code) for one in facts.events if one.kind not in MILESTONES)
     events, facts.events = facts.events, []
     for one in sorted(events, key=lambda one: one.at):

@@ -203,8 +203,11 @@ def in_outages(cursor: Cursor, since: Micros) -> set[str]:
 def from_horizons(cursor: Cursor, detector: str, horizons: dict[str, Micros]) -> list[StoredIncident]:
     """By host: those opened from its horizon on, and all imported ones."""
     joined, parameters = horizons_of("host", horizons)
-    clauses = f"JOIN {joined} USING (host) WHERE job = $job AND (imported OR opened >= horizon) ORDER BY opened, id"
-    return select(cursor, clauses, {**parameters, "job": detector})
+    of_hosts, parameters = f"JOIN {joined} USING (host) WHERE job = $job", parameters | {"job": detector}
+    # With an OR in one query, DuckDB would unpack every incident's text.
+    recent = f"NOT imported AND opened >= {min(horizons.values(), default=0):d} AND opened >= horizon"
+    found = (one for which in (recent, "imported") for one in select(cursor, f"{of_hosts} AND {which}", parameters))
+    return sorted(found, key=lambda one: (one.incident.opened, one.id))
 
 
 def reconcile(stored: Iterable[StoredIncident], found: Iterable[Incident]) -> list[StoredIncident]:
