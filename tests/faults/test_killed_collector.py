@@ -2,9 +2,12 @@
 
 import http.client
 import itertools
+import os
 import random
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import duckdb
 import pytest
@@ -12,7 +15,7 @@ import pytest
 from fleetview import FleetviewError
 from fleetview_core.util.times import SECOND
 from tests.rig.facts import START, readings, xid
-from tests.rig.programs import eventually
+from tests.rig.programs import children, eventually
 
 # A batch fills one rollup step, on two GPUs.
 SECONDS, ROWS = 300, 60
@@ -25,12 +28,13 @@ class Traffic:
         self._site, self._late_values, self._numbers = site, late_values, itertools.count()
         self.tried, self.acknowledged, self.completed, self.seals = {}, set(), set(), 0
 
-    def kill_after(self, seconds, seals=0):
+    def kill_after(self, seconds, seals=0, first=lambda: None):
         with ThreadPoolExecutor() as pool:
             before = len(self.acknowledged)
             runs = [pool.submit(self._send_forever, host) for host in HOSTS] + [pool.submit(self._seal_forever)]
             try:
                 eventually(lambda: len(self.acknowledged) > before and self.seals >= seals)
+                first()
                 # Not a wait: it varies the moment of the kill.
                 time.sleep(seconds)
             finally:
@@ -89,6 +93,43 @@ def test_nothing_acknowledged_is_lost_or_doubled_while_committing_and_sealing(si
     assert site.client.seal()["readings"] == ROWS * len(traffic.tried)
     assert site.count("events", "sum(count)") == len(traffic.tried)
     assert site.client.status()["collector_errors"] == []
+
+
+def workers_of(site):
+    found = children(site.collector.process.pid)
+    return [pid for pid in found if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+
+
+@pytest.mark.slow
+def test_killed_workers_lose_nothing_and_a_killed_collector_leaves_none(site):
+    chance, traffic = random.Random(4), Traffic(site.start_collector(), late_values=True)
+
+    def kill_workers():
+        for _ in range(3):
+            time.sleep(chance.uniform(0, 1))
+            os.kill(eventually(lambda: workers_of(site))[0], signal.SIGKILL)
+            # A seal needs the anomalies to be judged, and so a new worker.
+            seals = traffic.seals
+            eventually(lambda seals=seals: traffic.seals > seals + 1)
+        assert any("A worker process was killed" in line for line in site.client.status()["collector_errors"])
+        last.extend(eventually(lambda: workers_of(site)))
+
+    last = []
+    traffic.kill_after(0.3, first=kill_workers)
+    eventually(lambda: not any(map(is_running, last)))
+    site.start_collector()
+    assert_whole_and_once(per_batch(site, "samples"), traffic.acknowledged, ROWS)
+    assert_whole_and_once(per_batch(site, "events", "sum(count)"), traffic.acknowledged, 1)
+    site.client.analyze()
+    assert site.client.status()["collector_errors"] == []
+
+
+def is_running(pid):
+    """One that has ended stays a zombie until its new parent waits for it."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
 
 
 @pytest.mark.slow

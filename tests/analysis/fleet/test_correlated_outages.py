@@ -1,4 +1,8 @@
 import random
+from collections import Counter
+from math import comb
+
+import pytest
 
 from fleetview_analysis.diagnosis.changes import Milestone
 from fleetview_analysis.fleet import attribution, correlated_outage
@@ -141,3 +145,31 @@ def test_a_rollout_that_breaks_every_host_is_named():
     ) == (
         "Half way through, 12 of 12 hosts on driver 580.95 failed; 0 of 12 on 570.86; the upgrade was 5 minutes earlier"
     )
+
+
+@pytest.mark.parametrize(
+    ("hosts", "holders", "hit", "others_hit"), [(128, 16, 14, 0), (40, 12, 5, 1), (9000, 300, 60, 15)]
+)
+def test_the_chance_of_a_split_is_that_of_fishers_exact_test(hosts, holders, hit, others_hit):
+    sets = (frozenset(map(str, range(count))) for count in (hit, holders))
+    split = attribution.Attribution("key", "value", *sets, others_hit, Counter(other=hosts - holders), [], 0)
+    every = hit + others_hit
+    ways = sum(comb(holders, n) * comb(hosts - holders, every - n) for n in range(hit, every + 1))
+    assert attribution._chance(split) == pytest.approx(ways / comb(hosts, every), rel=1e-6, abs=0)
+
+
+def test_the_quick_look_for_a_recent_change_misses_none():
+    chance, outcomes = random.Random(5), Counter()
+    for _ in range(300):
+        configs = fleet(30)
+        changed = chance.sample(configs, chance.choice([0, 4, 8, 30]))
+        for config in changed:
+            config.note("", at(chance.choice([10, 20 * DAY])), {"driver.version": "580.95"})
+        hit = {
+            one.host: one for one in (*changed[: chance.choice([4, 30])], *chance.sample(configs, chance.randrange(4)))
+        }
+        began = {host: at(20 * DAY + chance.randrange(1, 60)) for host in hit}
+        found = attribution.explain(began, configs, {})
+        outcomes[bool(found and found.is_recent), attribution.may_follow_a_change(began, list(hit.values()), {})] += 1
+    assert outcomes[True, False] == 0
+    assert min(outcomes[True, True], outcomes[False, False]) > 20

@@ -100,10 +100,26 @@ async def test_an_xid_waits_neither_for_the_next_commit_nor_for_a_storm(intake, 
 
 
 async def test_a_reading_goes_ahead_of_waiting_backlogs(intake, monkeypatch):
-    monkeypatch.setattr(queue, "ROWS_PER_COMMIT", 1)
+    monkeypatch.setattr(intake.queue._backlogs, "rows_per_commit", 1)
     request = Request(wire.METRICS_PATH, False, "identity", b"", None)
     old = [intake.queue.decoder.decode(request, agent_request("old", 10 * n)) for n in range(30)]
     backlogs = [asyncio.create_task(intake.queue.put(batches, is_backlog=True)) for batches in old]
     assert await intake.post(reading("present")) == 200
     assert not backlogs[-1].done()
     assert sum(new["readings"] for new in await asyncio.gather(*backlogs)) >= 2 * 30
+
+
+async def test_a_storm_is_committed_in_pieces_after_its_hosts_other_events(intake, monkeypatch):
+    def noting(batches, submit=intake.writer.submit):
+        commits.append([event.code for batch in batches for event in batch.facts.events])
+        return submit(batches)
+
+    commits, events = [], [*(xid(line / 1000, 0, 13) for line in range(5000)), xid(4, 1, 79)]
+    monkeypatch.setattr(intake.writer, "submit", noting)
+    facts = HostFacts("storm", events=events)
+    for _ in range(2):
+        assert await intake.post(gzip.compress(Encoder(facts, 1).logs(facts)), wire.LOGS_PATH) == 200
+    assert (commits[0], max(map(len, commits))) == ([79], queue.STORM_LINES_PER_COMMIT)
+    with intake.writer.store.database.cursor() as cursor:
+        stored = cursor.execute("SELECT code, sum(count) FROM driver_event GROUP BY code ORDER BY code").fetchall()
+    assert stored == [(13, 5000), (79, 1)]
