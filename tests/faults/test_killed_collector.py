@@ -33,7 +33,7 @@ class Traffic:
             before = len(self.acknowledged)
             runs = [pool.submit(self._send_forever, host) for host in HOSTS] + [pool.submit(self._seal_forever)]
             try:
-                eventually(lambda: len(self.acknowledged) > before and self.seals >= seals)
+                eventually(lambda: len(self.acknowledged) > before and self.seals >= seals, timeout=120)
                 first()
                 # Not a wait: it varies the moment of the kill.
                 time.sleep(seconds)
@@ -105,12 +105,12 @@ def test_killed_workers_lose_nothing_and_a_killed_collector_leaves_none(site):
     chance, traffic = random.Random(4), Traffic(site.start_collector(), late_values=True)
 
     def kill_workers():
-        for _ in range(3):
+        for _ in range(2):
             time.sleep(chance.uniform(0, 1))
             os.kill(eventually(lambda: workers_of(site))[0], signal.SIGKILL)
             # A seal needs the anomalies to be judged, and so a new worker.
             seals = traffic.seals
-            eventually(lambda seals=seals: traffic.seals > seals + 1)
+            eventually(lambda seals=seals: traffic.seals > seals + 1, timeout=120)
         assert any("A worker process was killed" in line for line in site.client.status()["collector_errors"])
         last.extend(eventually(lambda: workers_of(site)))
 

@@ -19,7 +19,7 @@ _HEADINGS = {
     "reminder": "{}, still open",
     "recovering": "PARTLY RESOLVED",
 }
-_WITHDRAWN = "later data showed that this was not what happened"
+_WITHDRAWN = "later data or a changed rule showed that this was not what happened"
 _CHAT_COMMAND = re.compile(r"(@(?=[\w&!])|<(?=[!@#]|\w+:|at\b|users/)|\](?=\())")
 _GPU_OPTION = re.compile(r" -i [^ `]+")
 

@@ -47,7 +47,7 @@ class IncidentRoutes(Routes):
             why = (
                 "It had not opened by then."
                 if at
-                else "Late data may have disproved it; see `fleetview incidents --all`."
+                else "Late data or a changed rule may have withdrawn it; see `fleetview incidents --all`."
             )
             raise Refusal(404, f"There is no incident {start[:40]!r}. {why}")
         return json_response(found)

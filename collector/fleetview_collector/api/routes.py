@@ -84,7 +84,10 @@ class Routes:
         if since > until:
             raise FleetviewError(f"since ({times.to_iso(since)[:19]}Z) is after until ({times.to_iso(until)[:19]}Z).")
         if needed := expired_periods.needed_by(request.path):
-            self._store.snapshot.cutoffs.check(since if "since" in query else until, *needed)
+            cutoffs = self._store.snapshot.cutoffs
+            cutoffs.check(since if "since" in query else until, *needed)
+            # A list shows all that is left. A share of the time would be wrong without the hosts that are gone.
+            since = max(since, cutoffs.hosts) if "hosts" in needed else since
         limit = DEFAULT_PAGE_SIZE if limit is None else min(limit, PAGE_SIZE)
         terms, offset = filters.parse(query.get("filter", "")), number(request, "offset") or 0
         typed = [term for term in terms if term.words[0] not in self._registry.hosts]

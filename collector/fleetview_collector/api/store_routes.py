@@ -14,7 +14,7 @@ from fleetview_collector.evaluation.loops import Evaluation
 from fleetview_collector.ingest import quota
 from fleetview_collector.ingest.queue import IngestQueue
 from fleetview_collector.model import batch
-from fleetview_collector.model.health import Health
+from fleetview_collector.model.health import Health, Level
 from fleetview_collector.queries.sql.runner import Queries
 from fleetview_collector.store.store import Store
 from fleetview_core.config.token_files import Role
@@ -66,7 +66,8 @@ class StoreRoutes(Routes):
     async def _analyze(self, request: web.Request) -> web.Response:
         diagnosed = await self._evaluation.catch_up()
         counts = {"hosts_diagnosed": diagnosed, "open_incidents": len(self._store.snapshot.open_incidents)}
-        return json_response(counts | {"errors": self._errors()})
+        harmless = self._health.messages(Level.INFO)
+        return json_response(counts | {"errors": [line for line in self._errors() if line not in harmless]})
 
     async def _import(self, request: web.Request) -> web.Response:
         body = await routes.body(request, _Import)

@@ -11,6 +11,7 @@ from fleetview_collector.model.cutoffs import History
 from fleetview_collector.store.db import schema
 from fleetview_collector.store.db.schema import MILESTONE_KINDS, VIEWS, timestamp
 from fleetview_core.catalog.causes import AVAILABILITY_DROP, HOST_SILENT
+from fleetview_core.model.facts import IMPORTED
 from fleetview_core.util.times import FOREVER, MINUTE, Micros
 
 # In an export, `Manifest.begins`; in a load, `Manifest.as_of`.
@@ -32,6 +33,8 @@ class Table(NamedTuple):
     # The columns that name a row, if retention can delete it from the store; and the cutoff by which it does.
     key: tuple[str, ...] = ()
     expires: History | None = None
+    # A condition on `old` for the rows that are a recording's, and so never expire.
+    imported: str = "false"
 
 
 # In the order in which they are loaded.
@@ -65,6 +68,7 @@ TABLES = {
         then="""INSERT INTO event_owner BY NAME SELECT host, id, job, "user" FROM part
         WHERE coalesce(job, "user") IS NOT NULL""",
         key=("host", "id"),
+        imported=f"old.source = '{IMPORTED}'",
         expires="events",
     ),
     "restarts": Table(
@@ -111,6 +115,7 @@ TABLES = {
         ))""",
         key=("id",),
         expires="incidents",
+        imported="old.imported",
     ),
     **{name: Table(one.rows(), one.table, one.since, one.until) for name, one in schema.PUBLISHED.items()},
 }

@@ -118,7 +118,7 @@ class Uploader:
         known, archived = self._progress, await self._archived(recovery)
         before, self._seen = archived.manifest, None
         # On the writer's thread, so that no earlier commit is still under way.
-        position = await asyncio.wrap_future(self._store.database.submit(lambda _: self._store.next_position()))
+        position = await asyncio.wrap_future(self._store.database.submit(lambda _: self._store.snapshot.position + 1))
         update = await self._in_store(lambda cursor: export.prepare(cursor, archived, self._hosts(), position, folder))
         for one in update.merges:
             await self._merge(archived, update, one)

@@ -131,6 +131,9 @@ class Diagnoser:
             state = replace(state, diagnosed=observed.at, fleet_reported_until=observed.fleet_reported_until)
             if windows[host] == WHOLE:
                 state = replace(state, first_seen=FOREVER, gaps_until=0, rules=self._rules.version(host))
+            elif state.rules != self._rules.version(host):
+                # Its incidents now follow two sets of rules, so going back to the first needs a replay too.
+                state = replace(state, rules="")
             results[name] = HostResult(
                 _concluded(fleet, host, state, own[0], diagnoses[0]),
                 self._store.changed_incidents(

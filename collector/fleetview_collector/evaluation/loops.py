@@ -184,7 +184,7 @@ class Evaluation:
             f"The rules or settings have changed, and the history of {counted(self._replay.hosts_left, 'host')} has "
             "yet to be diagnosed again. New faults are found as usual."
         )
-        self._health.report("replay progress", progress if self._replay.hosts_left else None, quiet=True)
+        self._health.report("replay progress", progress if self._replay.hosts_left else None, Level.INFO, quiet=True)
 
     def _round(self, thorough: bool) -> int:
         try:

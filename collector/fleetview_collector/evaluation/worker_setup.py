@@ -6,7 +6,7 @@ import os
 import threading
 from pathlib import Path
 
-NICENESS = 10
+NICENESS = 5
 
 
 def prepare() -> None:

@@ -12,14 +12,14 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
 from fleetview_collector.evaluation import worker_setup
-from fleetview_collector.model.health import Health, Stopping
+from fleetview_collector.model.health import Health, Level, Stopping
 from fleetview_core.util.errors import FleetviewError, first_line
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# In seconds. The deadline is generous, because a busy collector leaves a worker a tenth of a core.
+# In seconds. The deadline is generous, because a busy collector leaves a worker a quarter of a core.
 DEADLINE, IDLE_FOR, REPORTED_FOR = 600.0, 180.0, 900.0
 _DEATH, _NO_WORKER = "worker death", "no worker"
 
@@ -151,7 +151,7 @@ class Workers:
             self._refuse_if_closed()
             self.deaths, self._last_death = self.deaths + 1, time.monotonic()
             message = f"A worker process {fate}. A new one takes over its work."
-            self._health.report(_DEATH, message, quiet=True)
+            self._health.report(_DEATH, message, Level.INFO, quiet=True)
         log.warning("%s", message)
         return fate
 

@@ -28,6 +28,8 @@ class Level(IntEnum):
     DEGRADED = 2
     # `status` mentions it.
     NOTICE = 3
+    # The same, but nothing is failing.
+    INFO = 4
 
 
 class Stopping(FleetviewError):

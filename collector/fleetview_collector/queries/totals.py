@@ -38,9 +38,10 @@ def xid_rates_of(
     intervals = stored.frame(cursor, selection.hosts, earlier, until, site)
     # Among some hosts only, the others' Xids are not at hand to compare with.
     onsets = xid_rates.onsets(hits, since, fleet.xids) if selection.hosts is None else {}
+    watched = xid_rates.exposure(intervals, since, until, by)
     return xid_rates.rates(
         ((hit, xid_rates.group_of(hit, configs[hit.host], site, by)) for hit in hits),
-        xid_rates.exposure(intervals, since, until, by),
+        watched._replace(earlier={}) if earlier == since else watched,
         since,
         by,
         fleet.xids,

@@ -8,6 +8,8 @@ from fleetview_collector.model.registry import Host
 from fleetview_collector.store.db import schema
 from fleetview_collector.store.db.database import as_parameter, rows_of
 from fleetview_collector.store.snapshot import FleetSnapshot
+from fleetview_core.catalog.components import other_kinds
+from fleetview_core.model.facts import IMPORTED
 from fleetview_core.util.times import FOREVER, Micros
 
 _NAMED = "host IN (SELECT unnest($hosts::VARCHAR[]))"
@@ -15,10 +17,13 @@ _NAMED = "host IN (SELECT unnest($hosts::VARCHAR[]))"
 
 def mentioned(cursor: Cursor, since: Micros) -> set[str]:
     """The hosts for which something has been stored since then, or that are silenced."""
+    others = (table for kind in other_kinds() for table in schema.reading_tables(kind))
     cursor.execute(
         f"""SELECT unnest(hosts) FROM incident WHERE revision >= {since:d}
         UNION SELECT host FROM driver_event WHERE arrived >= {since:d}
         UNION SELECT host FROM device SEMI JOIN (FROM snapshot WHERE arrived >= {since:d}) USING (gpu_key)
+        UNION SELECT host FROM device SEMI JOIN (FROM {schema.UNSEALED} WHERE arrived >= {since:d}) USING (gpu_key)
+        {" ".join(f"UNION SELECT host FROM {table} WHERE arrived >= {since:d}" for table in others)}
         UNION SELECT unnest(hosts) FROM action
         WHERE ts >= {since:d} OR (kind = 'silence' AND coalesce(until, {FOREVER}) >= {since:d})"""
     )
@@ -30,6 +35,8 @@ def removable(cursor: Cursor, fleet: FleetSnapshot, before: Micros, awaited: Con
     cursor.execute(
         f"""SELECT unnest(hosts) FROM incident WHERE NOT imported
         UNION SELECT host FROM availability JOIN host USING (host) WHERE live AND until >= {before:d}
+        UNION SELECT host FROM device SEMI JOIN (FROM span WHERE imported) USING (gpu_key)
+        UNION SELECT host FROM driver_event WHERE source = '{IMPORTED}'
         -- The next device's key follows from the highest. A key that sealed files have must never be given again.
         UNION SELECT arg_max(host, gpu_key) FROM device"""
     )

@@ -69,7 +69,7 @@ class Expiry:
                 self._incidents(due.incidents)
             if due.configuration:
                 self._find_floors(due.configuration)
-                self._superseded("topic != 'config'", due.configuration, "floor")
+                self._superseded("topic NOT IN ('config', 'processes')", due.configuration, "floor")
                 self._configuration(due.configuration)
             if due.hosts:
                 self._hosts(due.hosts)

@@ -151,17 +151,22 @@ def check_retention(settings: Settings) -> None:
         if not SHORTEST_HISTORY <= kept[name] <= 36500 * 86400:
             raise FleetviewError(
                 f"retention.{name} must be from 30d to 36500d, since faults are compared with the last 30 days. "
-                "Leave it out to keep them for ever."
+                f"It is {_days(kept[name])}. Write it with a unit, or leave it out to keep them for ever."
             )
         for other in needs[name]:
             if kept[other] is None or kept[other] > kept[name]:
+                found = "is not set" if kept[other] is None else f"is {_days(kept[other])}"
                 raise FleetviewError(
-                    f"retention.{name} needs retention.{other} to be set, and to be no longer. "
-                    f"Otherwise {other} would be kept without their {name}."
+                    f"retention.{name} needs retention.{other} to be {_days(kept[name])} or less, and that {found}. "
+                    f"The {other} would otherwise be kept without their {name}."
                 )
         for title, report in settings.report.items():
             if report.cron and report.period > kept[name]:
                 raise FleetviewError(f"report.{title}.period is longer than retention.{name}, so it would have gaps.")
+
+
+def _days(seconds: float) -> str:
+    return f"{seconds / 86400:g}d" if seconds >= 86400 else f"{seconds:g}s"
 
 
 def _fields(struct: Any) -> dict[str, Any]:

@@ -89,6 +89,20 @@ def test_an_upload_of_what_has_changed_equals_a_full_one(tmp_path, seed):
 
 
 @pytest.mark.slow
+def test_a_change_is_uploaded_although_the_clock_has_stepped_back(tmp_path):
+    fleet = Archived(tmp_path)
+    fleet.live("a", 0, 2, config={0: {"driver.version": "first"}})
+    fleet.analyse()
+    fleet.now += DAY
+    fleet.upload()
+    fleet.now -= DAY // 2
+    fleet.live("a", 0, 0, config={1: {"driver.version": "second"}})
+    fleet.upload()
+    assert "second" in str(fleet.contents()["config"])
+    fleet.close()
+
+
+@pytest.mark.slow
 def test_expiry_deletes_nothing_from_the_archive(tmp_path):
     expiring, keeping = Archived(tmp_path / "expiring"), Archived(tmp_path / "keeping")
     for fleet in (expiring, keeping):

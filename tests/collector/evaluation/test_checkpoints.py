@@ -87,6 +87,17 @@ async def test_changed_rules_are_replayed_newest_first_and_a_restart_goes_on_fro
     assert ({host for host, _ in loads}, fleet.rows(INCIDENTS), fleet.collector.errors()) == ({"a"}, [], [])
 
 
+async def test_going_back_to_the_old_rules_half_way_brings_back_what_the_new_ones_withdrew(fleet):
+    fleet.send("a", [0], 0, 5 * DAYS, [xid(2 * DAYS, 0, 119)], every=HOURS)
+    await fleet.open_incidents()
+    fleet.restart(xid=HARMLESS_119)
+    await fleet.collector.evaluation.diagnose()
+    await fleet.collector.evaluation._replay_step()
+    assert fleet.shown == set()
+    fleet.restart()
+    assert await fleet.open_incidents() == {("a", "gsp-timeout")}
+
+
 async def test_a_change_to_one_pool_replays_only_its_hosts(fleet, loads):
     send_mended_fault(fleet, "a", 0, pool="small")
     send_mended_fault(fleet, "b", 1, pool="large")

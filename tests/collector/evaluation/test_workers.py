@@ -84,4 +84,5 @@ def test_a_long_call_holds_up_neither_a_quick_one_nor_the_collectors_stop(worker
 def test_an_idle_workers_death_shows_in_status_and_metrics(served):
     os.kill(Workers(Health()).run(os.getpid), signal.SIGKILL)
     eventually(lambda: "A worker process was killed" in served.command("status").output)
+    assert served.command("analyze").exit_code == 0
     assert b"\nfleetview_worker_deaths_total 1\n" in served.request("GET", "/metrics", role="viewer").body

@@ -1,15 +1,22 @@
 """Retention of the fleet's history. Times are days from `START`."""
 
+import contextlib
+
 import pytest
 
 from fleetview import FleetviewError
-from fleetview_collector.store import expiry
+from fleetview_collector.model import batch
+from fleetview_collector.model.selection import Selection
+from fleetview_collector.queries import totals
+from fleetview_collector.store import departed_hosts, expiry
 from fleetview_core.catalog.causes import Severity
 from fleetview_core.catalog.xids import Override
 from fleetview_core.config import settings
 from fleetview_core.config.settings import RetentionSettings
+from fleetview_core.model.facts import HostFacts, Reading, Snapshot, Topic
 from fleetview_core.util.times import DAY, SECOND, to_iso
 from tests.rig.facts import START, boot, xid
+from tests.rig.fleets import card
 from tests.rig.history import KEPT, Aging, D
 from tests.rig.served import MovableClock, Served
 
@@ -90,6 +97,42 @@ def test_a_silenced_host_stays_and_nothing_goes_before_the_archive_has_it(fleet)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("is_analysed", [False, True])
+def test_a_departed_host_stays_with_readings_that_were_imported_for_it(fleet, is_analysed):
+    fleet.live("mended", 100, 140)
+    fleet.analyse()
+    facts = HostFacts("gone", readings=[Reading(card("gone", 0), START - DAY, {"temperature": 50})])
+    fleet.collector.writer.commit([batch.from_import(facts, None, False, fleet.now)])
+    if is_analysed:
+        fleet.analyse()
+    with fleet.database.cursor() as cursor:
+        snapshot = fleet.collector.store.snapshot
+        before = fleet.now + DAY if is_analysed else START + 100 * DAY
+        assert departed_hosts.removable(cursor, snapshot, before, ()) == []
+
+
+def test_process_lists_do_not_go_with_the_configuration(tmp_path):
+    with contextlib.closing(Aging(tmp_path)) as made:
+        lists = [Snapshot(Topic.PROCESSES, card("a", 0), START + n * DAY, {"list": [{"pid": n}]}) for n in range(3)]
+        made.live("a", 0, 3, snapshots=lists)
+        made.now += 80 * DAY
+        made.expire(RetentionSettings(samples=365 * D, configuration=30 * D))
+        assert made.rows("SELECT count(*) FROM snapshot") == [(3,)]
+
+
+def test_xids_are_not_compared_with_a_period_that_has_expired(tmp_path):
+    with contextlib.closing(Aging(tmp_path)) as made, made.database.cursor() as cursor:
+        made.live("a", 0, 60, events=[xid(20 * D, 0, 13), xid(55 * D, 0, 13)])
+        made.analyse()
+        made.expire(KEPT)
+        asked = (Selection(since=made.now - days * DAY) for days in (10, 25))
+        rates = [
+            totals.xid_rates_of(cursor, made.collector.store.snapshot, None, one, "code", made.now) for one in asked
+        ]
+    assert [rate["occurrences_before"] for [rate] in rates] == [0, None]
+
+
+@pytest.mark.slow
 def test_a_question_about_an_expired_period_is_refused(tmp_path):
     clock = MovableClock()
     clock.skip(START - clock())
@@ -106,6 +149,7 @@ def test_a_question_about_an_expired_period_is_refused(tmp_path):
             with pytest.raises(FleetviewError, match=r"before 2026-05-10T00:00:00Z are not kept.*retention\."):
                 ask(since=then)
             ask(since="7d")
+        assert client.availability()["since"] >= "2026-05-10"
         with pytest.raises(FleetviewError, match="not kept"):
             client.status(at=then)
         refused = served.command("events", "--since", then)
@@ -116,7 +160,7 @@ def test_a_question_about_an_expired_period_is_refused(tmp_path):
     ("given", "said"),
     [
         ({"retention.events": "1d"}, "retention.events must be from 30d"),
-        ({"retention.incidents": "90d"}, "needs retention.events to be set"),
+        ({"retention.incidents": "90d"}, "needs retention.events to be 90d or less, and that is not set"),
         ({"retention.events": "91d", "retention.incidents": "90d"}, "needs retention.events"),
         ({"retention.hosts": "90d", "retention.samples": "100d"}, "needs retention.samples"),
         ({"retention.events": "30d", "report.monthly.period": "31d"}, "report.monthly.period is longer"),

@@ -35,6 +35,7 @@ def load(cursor: Cursor) -> Registry:
     cursor.execute(f"""
         SELECT gpu_key, ts, arrived, step, imported, {", ".join(COLUMN)} FROM {known}
         SEMI JOIN (SELECT gpu_key, max(ts) AS ts FROM {known} GROUP BY ALL) newest USING (gpu_key, ts)
+        SEMI JOIN device USING (gpu_key)
         ORDER BY gpu_key, arrived
     """)
     table = fetch_floats(cursor)
