@@ -63,6 +63,7 @@ def fleetview(options, recordings):
             parts, steady = site.cpu_by_part(), Window(site.pid, senders, memory)
             dashboard.watch(options.minutes * 60)
             steady.close()
+            print("Before the seal:", steady.points, "points,", json.dumps(steady.figures()), file=sys.stderr)
             parts, was_sealed = site.cpu_by_part() - parts, bool(site.sealed_files())
             seal, unsealed = Window(site.pid, senders, memory), past + senders.points
             dashboard.watch_during(site.client.seal)
