@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fleetview_core.parsers import builds, documents
+from fleetview_core.parsers.paste import paste
 from fleetview_core.parsers.recording import Hints
 from fleetview_core.util.errors import FleetviewError
 from tests.rig import parsers
@@ -48,3 +49,9 @@ def test_a_library_names_its_architectures():
 @given(st.integers(0, len(LIBRARY)), st.binary(min_size=1, max_size=8))
 def test_a_damaged_library_never_crashes(at, junk):
     parsers.check_fatbin(LIBRARY[:at] + junk + LIBRARY[at + len(junk) :])
+
+
+@pytest.mark.parametrize("start", ["after ", "for "])
+def test_a_long_number_in_prose_does_not_hang_doctor(start):
+    """A pattern with a repeat inside a repeat would try every way to split it."""
+    assert paste.read(f"It failed {start}{'9' * 200} tries", parsers.NOW).hosts == []
