@@ -34,7 +34,7 @@ Summary = dict[str, tuple[str, Micros | None]]
 
 @lru_cache(1024)
 def _extended(timeline: Timeline, at: Micros, value: str) -> Timeline:
-    """A host's GPUs mostly have the same timelines. Sharing them takes a third of the memory."""
+    """A host's GPUs mostly have the same timelines. They share one copy, to save memory."""
     return (*timeline, Setting(at, sys.intern(value)))
 
 

@@ -6,7 +6,7 @@ from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_collector.model.registry import Host
 from fleetview_collector.store.db import schema
-from fleetview_collector.store.db.database import as_parameter, rows_of
+from fleetview_collector.store.db.database import among, as_parameter, rows_of
 from fleetview_collector.store.snapshot import FleetSnapshot
 from fleetview_core.catalog.components import other_kinds
 from fleetview_core.model.facts import IMPORTED
@@ -68,4 +68,4 @@ def delete(cursor: Cursor, names: list[str], now: Micros) -> None:
         if "host" in columns:
             cursor.execute(f"DELETE FROM {table} WHERE {_NAMED}", named)
         elif "gpu_key" in columns and keys:
-            cursor.execute(f"DELETE FROM {table} WHERE gpu_key IN ({', '.join(map(str, keys))})")
+            cursor.execute(f"DELETE FROM {table} WHERE {among('gpu_key', keys)}")

@@ -132,12 +132,11 @@ def found_by(
     detector: str,
     since: Micros,
     hosts: list[str] | None = None,
-    imported: bool = False,
     until: Micros = FOREVER,
 ) -> dict[str, Incident]:
-    """By id: those that stand, in live data or else in recordings, and had not closed before `since`."""
+    """By id: those in live data that stand, and had not closed before `since`."""
     stored = of_detector(cursor, detector, hosts, since, until)
-    return {one.id: one.incident for one in stored if not one.retracted and one.incident.imported == imported}
+    return {one.id: one.incident for one in stored if not (one.retracted or one.incident.imported)}
 
 
 def with_losses(cursor: Cursor, since: Micros, until: Micros) -> dict[str, Incident]:

@@ -10,7 +10,7 @@ from duckdb import DuckDBPyConnection as Cursor
 
 from fleetview_analysis.fleet import xid_hits
 from fleetview_analysis.fleet.xid_hits import ONE_OCCURRENCE, Hit
-from fleetview_collector.store.db.database import OF_HOSTS, as_parameter, horizons_of, rows_of, transaction
+from fleetview_collector.store.db.database import OF_HOSTS, among, as_parameter, horizons_of, rows_of, transaction
 from fleetview_collector.store.db.schema import resolved
 from fleetview_core.catalog.xids import details
 from fleetview_core.model.facts import IMPORTED
@@ -65,7 +65,7 @@ def _process_lists(cursor: Cursor, keys: set[int], since: Micros, until: Micros)
     """By device key, oldest first, from the one in force at `since` on. It looks no further back than it must."""
 
     def lists_of(devices: set[int]) -> str:
-        return f"FROM snapshot WHERE topic = 'processes' AND gpu_key IN ({', '.join(map(str, devices))})"
+        return f"FROM snapshot WHERE topic = 'processes' AND {among('gpu_key', devices)}"
 
     found = defaultdict[int, list[tuple[Micros, str]]](list)
     for reach in (DAY, 30 * DAY, FOREVER):
